@@ -1,0 +1,1 @@
+"""What every layer may use: errors, files, random streams and facts about the machine."""

@@ -1,0 +1,30 @@
+"""The errors that end a command with one message and no traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class InputError(Exception):
+    """Bad options or input. The message names the file, the place and the remedy. Exit status 2."""
+
+
+class RunError(Exception):
+    """A run that cannot go on although its input is sound. Exit status 1."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """' Did you mean X?' for the nearest known word, or nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.7)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def some_of(items: Sequence[object], most: int = 5) -> str:
+    """The first few items, and a count of the rest."""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(str(item) for item in items[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """A library's complaint, cut to what fits inside one of our messages."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

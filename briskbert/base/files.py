@@ -1,0 +1,114 @@
+"""Finding the user's files, and writing ours so that a crash never leaves half of one."""
+
+import glob
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from briskbert.base.errors import InputError, did_you_mean
+
+PARTIAL = ".partial"
+
+
+def shipped(folder: str) -> Path:
+    """`configs` or `sample_data`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+def natural_order(path: Path) -> list[str | int]:
+    """A sort key under which `part2` comes before `part10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def find_files(patterns: Sequence[str]) -> list[Path]:
+    """The files that these paths, folders and globs name, each once and in a fixed order."""
+    found: dict[Path, Path] = {}
+    for pattern in patterns:
+        path = Path(pattern).expanduser()
+        matches = [path] if path.exists() else [Path(name) for name in glob.glob(str(path), recursive=True)]
+        if not matches:
+            neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
+            raise InputError(f"{pattern}: no such file or folder. Check the path.{did_you_mean(path.name, neighbours)}")
+        files = sorted((file for match in matches for file in _files_under(match)), key=natural_order)
+        if not files:
+            raise InputError(f"{pattern}: the folder holds no files. Name the folder that has your data.")
+        for file in files:
+            found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def _files_under(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif path.is_dir():
+        for child in path.iterdir():
+            if not child.name.startswith(".") and child.name not in ("__MACOSX", "Thumbs.db", "desktop.ini"):
+                yield from _files_under(child)
+    else:
+        raise InputError(f"{path}: not a regular file. Data is read more than once, so save it to a file first.")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """A scratch path for a file or a folder, which takes `target`'s place once it is whole and on disk."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{target.name}{PARTIAL}")
+    replaced = target.with_name(f".{target.name}.replaced")
+    remove(scratch)
+    try:
+        yield scratch
+        for path in [*scratch.rglob("*"), scratch] if scratch.is_dir() else [scratch]:
+            _sync(path)
+        if scratch.is_dir() and target.exists():  # a rename cannot replace a folder that has files
+            remove(replaced)
+            target.rename(replaced)
+        scratch.replace(target)
+        _sync(target.parent)
+        remove(replaced)
+    finally:
+        remove(scratch)
+
+
+def _without_non_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    return json.dumps(_without_non_finite(value), indent=indent, ensure_ascii=False, allow_nan=False)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")

@@ -1,0 +1,60 @@
+"""Files from the Hugging Face hub. A cached file is used without asking the network."""
+
+import logging
+import re
+from pathlib import Path
+
+from briskbert.base.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_SUFFIXES = (".txt", ".json", ".onnx", ".pt", ".pth", ".bin", ".ckpt", ".pb", ".safetensors", ".index")
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether a name that is no local path may be a model on the hub."""
+    return bool(_NAME.fullmatch(name)) and not name.endswith(_FILE_SUFFIXES)
+
+
+class ModelFiles:
+    """The files of one model, in a local folder or on the hub."""
+
+    def __init__(self, source: Path | str) -> None:
+        self.source = source
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+    def first(self, *names: str) -> Path | None:
+        """The first of these files that the model has."""
+        for name in names:
+            if Path(name).name != name or name in ("", ".."):
+                raise InputError(f"{self}: it names the file {name!r}, outside its own folder. Get a sound copy.")
+            path = self.source / name if isinstance(self.source, Path) else self._download(name)
+            if path and path.is_file():
+                return path
+        return None
+
+    def _download(self, name: str) -> Path | None:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        repository = str(self.source)
+        try:
+            cached = huggingface_hub.try_to_load_from_cache(repository, name)
+            if cached is not None:  # a path, or the record that there is no such file
+                return Path(cached) if isinstance(cached, str) else None
+            logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+            log.debug(f"Fetching {name} of {repository}.")
+            return Path(huggingface_hub.hf_hub_download(repository, name))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # the HTTP client's errors share no base with the hub's
+            if isinstance(huggingface_hub.try_to_load_from_cache(repository, "config.json"), str):
+                log.warning(f"{repository}: {name} could not be fetched ({first_line(error)}); using the cached files.")
+                return None
+            raise InputError(
+                f"{repository}: no such file or folder here, and the Hugging Face hub did not serve its {name} "
+                f"({first_line(error)}). Check the name and the connection, or give a local folder."
+            ) from None

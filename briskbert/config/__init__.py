@@ -1,0 +1,1 @@
+"""Options: declared once in `sections`, resolved from flags, presets and defaults into `Options`."""

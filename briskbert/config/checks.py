@@ -1,0 +1,70 @@
+"""Checks across options, and notices about those that have no effect."""
+
+import logging
+from collections.abc import Collection
+
+from briskbert.base.errors import InputError
+from briskbert.config.declare import Scope, flag
+from briskbert.config.defaults import default_values
+from briskbert.config.options import OPTIONS, Options
+
+log = logging.getLogger(__name__)
+
+_EXCLUSIVE = (
+    ("init_from", "tf_checkpoint", "onnx_checkpoint"),
+    ("lr_schedule_by_step", "lr_schedule_by_epoch"),
+    ("ls_schedule_by_step", "ls_schedule_by_epoch"),
+    ("generated_data", "synthetic_data"),
+)
+
+
+def check_options(options: Options) -> None:
+    """Refuse what cannot work, whatever the checkpoint and the data turn out to hold."""
+    for group in _EXCLUSIVE:
+        chosen = [flag(key) for key in group if options[key]]
+        if len(chosen) > 1:
+            raise InputError(f"{' and '.join(chosen)} exclude each other. Keep one.")
+    for key in ("ls_schedule_by_step", "ls_schedule_by_epoch"):
+        if 0 in (options[key] or {}).values():
+            raise InputError(f"{flag(key)}: a loss scale must be above 0.")
+    length, masked = options.data.sequence_length, options.pretraining.mask_tokens
+    if options.run.task == "PRETRAINING" and masked and masked >= length:
+        raise InputError(f"--mask-tokens {masked} must be below --sequence-length {length}. Try {length // 6 or 1}.")
+    if len(options.fine_tuning.text_columns) > 2:
+        raise InputError("--text-columns takes one column, or two for a pair. Join the others in the file.")
+    if options.checkpoint.resume and not options.checkpoint.run_dir:
+        raise InputError("--resume needs to know the run. Add --run-dir FOLDER.")
+    for entry in options.checkpoint.remap_prefix:
+        if "=" not in entry and ":" not in entry:
+            raise InputError(f"--remap-prefix {entry}: write it as OLD=NEW, or as OLD= to strip the prefix.")
+
+
+def _scopes_of(options: Options) -> set[Scope]:
+    """The scopes that follow from the options alone."""
+    holds = {
+        Scope.SGD: options.optim.optimizer == "SGD",
+        Scope.ADAM: options.optim.optimizer != "SGD",
+        Scope.LAMB: options.optim.optimizer == "LAMB",
+        Scope.LRELU: options.model.activation_type == "LRelu",
+        Scope.INFERENCE: not options.trains,
+    }
+    return {scope for scope, active in holds.items() if active}
+
+
+def note_idle_options(options: Options, scopes: Collection[Scope]) -> None:
+    """Name, once, each option that was set but changes nothing in a run that has these scopes."""
+    defaults = default_values(options.run.defaults, options.run.task)
+    changed = [key for key in OPTIONS if key in options.given and options[key] != defaults[key]]
+    active = {*scopes, *_scopes_of(options)}
+    for scope in Scope:
+        idle = [flag(key) for key in changed if OPTIONS[key].scope is scope and scope not in active]
+        if idle:
+            log.warning(f"No effect here: {', '.join(idle)} (for {scope.value}).")
+    table = options.optim.lr_schedule_by_step or options.optim.lr_schedule_by_epoch
+    if table and options.trains:
+        replaced = ["lr_schedule", "lr_warmup"] + ["learning_rate"] * (
+            table.get(0) not in (None, options["learning_rate"])
+        )
+        idle = [flag(key) for key in replaced if key in changed]
+        if idle:
+            log.warning(f"No effect here: {', '.join(idle)} (the schedule by step or epoch sets the rate).")

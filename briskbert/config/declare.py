@@ -1,0 +1,163 @@
+"""How an option is declared, and how a value from a flag or a preset becomes its type."""
+
+import dataclasses
+import math
+import types
+import typing
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any, TypeVar
+
+from briskbert.base.errors import InputError, did_you_mean
+from briskbert.base.text import parse_json, read_json_object
+
+T = TypeVar("T")
+Schedule = dict[int, float]
+Overrides = dict[str, Any]
+
+_TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
+
+
+class Scope(Enum):
+    """Where an option has an effect. The value completes the sentence "It applies to …"."""
+
+    IPU = "the PopART back end"
+    PYTORCH = "the PyTorch back end"
+    PRETRAINING = "pretraining"
+    TEXT = "pretraining on text, where pairs and masks are drawn at load time"
+    ROWS = "2020 .bin rows and TFRecords"
+    SQUAD = "SQuAD"
+    TABLE = "classification and regression"
+    SGD = "SGD"
+    ADAM = "ADAMW, ADAM and LAMB"
+    LAMB = "LAMB"
+    LRELU = "--activation-type LRelu"
+    CHECKPOINT = "a run that starts from a checkpoint"
+    VALIDATION = "training with validation data"
+    INFERENCE = "inference"
+    NOTHING = "no run: it is accepted for the sake of 2020 presets"
+
+
+@dataclass(frozen=True)
+class Option:
+    key: str
+    type: Any
+    default: Any
+    section: str
+    help: str
+    choices: tuple[str, ...] = ()
+    least: float | None = None
+    below: float | None = None
+    positive: bool = False
+    scope: Scope | None = None
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def flag(self) -> str:
+        return flag(self.key)
+
+    @property
+    def optional(self) -> bool:
+        return isinstance(self.type, types.UnionType)
+
+    @property
+    def kind(self) -> Any:
+        """The type without `| None`."""
+        return typing.get_args(self.type)[0] if self.optional else self.type
+
+    def convert(self, value: Any, place: str) -> Any:
+        """`value`, as text from a flag or as JSON or YAML from a preset, in this option's type."""
+        if value is None and self.optional:
+            return None
+        try:
+            if self.kind == Schedule:
+                return _schedule(value)
+            if self.kind == Overrides:
+                return _overrides(value, place)
+            if typing.get_origin(self.kind) is tuple:
+                items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+                return tuple(self._scalar(typing.get_args(self.kind)[0], item) for item in items)
+            return self._scalar(self.kind, value)
+        except ValueError as error:
+            raise InputError(f"{place}: {error}") from None
+
+    def _scalar(self, kind: type, value: Any) -> Any:
+        text = str(value).strip()
+        if kind is bool:
+            if text.lower() not in _TRUE + _FALSE:
+                raise ValueError(f"expected true or false, not {value!r}.")
+            return text.lower() in _TRUE
+        if kind is str:
+            if not isinstance(value, str | int | float):
+                raise ValueError(f"expected text, not {value!r}.")
+            return self._choice(text) if self.choices else str(value)
+        number = _number(kind, value)
+        if self.least is not None and number < self.least:
+            raise ValueError(f"must be at least {self.least:g}, not {text}.")
+        if self.positive and number <= 0:
+            raise ValueError(f"must be above 0, not {text}.")
+        if self.below is not None and number >= self.below:
+            raise ValueError(f"must be below {self.below:g}, not {text}.")
+        return number
+
+    def _choice(self, text: str) -> str:
+        for choice in self.choices:
+            if _folded(choice) == _folded(text):
+                return choice
+        raise ValueError(f"{text!r} is not one of {', '.join(self.choices)}.{did_you_mean(text, self.choices)}")
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def option(default: T, help: str, **details: Any) -> T:
+    """Declare a field of a section. `details` are the further fields of `Option`."""
+    metadata = {"help": help, **details}
+    return typing.cast(T, dataclasses.field(default=default, metadata=metadata))
+
+
+def _folded(choice: str) -> str:
+    return choice.lower().replace("-", "").replace("_", "")
+
+
+def _number(kind: type, value: Any) -> int | float:
+    """Also from text, because YAML 1.1 reads `1e-4` as a string."""
+    wanted = "a whole number" if kind is int else "a number"
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        hint = " Write it with a decimal point and no thousands separator." if "," in str(value) else ""
+        raise ValueError(f"expected {wanted}, not {value!r}.{hint}")
+    if kind is float:
+        return number
+    return int(value) if str(value).isdecimal() else int(number)
+
+
+def _schedule(value: Any) -> Schedule:
+    """From `0:1e-4 512:5e-5`, or from a mapping, which may be JSON text."""
+    if not isinstance(value, dict):
+        text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        if text.lstrip().startswith("{"):
+            return _schedule(parse_json(text, "the schedule"))
+        entries = [entry.split(":") for entry in text.split()]
+        if any(len(entry) != 2 for entry in entries):
+            raise ValueError(f"expected entries such as 0:1e-4 512:5e-5, not {text!r}.")
+        value = dict(entries)
+    schedule = {int(_number(int, key)): _number(float, rate) for key, rate in value.items()}
+    if any(key < 0 or rate < 0 for key, rate in schedule.items()):
+        raise ValueError("a schedule has no negative entries.")
+    return dict(sorted(schedule.items()))
+
+
+def _overrides(value: Any, place: str) -> Overrides:
+    if isinstance(value, str):
+        value = (
+            parse_json(value, place) if value.lstrip().startswith("{") else read_json_object(Path(value).expanduser())
+        )
+    if not isinstance(value, dict):
+        raise ValueError(f'expected options in curly braces, such as {{"batch_size": 8}}, not {value!r}.')
+    return value

@@ -1,0 +1,36 @@
+"""Defaults that differ from the declared ones: those of the 2020 application, and those of fine-tuning."""
+
+from briskbert.config.options import OPTIONS, Values
+
+DEFAULTS_2020: Values = {
+    "epochs": 35,
+    "batch_size": 1,
+    "batches_per_step": 250,
+    "num_layers": 2,
+    "vocab_length": 30400,
+    "layer_norm_eps": 1e-3,
+    "attention_bias": False,
+    "projection_bias": False,
+    "mask_tokens": 20,
+    "shuffle": False,
+    "no_drop_remainder": False,
+    "squad_results_dir": "squad_results",
+    "optimizer": "SGD",
+    "learning_rate": 8e-4,
+    "lr_schedule": "constant",
+    "lr_warmup": 0.0,
+    "weight_decay": 0.0,
+    "loss_reduction": "sum",
+    "max_grad_norm": 0.0,
+    "loss_scaling": 4.0,
+    "keep_checkpoints": 0,
+    "dtype": "FLOAT16",
+}
+
+_FINE_TUNING: Values = {"learning_rate": 5e-5, "keep_best": True, "steps_per_log": 10}
+_BY_TASK: dict[str, Values] = {"PRETRAINING": {}, "SQUAD": _FINE_TUNING | {"sequence_length": 384, "epochs": 2}}
+
+
+def default_values(defaults: str, task: str) -> Values:
+    declared = {key: option.default for key, option in OPTIONS.items()}
+    return declared | (DEFAULTS_2020 if defaults == "2020" else _BY_TASK.get(task, _FINE_TUNING))

@@ -1,0 +1,75 @@
+"""The declared options as command-line flags."""
+
+import argparse
+import typing
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+from briskbert.base.errors import InputError, did_you_mean
+from briskbert.config.declare import Option, Schedule, flag
+from briskbert.config.options import OPTIONS, SECTIONS, Options, convert
+from briskbert.config.resolve import resolve_options
+
+_METAVARS = {int: "N", float: "X", bool: "BOOL", Schedule: "K:X"}
+
+
+class Parser(argparse.ArgumentParser):
+    """Complains in one line, and suggests the flag that was meant."""
+
+    def __init__(self, command: str, description: str | None, **settings: Any) -> None:
+        super().__init__(
+            prog=f"briskbert {command}".strip(),
+            description=description,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            **{"usage": "%(prog)s [options]", **settings},
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+    def parse(self, arguments: Sequence[str], commands: Collection[str] = ()) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_args(arguments)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            advice = did_you_mean(word, [*self._option_string_actions, *commands]) or f" See {self.prog} --help."
+            raise InputError(f"{word} is not an option or a command.{advice}")
+        return parsed
+
+    def add_options(self, keys: Collection[str] = OPTIONS) -> None:
+        self.add_argument("--config", metavar="PRESET", help="A JSON or YAML file, FILE:SECTION, or a shipped preset.")
+        for name, section in SECTIONS.items():
+            group = self.add_argument_group(section.__doc__)
+            for option in OPTIONS.values():
+                if option.section == name and option.key in keys:
+                    names = [option.flag, *(flag(alias) for alias in option.aliases if not alias.endswith("_"))]
+                    group.add_argument(*names, dest=option.key, default=argparse.SUPPRESS, **_argument(option))
+
+
+def shown_default(option: Option) -> str:
+    if option.default in (None, ()):
+        return ""
+    return (
+        " ".join(map(str, option.default))
+        if isinstance(option.default, tuple)
+        else str(option.default).replace("True", "true").replace("False", "false")
+    )
+
+
+def _argument(option: Option) -> dict[str, Any]:
+    default = shown_default(option)
+    settings: dict[str, Any] = {"help": (option.help + (f" [{default}]" if default else "")).replace("%", "%%")}
+    settings["metavar"] = "|".join(option.choices) or _METAVARS.get(option.kind, "TEXT")
+    if option.kind is bool:
+        # A bare flag means true, but for the one whose 2020 default was true already.
+        settings |= {"nargs": "?", "const": option.key != "update_embedding_dict"}
+    elif option.kind == Schedule:
+        settings["nargs"] = "+"
+    elif typing.get_origin(option.kind) is tuple:
+        settings |= {"nargs": "*", "action": "extend"}
+    return settings
+
+
+def options_from(parsed: argparse.Namespace) -> Options:
+    flags = {key: convert(OPTIONS[key], value, flag(key)) for key, value in vars(parsed).items() if key in OPTIONS}
+    return resolve_options(flags, parsed.config)

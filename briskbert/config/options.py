@@ -1,0 +1,113 @@
+"""The resolved options of a run."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from briskbert.base.errors import InputError, did_you_mean
+from briskbert.config import sections
+from briskbert.config.declare import Option
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    run: sections.RunOptions
+    model: sections.ModelOptions
+    data: sections.DataOptions
+    pretraining: sections.PretrainingOptions
+    fine_tuning: sections.FineTuningOptions
+    optim: sections.OptimizerOptions
+    validation: sections.ValidationOptions
+    checkpoint: sections.CheckpointOptions
+    hardware: sections.DeviceOptions
+    report: sections.ReportOptions
+    given: frozenset[str] = frozenset()  # the keys that a flag or a preset set
+    flagged: frozenset[str] = frozenset()  # those that a flag set
+
+    @classmethod
+    def of(cls, values: Values, given: frozenset[str], flagged: frozenset[str]) -> "Options":
+        """From typed values; a key left out takes its declared default."""
+        parts = {
+            name: section(**{key: value for key, value in values.items() if OPTIONS[key].section == name})
+            for name, section in SECTIONS.items()
+        }
+        return cls(**parts, given=given, flagged=flagged)
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(getattr(self, OPTIONS[key].section), key)
+
+    def values(self) -> Values:
+        """Every option by its key: a valid preset."""
+        return {key: self[key] for key in OPTIONS}
+
+    def replace(self, **changes: Any) -> "Options":
+        return Options.of(self.values() | changes, self.given, self.flagged)
+
+    def with_defaults(self, values: Values) -> "Options":
+        """These values for the options that the user left out."""
+        return self.replace(**{key: value for key, value in values.items() if key not in self.given})
+
+    @property
+    def as_in_2020(self) -> bool:
+        return self.run.defaults == "2020"
+
+    @property
+    def trains(self) -> bool:
+        return not (self.run.inference or self.run.no_training)
+
+    @property
+    def random_data(self) -> bool:
+        return self.data.generated_data or self.data.synthetic_data
+
+    @property
+    def update_size(self) -> int:
+        """Examples in an update, or in one forward pass of inference, where nothing accumulates."""
+        accumulation = self.run.gradient_accumulation_factor if self.trains else 1
+        return self.run.batch_size * accumulation * self.run.replication_factor
+
+    @property
+    def mask_tokens(self) -> int:
+        return self.pretraining.mask_tokens or max(
+            1, round(self.data.sequence_length * self.pretraining.mlm_prob / 0.96)
+        )
+
+    def for_validation(self) -> "Options":
+        """The options of the forward passes that score the model."""
+        changes = dict(self.validation.validation_config or {})
+        if "input_files" in changes:
+            changes.setdefault("validation_files", self.data.validation_files or changes["input_files"])
+        return self.replace(**changes | {"inference": True})
+
+
+SECTIONS: dict[str, Any] = {
+    field.name: field.type for field in dataclasses.fields(Options) if dataclasses.is_dataclass(field.type)
+}
+OPTIONS = {
+    field.name: Option(field.name, field.type, field.default, name, **field.metadata)
+    for name, section in SECTIONS.items()
+    for field in dataclasses.fields(section)
+}
+_BY_NAME = {name: option for option in OPTIONS.values() for name in (option.key, *option.aliases)}
+
+
+def find_option(name: object) -> Option | None:
+    return _BY_NAME.get(str(name).strip().lower().lstrip("-").replace("-", "_"))
+
+
+def typed_values(raw: Values, place: str) -> Values:
+    """Keys and values as a user wrote them, under their own names and in their own types."""
+    values = {}
+    for name, value in raw.items():
+        option = find_option(name)
+        if option is None:
+            advice = did_you_mean(str(name), OPTIONS) or " --help lists the options."
+            raise InputError(f"{place}: {name!r} is not an option.{advice}")
+        values[option.key] = convert(option, value, f"{place}, key {name}")
+    return values
+
+
+def convert(option: Option, value: Any, place: str) -> Any:
+    converted = option.convert(value, place)
+    return typed_values(converted, place) if option.key.endswith("_config") and converted else converted

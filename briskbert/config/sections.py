@@ -1,0 +1,283 @@
+"""Every option that is not about IPUs. Flags, preset keys, help and docs/options.md all derive from these fields."""
+
+from dataclasses import dataclass
+
+from briskbert.config.declare import Overrides, Schedule, Scope, option
+
+GLUE_TASKS = ("COLA", "MNLI", "MRPC", "QNLI", "QQP", "RTE", "SST-2", "STS-B", "WNLI")
+TASKS = ("PRETRAINING", "SQUAD", "CLASSIFICATION", "REGRESSION", *GLUE_TASKS)
+ACTIVATIONS = ("Gelu", "GeluErf", "SGelu", "LRelu", "Relu")
+_MOMENT_TYPES = ("FLOAT", "BFLOAT16", "FLOAT16")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The run"""
+
+    task: str = option("PRETRAINING", "What to train or run.", choices=TASKS)
+    defaults: str = option(
+        "current",
+        "Whose defaults fill the options left out. A preset with `popart_dtype` implies 2020.",
+        choices=("current", "2020"),
+    )
+    seed: int = option(1984, "Fixes the initial weights, the order, the pairs, the masks and dropout.", least=0)
+    epochs: int = option(3, "Passes over the data.", least=0)
+    training_steps: int | None = option(None, "Length of the run in steps, over any `epochs`.", least=1)
+    batch_size: int = option(32, "An update is batch size x accumulation x replicas examples.", least=1)
+    gradient_accumulation_factor: int = option(1, "Multiplies the examples of an update.", least=1)
+    replication_factor: int = option(1, "Data-parallel copies. Multiplies the examples of an update.", least=1)
+    batches_per_step: int = option(1, "Updates in a step, the unit of schedules, logs and saves.", least=1)
+    continue_training_from_epoch: int = option(
+        0, "Start the counters, schedules and data at this epoch. Loads no weights.", least=0
+    )
+    inference: bool = option(False, "Run forward passes only, timed and scored.")
+    epochs_inference: int = option(1, "Passes over the data in inference.", least=1, scope=Scope.INFERENCE)
+    inference_lm_perplexity: bool = option(False, "Add perplexity to inference lines.", scope=Scope.PRETRAINING)
+    no_training: bool = option(False, "Go straight to validation.")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Model (a checkpoint brings its own)"""
+
+    num_layers: int = option(12, "Encoder layers.", least=1)
+    hidden_size: int = option(768, "Encoder width.", least=1)
+    attention_heads: int = option(12, "Heads in each layer.", least=1)
+    ff_size: int | None = option(None, "Feed-forward width. Default: 4 x hidden size.", least=1, aliases=("ff_size__",))
+    vocab_length: int | None = option(
+        None, "Rows of the word table; higher ids become [UNK]. Default: the vocabulary's size.", least=6
+    )
+    max_positional_length: int = option(512, "Rows of the position table. A checkpoint's table can grow.", least=2)
+    positional_embedding_init_fn: str = option(
+        "DEFAULT", "Starting values of the position table.", choices=("DEFAULT", "TRANSFORMER", "SIMPLIFIED")
+    )
+    activation_type: str = option(
+        "Gelu",
+        "Gelu is Google's tanh form, GeluErf Hugging Face's exact one, SGelu x * sigmoid(1.702x).",
+        choices=ACTIVATIONS,
+    )
+    relu_leak: float = option(0.1, "Slope of LRelu below zero.", scope=Scope.LRELU)
+    layer_norm_eps: float = option(1e-12, "Added to the variance in each layer norm.", positive=True)
+    dropout_prob: float = option(0.1, "Dropout rate.", least=0, below=1)
+    attn_dropout_prob: float | None = option(
+        None, "Dropout rate of attention probabilities. Default: the dropout rate.", least=0, below=1
+    )
+    no_dropout: bool = option(False, "Turn off all dropout.")
+    no_attn_dropout: bool = option(False, "Turn off attention dropout.")
+    attention_bias: bool = option(True, "Give the attention projections biases.")
+    no_cls_layer: bool = option(False, "Leave out the MLM head's dense layer and norm.", scope=Scope.PRETRAINING)
+    projection_bias: bool = option(True, "Give the MLM decoder a bias.", scope=Scope.PRETRAINING)
+    update_embedding_dict: bool = option(
+        True, "False, or the bare flag, stops the lookup's gradient. The tied decoder still trains the table."
+    )
+    no_mask: bool = option(False, "Padding is never attended.", scope=Scope.NOTHING)
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Data"""
+
+    input_files: tuple[str, ...] = option((), "Files, folders or globs. Default: the shipped sample data.")
+    validation_files: tuple[str, ...] = option((), "Scored at the end, and every `steps_per_validation`.")
+    max_examples: int | None = option(None, "Use only the first so many examples or questions of each set.", least=1)
+    sequence_length: int = option(128, "Most tokens in a sequence.", least=5)
+    vocab_file: str | None = option(
+        None, "A vocab.txt, tokenizer.json, model folder or hub name. Default: the checkpoint's, or one learned."
+    )
+    new_vocab_size: int | None = option(
+        None,
+        "Size of a learned vocabulary, filled up with unused tokens. Default: what the text gives, up to 30,522.",
+        least=50,
+    )
+    do_lower_case: bool | None = option(None, "Lower-case and strip accents. Default: what the vocabulary needs.")
+    shuffle: bool = option(True, "Draw a new order each epoch.")
+    no_drop_remainder: bool = option(True, "Keep an epoch's last, smaller step.")
+    generated_data: bool = option(False, "Use random full-length rows, one step an epoch, and no files.")
+    synthetic_data: bool = option(False, "Like generated data; an IPU makes the rows itself.")
+    cache_dir: str | None = option(None, "Where prepared data is kept. Default: ~/.cache/briskbert.")
+    overwrite_cache: bool = option(False, "Prepare the data again.")
+    sample_config: Overrides | None = option(None, "Options that shorten a preset when it runs on the sample data.")
+    epochs_to_cache: int = option(0, "Data is memory-mapped, and shuffled across files.", scope=Scope.NOTHING)
+
+
+@dataclass(frozen=True)
+class PretrainingOptions:
+    """Pretraining"""
+
+    mask_tokens: int | None = option(
+        None,
+        "Most predicted tokens in a sequence; .bin rows must match. Default: 20 for each 128 tokens.",
+        least=1,
+        scope=Scope.PRETRAINING,
+    )
+    mlm_prob: float = option(0.15, "Share of tokens to predict.", positive=True, below=1, scope=Scope.TEXT)
+    whole_word_masking: bool = option(False, "Mask all pieces of a word together.", scope=Scope.TEXT)
+    next_sentence: bool = option(True, "Train on pairs, with next-sentence prediction.", scope=Scope.PRETRAINING)
+    text_field: str = option("text", "The field of JSON lines that holds the text.", scope=Scope.TEXT)
+    language: str = option("en", "Language code for sentence splitting.", scope=Scope.TEXT)
+    duplication_factor: int = option(
+        1, "Each epoch reads the next of so many equal slices of every file.", least=1, scope=Scope.ROWS
+    )
+
+
+@dataclass(frozen=True)
+class FineTuningOptions:
+    """Fine-tuning"""
+
+    text_columns: tuple[str, ...] = option(
+        (), "One or two columns, by name or by number from 1. Default: guessed.", scope=Scope.TABLE
+    )
+    label_column: str | None = option(None, "By name or by number from 1. Default: guessed.", scope=Scope.TABLE)
+    header: bool | None = option(
+        None, "Whether a table's first row names its columns. Default: guessed.", scope=Scope.TABLE
+    )
+    validation_split: float = option(
+        0.0, "Share of the rows to hold out when there are no validation files.", least=0, below=1, scope=Scope.TABLE
+    )
+    auc_window: int = option(1024, "Training examples in the moving AUC of two classes.", least=2, scope=Scope.TABLE)
+    doc_stride: int | None = option(
+        None,
+        "Step (not overlap) from one window of a context to the next. Default: an overlap of a third of the length.",
+        least=1,
+        scope=Scope.SQUAD,
+    )
+    max_query_length: int = option(64, "Most tokens of a question.", least=1, scope=Scope.SQUAD)
+    max_answer_length: int = option(30, "Most tokens of an answer.", least=1, scope=Scope.SQUAD)
+    n_best_size: int = option(20, "Answers for each question in nbest_predictions.json.", least=1, scope=Scope.SQUAD)
+    null_threshold: float | None = option(
+        None,
+        "Abstain when null score minus span score is above this. Default: the model's, or searched.",
+        scope=Scope.SQUAD,
+    )
+    squad_results_dir: str | None = option(None, "Where predictions go. Default: the run folder.", scope=Scope.SQUAD)
+    squad_evaluate_script: str | None = option(
+        None, "Also score with `python SCRIPT INPUT PREDICTIONS`, which prints JSON.", scope=Scope.SQUAD
+    )
+    freeze: tuple[str, ...] = option(
+        (),
+        "Do not train these tensors: parts of our or Hugging Face's names, such as `embeddings layer.0`.",
+        aliases=("freeze_list",),
+    )
+    head_lr_scale: float = option(1.0, "Multiplies the head's learning rate.", positive=True)
+    layerwise_lr_decay: float = option(1.0, "Multiplies the learning rate once for each layer down.", positive=True)
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """Optimizer"""
+
+    optimizer: str = option(
+        "ADAMW", "ADAM adds weight decay to the gradient.", choices=("ADAMW", "ADAM", "LAMB", "SGD")
+    )
+    learning_rate: float = option(1e-4, "The peak rate. A schedule's entry 0 replaces it.", least=0)
+    lr_schedule: str = option("linear", "Decay after the warm-up.", choices=("linear", "cosine", "constant"))
+    lr_warmup: float = option(0.1, "Share of the steps spent warming up.", least=0, below=1)
+    lr_schedule_by_step: Schedule | None = option(None, "Rates such as `0:1e-4 512:5e-5`, each held until the next.")
+    lr_schedule_by_epoch: Schedule | None = option(None, "The same, by epoch.")
+    weight_decay: float = option(0.01, "Not applied to biases and norms.", least=0, aliases=("l2_regularization",))
+    loss_reduction: str = option(
+        "mean", "Mean over an update's labels, or their sum as in 2020.", choices=("mean", "sum")
+    )
+    max_grad_norm: float = option(1.0, "Clip the global gradient norm; 0 for none.", least=0)
+    clip_value: float = option(0.0, "Clip each tensor's gradient norm, before the global clip; 0 for none.", least=0)
+    beta1: float = option(0.9, "Decay of the first moment.", least=0, below=1, scope=Scope.ADAM)
+    beta2: float = option(0.999, "Decay of the second moment.", least=0, below=1, scope=Scope.ADAM)
+    adam_eps: float = option(1e-6, "Added to the root of the second moment.", positive=True, scope=Scope.ADAM)
+    m_dtype: str = option("FLOAT", "Storage of the first moment.", choices=_MOMENT_TYPES, scope=Scope.ADAM)
+    v_dtype: str = option("FLOAT", "Storage of the second moment.", choices=_MOMENT_TYPES, scope=Scope.ADAM)
+    max_weight_norm: float = option(10.0, "Cap on the weight norm in the trust ratio.", least=0, scope=Scope.LAMB)
+    momentum: float = option(0.984375, "Share of the velocity kept at each update.", least=0, below=1, scope=Scope.SGD)
+    dampening: float | None = option(
+        None,
+        "Gradients enter the velocity times 1 minus this. Unset or 0: the momentum.",
+        least=0,
+        below=1,
+        scope=Scope.SGD,
+    )
+    loss_scaling: float = option(
+        1.0, "Multiplies the loss against underflow, and cancels in the update.", positive=True, aliases=("loss_scale",)
+    )
+    ls_schedule_by_step: Schedule | None = option(None, "Loss scales by step.")
+    ls_schedule_by_epoch: Schedule | None = option(None, "Loss scales by epoch.")
+
+
+@dataclass(frozen=True)
+class ValidationOptions:
+    """Validation"""
+
+    no_validation: bool = option(False, "Skip validation.")
+    steps_per_validation: int = option(0, "Also validate every so many steps.", least=0, scope=Scope.VALIDATION)
+    keep_best: bool = option(
+        False, "End with the best validated weights instead of the last ones.", scope=Scope.VALIDATION
+    )
+    early_stopping: int = option(
+        0,
+        "Stop after so many validations without a better score.",
+        least=0,
+        scope=Scope.VALIDATION,
+        aliases=("patience",),
+    )
+    validation_config: Overrides | None = option(None, "Options that differ in validation: JSON text or a file.")
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    """Checkpoints"""
+
+    init_from: str | None = option(None, "A run folder, checkpoint, file or hub name. The format is detected.")
+    tf_checkpoint: str | None = option(None, "The 2020 name of `init_from` for Google's checkpoints.")
+    onnx_checkpoint: str | None = option(None, "The 2020 name of `init_from` for PopART's checkpoints.")
+    remove_prefix: tuple[str, ...] = option(
+        (), "Leave out the checkpoint's tensors whose names start so.", scope=Scope.CHECKPOINT
+    )
+    remap_prefix: tuple[str, ...] = option(
+        (), "Rename the checkpoint's tensors, each given as OLD=NEW.", scope=Scope.CHECKPOINT
+    )
+    checkpoint_dir: str = option("ckpts", "Parent of the time-stamped run folder.")
+    run_dir: str | None = option(None, "Exactly this run folder. Refused if it holds a run, unless resuming.")
+    resume: bool = option(False, "Continue from the run folder's newest whole checkpoint, or start if there is none.")
+    steps_per_save: int = option(-1, "Save every so many steps; 0 or less for never.", aliases=("checkpoint_steps",))
+    epochs_per_save: int = option(-1, "Save every so many epochs; 0 or less for never.")
+    keep_checkpoints: int = option(3, "Keep the last so many checkpoints, and the best; 0 for all.", least=0)
+    no_model_save: bool = option(False, "Write no checkpoints and no model.")
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    """Device"""
+
+    backend: str = option("auto", "What runs the model.", choices=("auto", "pytorch"))
+    device: str = option("auto", "Where PyTorch runs it.", choices=("auto", "cpu", "cuda"), scope=Scope.PYTORCH)
+    dtype: str = option(
+        "AUTO",
+        "Compute type. One that the device only emulates gives way to its fastest.",
+        choices=("AUTO", "FLOAT", "BFLOAT16", "FLOAT16"),
+        aliases=("popart_dtype",),
+    )
+    kernels: str = option(
+        "auto",
+        "The CPU kernels; `reference` is plain PyTorch.",
+        choices=("auto", "reference", "portable", "avx2", "avx512"),
+    )
+    threads: int | None = option(None, "CPU threads. Default: the cores that this process may use.", least=1)
+    micro_batch_tokens: int | None = option(
+        None,
+        "Most tokens in one forward pass. Changes speed and memory, and results only by rounding.",
+        least=1,
+        scope=Scope.PYTORCH,
+    )
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    """Reports"""
+
+    log_level: str = option(
+        "INFO", "Least severe message to print.", choices=("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+    )
+    log_dir: str = option("logs", "Parent of the TensorBoard folder.")
+    steps_per_log: int = option(1, "Print a line every so many steps.", least=1)
+    aggregate_metrics_over_steps: int | None = option(
+        None, "Steps averaged in a line. Default: those since the last line.", least=1
+    )
+    disable_progress_bar: bool = option(False, "Print plain lines on a terminal too.")
