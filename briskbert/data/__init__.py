@@ -1,0 +1,1 @@
+"""Text to tokens to examples to batches. Nothing here imports PyTorch."""

@@ -1,0 +1,131 @@
+"""A corpus, tokenised once: memory-mapped tokens with sentence and document offsets."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import sentencex
+
+from briskbert.base.errors import InputError, some_of
+from briskbert.base.progress import progress_bar
+from briskbert.config.sections import PretrainingOptions
+from briskbert.data.cache import Cache, Entry, Facts, fingerprint
+from briskbert.data.examples import Array
+from briskbert.data.readers.documents import DOCUMENT_END, Paragraphs
+from briskbert.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_BLOCK_CHARACTERS = 2**19
+_BLOCKS_IN_FLIGHT = 2  # one is being tokenised on all cores while the other is read, split or written
+
+
+class Corpus:
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.tokens = entry.array("tokens.bin", entry.facts["token_type"])
+        self.sentences = entry.array("sentences.bin", "<i8")  # [sentences + 1] offsets into the tokens
+        self.documents = entry.array("documents.bin", "<i8")  # [documents + 1] offsets into the tokens
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.documents) - 1:,} documents, {len(self.sentences) - 1:,} sentences, {len(self.tokens):,} tokens"
+        )
+
+
+def prepare_corpus(files: Sequence[Path], tokenizer: Tokenizer, options: PretrainingOptions, cache: Cache) -> Corpus:
+    def make(folder: Path) -> Facts:
+        log.info(f"Tokenising {some_of(files, 3)}.")
+        facts = _write(folder, _encode(_read_blocks(files, options), tokenizer), tokenizer)
+        if not facts["tokens"]:
+            raise empty_corpus(files)
+        return facts
+
+    libraries = [version("tokenizers"), version("sentencex")]
+    key = [fingerprint(files), tokenizer.fingerprint, options.text_field, options.language, libraries]
+    corpus = Corpus(cache.get("corpus", key, make))
+    warn_of_unknown_tokens(corpus.entry.facts["unknown"], len(corpus.tokens), files, tokenizer)
+    return corpus
+
+
+def empty_corpus(files: Sequence[Path]) -> InputError:
+    return InputError(f"{some_of(files, 3)}: the corpus is empty. Give --input-files some text.")
+
+
+def warn_of_unknown_tokens(unknown: int, tokens: int, files: Sequence[Path], tokenizer: Tokenizer) -> None:
+    if unknown > 0.05 * tokens:
+        log.warning(
+            f"{some_of(files, 3)}: {unknown / tokens:.0%} of the tokens are [UNK]. "
+            f"Does {tokenizer.source} suit this language and casing?"
+        )
+
+
+@dataclass
+class _Block:
+    sentences: list[str]
+    document_ends: list[int]  # counts of this block's sentences after which a document ends
+
+
+def _read_blocks(files: Sequence[Path], options: PretrainingOptions) -> Iterator[_Block]:
+    block, characters, done = _Block([], []), 0, 0
+    with progress_bar("Tokenising", sum(file.stat().st_size for file in files), "B", unit_scale=True) as bar:
+        for file in files:
+            paragraphs = Paragraphs(file, options.text_field)
+            for paragraph in paragraphs:
+                if paragraph == DOCUMENT_END:
+                    block.document_ends.append(len(block.sentences))
+                else:
+                    block.sentences += sentencex.segment(options.language, paragraph)
+                characters += len(paragraph) + 1
+                if characters >= _BLOCK_CHARACTERS:
+                    yield block
+                    block, characters = _Block([], []), 0
+                    bar.update(done + paragraphs.lines.bytes_read - bar.n)
+            done += file.stat().st_size
+    yield block
+
+
+def _encode(blocks: Iterator[_Block], tokenizer: Tokenizer) -> Iterator[tuple[Array, Array, Array]]:
+    """Each block's tokens, with the offsets at which its sentences and its documents end."""
+
+    def encode(block: _Block) -> tuple[Array, Array, Array]:
+        sentences = tokenizer.encode(block.sentences)
+        offsets = np.fromiter(itertools.accumulate(map(len, sentences), initial=0), np.int64)
+        tokens = np.fromiter(itertools.chain.from_iterable(sentences), np.int32, offsets[-1])
+        return tokens, offsets, offsets[block.document_ends]
+
+    with ThreadPoolExecutor(_BLOCKS_IN_FLIGHT) as pool:
+        pending: deque[Future[tuple[Array, Array, Array]]] = deque()
+        for block in blocks:
+            pending.append(pool.submit(encode, block))
+            if len(pending) > _BLOCKS_IN_FLIGHT:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _write(folder: Path, blocks: Iterator[tuple[Array, Array, Array]], tokenizer: Tokenizer) -> Facts:
+    token_type = "<u2" if len(tokenizer) <= 2**16 else "<i4"
+    count = unknown = 0
+    with (
+        open(folder / "tokens.bin", "wb") as tokens_file,
+        open(folder / "sentences.bin", "wb") as sentences_file,
+        open(folder / "documents.bin", "wb") as documents_file,
+    ):
+        last = {sentences_file: 0, documents_file: 0}
+        for file in last:
+            file.write(bytes(8))
+        for tokens, sentence_ends, document_ends in blocks:
+            tokens_file.write(tokens.astype(token_type).tobytes())
+            for file, ends in (sentences_file, sentence_ends), (documents_file, document_ends):
+                new = np.unique(ends[ends + count > last[file]]) + count  # a repeated offset is an empty part
+                file.write(new.astype("<i8").tobytes())
+                last[file] = new[-1] if len(new) else last[file]
+            count += len(tokens)
+            unknown += int(np.count_nonzero(tokens == tokenizer.unk))
+    return {"token_type": token_type, "tokens": count, "unknown": unknown}

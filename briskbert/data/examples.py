@@ -1,0 +1,110 @@
+"""An example, a set of them, and a batch: its real tokens end to end, with no padding."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+IGNORED = -1  # a class or position label that adds nothing to the loss
+
+
+@dataclass
+class Example:
+    ids: Array  # [length], starting with [CLS]
+    segments: Array  # [length]
+    labels: dict[str, Array] = field(default_factory=dict)  # by objective: one for each masked token, or just one
+    masked: Array = field(default_factory=lambda: np.empty(0, np.int64))  # positions whose word is predicted
+    key: int = 0  # 64 bits from which its dropout follows
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def example(self, index: int, epoch: int) -> Example:
+        """A function of its arguments alone."""
+
+
+class Concatenated:
+    """Several sets, one after another."""
+
+    def __init__(self, parts: Sequence[Dataset]) -> None:
+        self.parts = parts
+        self._starts = list(itertools.accumulate((len(part) for part in parts), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def example(self, index: int, epoch: int) -> Example:
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self.parts[part].example(index - self._starts[part], epoch)
+
+
+@dataclass(frozen=True)
+class First:
+    """The first so many examples of a set."""
+
+    whole: Dataset
+    count: int | None
+
+    def __len__(self) -> int:
+        return min(len(self.whole), self.count or len(self.whole))
+
+    def example(self, index: int, epoch: int) -> Example:
+        return self.whole.example(index, epoch)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """T tokens in B sequences, M of them masked."""
+
+    examples: Sequence[Example]
+    ids: Array  # [T]
+    positions: Array  # [T]
+    segments: Array  # [T]
+    offsets: Array  # [B + 1]: sequence b is tokens offsets[b] to offsets[b + 1]
+    masked: Array  # [M], indices into the T tokens
+    labels: dict[str, Array]  # [M] or [B]
+    keys: Array  # [T] int32: each token's dropout follows from its key
+
+
+def collate(examples: Sequence[Example]) -> Batch:
+    def joined(arrays: list[Array]) -> Array:
+        return np.concatenate(arrays, dtype=np.int64, casting="unsafe")
+
+    lengths = np.array([len(example) for example in examples])
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+    keys = np.repeat(np.array([example.key for example in examples], np.uint64), lengths) + positions.astype(np.uint64)
+    keys *= np.uint64(0x9E3779B97F4A7C15)
+    return Batch(
+        examples=examples,
+        ids=joined([example.ids for example in examples]),
+        positions=positions,
+        segments=joined([example.segments for example in examples]),
+        offsets=offsets,
+        masked=joined([example.masked + start for example, start in zip(examples, offsets, strict=False)]),
+        labels={name: np.concatenate([example.labels[name] for example in examples]) for name in examples[0].labels},
+        keys=(keys >> np.uint64(32)).astype(np.int32),
+    )
+
+
+def micro_batches(examples: Sequence[Example], most_tokens: int) -> Iterator[Sequence[Example]]:
+    """Runs of whole examples within `most_tokens`, of about equal size. A longer example goes alone."""
+    left = sum(len(example) for example in examples)
+    start = 0
+    while start < len(examples):
+        share = left / -(-left // most_tokens)
+        end, tokens = start + 1, len(examples[start])
+        while end < len(examples) and tokens < share and tokens + len(examples[end]) <= most_tokens:
+            tokens += len(examples[end])
+            end += 1
+        yield examples[start:end]
+        start, left = end, left - tokens

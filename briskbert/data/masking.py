@@ -1,0 +1,41 @@
+"""Dynamic masking: of the chosen tokens 80% become [MASK], 10% a random word, and 10% stay."""
+
+import numpy as np
+
+from briskbert.data.examples import Array, Example
+from briskbert.data.tokenizer import Tokenizer
+
+
+class Masker:
+    def __init__(self, tokenizer: Tokenizer, share: float, most: int, whole_words: bool) -> None:
+        self._mask = tokenizer.special_id("[MASK]")
+        self._is_word = tokenizer.is_word
+        self._words = np.flatnonzero(tokenizer.is_word)
+        self._continues_word = tokenizer.continues_word if whole_words else None
+        self._share, self._most = share, most
+
+    def apply(self, example: Example, rng: np.random.Generator) -> None:
+        """Mask at least one token, unless the example has only special ones."""
+        ids = example.ids
+        candidates = np.flatnonzero(self._is_word[ids])
+        count = min(self._most, max(1, round(self._share * len(candidates))))
+        if self._continues_word is None or not len(candidates):
+            chosen = rng.permutation(candidates)[:count]
+        else:
+            chosen = self._whole_words(candidates, self._continues_word[ids[candidates]], count, rng)
+        example.masked = np.sort(chosen)
+        example.labels["mlm"] = ids[example.masked]
+        fate = rng.random(len(chosen))
+        ids[example.masked[fate < 0.8]] = self._mask
+        swapped = example.masked[fate >= 0.9]
+        ids[swapped] = self._words[rng.integers(max(1, len(self._words)), size=len(swapped))]
+
+    def _whole_words(self, candidates: Array, continues: Array, count: int, rng: np.random.Generator) -> Array:
+        starts_word = ~continues[1:] | (np.diff(candidates) > 1)
+        bounds = [0, *(np.flatnonzero(starts_word) + 1).tolist(), len(candidates)]
+        words = [range(bounds[word], bounds[word + 1]) for word in rng.permutation(len(bounds) - 1)]
+        chosen: list[int] = []
+        for word in words:
+            if len(chosen) + len(word) <= count:
+                chosen += word
+        return candidates[chosen or list(min(words, key=len)[: self._most])]

@@ -1,0 +1,104 @@
+"""Pretraining examples from a corpus.
+
+Each document is cut into pieces of whole sentences that fit the sequence length, so every token is in exactly one
+piece. An example is a piece. For next-sentence prediction the piece is split at a sentence boundary and, half of the
+time, its second part gives way to sentences from another document. The split, the swap and the masks are drawn anew
+in each epoch.
+"""
+
+import bisect
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from briskbert.base.randomness import Stream, generator
+from briskbert.data.cache import Cache, Facts
+from briskbert.data.corpus import Corpus
+from briskbert.data.examples import Array, Example
+from briskbert.data.masking import Masker
+from briskbert.data.tokenizer import Tokenizer
+
+IS_NEXT, IS_RANDOM = 0, 1
+_DRAWS = 8  # tries at a random sentence that fits whole: a cut one would give the label away
+
+
+class CorpusExamples:
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer, masker: Masker, length: int, paired: bool, seed: int, cache: Cache
+    ) -> None:
+        self.corpus = corpus
+        self._tokenizer, self._masker, self._paired, self._seed = tokenizer, masker, paired, seed
+        self._room = length - (3 if paired else 2)  # beside [CLS] and each [SEP]
+        # Bisecting a memoryview yields Python integers, several times faster than NumPy scalars.
+        self._sentences, self._documents = (
+            corpus.sentences.data.cast("B").cast("q"),
+            corpus.documents.data.cast("B").cast("q"),
+        )
+        self._pieces = cache.get("pieces", [corpus.entry.folder.name, self._room], self._index).array(
+            "offsets.bin", "<i8"
+        )
+
+    def __len__(self) -> int:
+        return len(self._pieces) - 1
+
+    def example(self, index: int, epoch: int) -> Example:
+        rng = generator(self._seed, Stream.EXAMPLE, epoch, index)
+        start, end = self._pieces[index : index + 2].tolist()
+        example = self._pair(start, end, rng) if self._paired else self._tokenizer.frame(self.corpus.tokens[start:end])
+        self._masker.apply(example, rng)
+        return example
+
+    def _index(self, folder: Path) -> Facts:
+        def offsets() -> Iterator[int]:
+            offset = 0
+            yield offset
+            while offset < len(self.corpus.tokens):
+                offset = self._end(offset, self._room)
+                yield offset
+
+        np.fromiter(offsets(), "<i8").tofile(folder / "offsets.bin")
+        return {}
+
+    def _end(self, start: int, room: int) -> int:
+        """Where the text from `start` ends: after its document's last sentence that fits, or else inside the first."""
+        limit = min(start + room, self._documents[bisect.bisect_right(self._documents, start)])
+        boundary = self._sentences[bisect.bisect_right(self._sentences, limit) - 1]
+        return boundary if boundary > start else self._word_start(limit, after=start)
+
+    def _word_start(self, offset: int, after: int) -> int:
+        """The start of the word at `offset`, or `offset` itself if that word starts at `after` or before."""
+        inside_word = self._tokenizer.continues_word
+        return next((at for at in range(offset, after, -1) if not inside_word[self.corpus.tokens[at]]), offset)
+
+    def _pair(self, start: int, end: int, rng: np.random.Generator) -> Example:
+        inner = range(bisect.bisect_right(self._sentences, start), bisect.bisect_left(self._sentences, end))
+        if inner:
+            split = self._sentences[inner[rng.integers(len(inner))]]
+        else:
+            split = self._word_start(int(rng.integers(start + 1, end)), after=start) if end - start > 1 else end
+        label = IS_RANDOM if split == end or rng.random() < 0.5 else IS_NEXT
+        tokens = self.corpus.tokens
+        second = (
+            tokens[split:end] if label == IS_NEXT else self._elsewhere(start, end, self._room - (split - start), rng)
+        )
+        example = self._tokenizer.frame(tokens[start:split], second)
+        example.labels["nsp"] = np.array([label])
+        return example
+
+    def _elsewhere(self, start: int, end: int, room: int, rng: np.random.Generator) -> Array:
+        """Sentences from another document or, in a corpus of one document, from outside this piece."""
+        if len(self._documents) > 2:
+            document = bisect.bisect_right(self._documents, start)
+            start, end = self._documents[document - 1], self._documents[document]
+        first, last = bisect.bisect_right(self._sentences, start) - 1, bisect.bisect_left(self._sentences, end)
+        others = len(self._sentences) - 1 - (last - first)
+        if not others:  # the corpus is one sentence
+            offset = int(rng.integers(len(self.corpus.tokens)))
+            return self.corpus.tokens[offset : offset + room]
+        for draw in rng.integers(others, size=_DRAWS).tolist():
+            sentence = draw if draw < first else draw + last - first
+            offset = self._sentences[sentence]
+            if self._sentences[sentence + 1] - offset <= room:
+                break
+        return self.corpus.tokens[offset : self._end(offset, room)]

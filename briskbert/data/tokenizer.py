@@ -1,0 +1,203 @@
+"""BERT's WordPiece tokenizer, with its vocabulary and its casing."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from briskbert.base.errors import InputError, first_line
+from briskbert.base.files import write_json, write_text
+from briskbert.base.hub import ModelFiles, is_hub_name
+from briskbert.base.text import Lines, parse_json, read_json_object, read_text
+from briskbert.data.examples import Array, Example
+
+log = logging.getLogger(__name__)
+
+SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+GOOGLE_UNK_ID = 100
+_PLACEHOLDER = re.compile(r"\[.+\]|<.+>")  # [MASK], [unused7], <S>
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        tokens: Sequence[str],
+        lower_case: bool,
+        source: str = "the vocabulary",
+        *,
+        strip_accents: bool | None = None,
+        split_chinese: bool = True,
+        added: Sequence[tokenizers.AddedToken] = (),
+    ) -> None:
+        self.tokens = list(tokens)
+        self.lower_case = lower_case
+        self.source = source
+        self._details: dict[str, Any] = {"strip_accents": strip_accents, "split_chinese": split_chinese, "added": added}
+        self.ids = {token: index for index, token in enumerate(self.tokens)}
+        self.unk, self.cls, self.sep = (self.special_id(token) for token in ("[UNK]", "[CLS]", "[SEP]"))
+        self.backend = tokenizers.Tokenizer(models.WordPiece(self.ids, unk_token="[UNK]"))
+        self.backend.normalizer = normalizers.BertNormalizer(
+            lowercase=lower_case, strip_accents=strip_accents, handle_chinese_chars=split_chinese
+        )
+        self.backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        self.backend.post_processor = processors.TemplateProcessing(
+            single="[CLS] $A [SEP]",
+            pair="[CLS] $A [SEP] $B:1 [SEP]:1",
+            special_tokens=[("[CLS]", self.cls), ("[SEP]", self.sep)],
+        )
+        self.backend.decoder = decoders.WordPiece()
+        self.backend.add_special_tokens([token for token in SPECIAL_TOKENS if token in self.ids])
+        self.backend.add_tokens(list(added))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def special_id(self, token: str) -> int:
+        if token not in self.ids:
+            raise InputError(
+                f"{self.source}: the vocabulary has no {token}. Use a BERT vocabulary, or add the line {token}."
+            )
+        return self.ids[token]
+
+    def with_casing(self, lower_case: bool | None) -> "Tokenizer":
+        """Under the casing that a flag asks for, with a warning if it contradicts the vocabulary."""
+        if lower_case in (None, self.lower_case):
+            return self
+        harm = "its capitalised tokens will never be used" if lower_case else "capitalised words will become [UNK]"
+        log.warning(
+            f"--do-lower-case {str(lower_case).lower()} contradicts {self.source}, which is "
+            f"{'uncased' if self.lower_case else 'cased'}: {harm}. Leave the flag out to follow the vocabulary."
+        )
+        return Tokenizer(self.tokens, bool(lower_case), self.source, **self._details)
+
+    def cropped(self, rows: int) -> "Tokenizer":
+        """With only the tokens that a word table of so many rows holds."""
+        if rows >= len(self):
+            return self
+        added = [token for token in self._details["added"] if self.ids[token.content] < rows]
+        return Tokenizer(self.tokens[:rows], self.lower_case, self.source, **self._details | {"added": added})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr((self.tokens, self.lower_case, self._details)).encode()).hexdigest()
+
+    @cached_property
+    def is_word(self) -> Array:
+        """[tokens] bool: not a special token or a placeholder."""
+        return np.array([bool(token) and not _PLACEHOLDER.fullmatch(token) for token in self.tokens])
+
+    @cached_property
+    def continues_word(self) -> Array:
+        """[tokens] bool: a `##` piece."""
+        return np.array([token.startswith("##") and len(token) > 2 for token in self.tokens])
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Ids without [CLS] and [SEP], on all cores."""
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def frame(self, first: Array, second: Array | None = None) -> Example:
+        """[CLS] first [SEP], and then second [SEP] as segment 1."""
+        end = len(first) + 2
+        ids = np.full(end if second is None else end + len(second) + 1, self.sep, np.int64)
+        ids[0], ids[1 : end - 1] = self.cls, first
+        if second is not None:
+            ids[end:-1] = second
+        segments = np.zeros_like(ids)
+        segments[end:] = 1
+        return Example(ids, segments)
+
+    def save(self, folder: Path, longest: int) -> None:
+        """The files that transformers reads."""
+        write_text(folder / "vocab.txt", "".join(f"{token}\n" for token in self.tokens))
+        write_text(folder / "tokenizer.json", self.backend.to_str())
+        settings = {
+            "tokenizer_class": "BertTokenizer",
+            "do_lower_case": self.lower_case,
+            "strip_accents": self._details["strip_accents"],
+            "tokenize_chinese_chars": self._details["split_chinese"],
+            "model_max_length": longest,
+        }
+        write_json(folder / "tokenizer_config.json", settings)
+
+
+def looks_uncased(tokens: Sequence[str]) -> bool:
+    """A large uncased vocabulary may have been given a few capitalised terms; a cased one has thousands."""
+    capitalised = sum(token != token.lower() and not _PLACEHOLDER.fullmatch(token) for token in tokens)
+    return capitalised <= (len(tokens) // 500 if len(tokens) > 5000 else 0)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """From a vocab.txt, a tokenizer.json, a model or run folder, or a hub name."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return _from_file(
+            path, ModelFiles(path.parent).first("tokenizer_config.json") if path.name == "vocab.txt" else None
+        )
+    if not path.is_dir() and not is_hub_name(name):
+        raise InputError(f"{name}: no such vocabulary file. Check the path, or leave out --vocab-file.")
+    folder = path / "model" if (path / "model").is_dir() else path
+    tokenizer = find_tokenizer(ModelFiles(folder if path.is_dir() else name))
+    if tokenizer is None:
+        raise InputError(f"{name}: holds no vocab.txt or tokenizer.json. Give --vocab-file the vocabulary itself.")
+    return tokenizer
+
+
+def find_tokenizer(files: ModelFiles) -> Tokenizer | None:
+    path = files.first("tokenizer.json", "vocab.txt")
+    if path is None:
+        return None
+    tokenizer = _from_file(path, files.first("tokenizer_config.json"))
+    tokenizer.source = f"{files}/{path.name}"
+    return tokenizer
+
+
+def _from_file(path: Path, settings_file: Path | None) -> Tokenizer:
+    settings = read_json_object(settings_file) if settings_file else {}
+    added: list[tokenizers.AddedToken] = []
+    if path.suffix.lower() == ".json":
+        tokens, added, stored = _read_tokenizer_json(path)
+        settings = stored | settings  # as in transformers, tokenizer_config.json has the last word
+    else:
+        tokens = [line.strip(" \t\n") for line in Lines(path)]
+        while tokens and not tokens[-1]:
+            tokens.pop()
+    return Tokenizer(
+        tokens,
+        bool(settings.get("do_lower_case", looks_uncased(tokens))),
+        str(path),
+        strip_accents=settings.get("strip_accents"),
+        split_chinese=settings.get("tokenize_chinese_chars", True),
+        added=added,
+    )
+
+
+def _read_tokenizer_json(path: Path) -> tuple[list[str], list[tokenizers.AddedToken], dict[str, Any]]:
+    text = read_text(path)
+    content = parse_json(text, path)
+    try:
+        stored = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises the base class
+        raise InputError(f"{path}: not a tokenizer.json ({first_line(error)}). Give the model's vocab.txt.") from None
+    normalizer = content.get("normalizer") or {}
+    if not isinstance(stored.model, models.WordPiece):
+        raise InputError(f"{path}: not a WordPiece tokenizer, which BERT needs. Use a BERT vocabulary.")
+    by_id = {index: token for token, index in stored.get_vocab().items()}
+    if max(by_id, default=0) > 2 * len(by_id):
+        raise InputError(f"{path}: most ids have no token. Give the model's vocab.txt.")
+    tokens = [by_id.get(index, f"[gap{index}]") for index in range(max(by_id, default=-1) + 1)]
+    added = [
+        token for _, token in sorted(stored.get_added_tokens_decoder().items()) if token.content not in SPECIAL_TOKENS
+    ]
+    names = {
+        "lowercase": "do_lower_case",
+        "strip_accents": "strip_accents",
+        "handle_chinese_chars": "tokenize_chinese_chars",
+    }
+    return tokens, added, {ours: normalizer[theirs] for theirs, ours in names.items() if theirs in normalizer}

@@ -1,0 +1,48 @@
+"""Learning a WordPiece vocabulary, with the same result every time."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import tokenizers
+from tokenizers import trainers
+
+from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer
+
+SAMPLE_BYTES = 64 * 2**20  # the word counts of more text would cost memory and hardly change the result
+
+
+def learn_tokens(texts: Callable[[], Iterator[str]], corpus_bytes: int, size: int, lower_case: bool) -> list[str]:
+    """At most `size` tokens, from lines spread evenly over the corpus."""
+    sample = list(itertools.islice(texts(), 0, None, corpus_bytes // SAMPLE_BYTES + 1))
+    learner = Tokenizer(SPECIAL_TOKENS, lower_case).backend
+    # The trainer breaks ties by token id, and numbers characters in the order of a randomly seeded hash table.
+    # Handing it every character and every `##` character in advance fixes those ids, and so the result.
+    characters = _alphabet(sample, learner, most=min(6000, (size - len(SPECIAL_TOKENS)) // 3))
+    pieces = [f"##{character}" for character in characters if len(_words(learner, f"a{character}")) == 1]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=size,
+        min_frequency=2,
+        special_tokens=[*SPECIAL_TOKENS, *characters, *pieces],
+        initial_alphabet=characters,
+        limit_alphabet=len(characters),
+        show_progress=False,
+    )
+    learner.train_from_iterator(sample, trainer)
+    ids = learner.get_vocab(with_added_tokens=False)
+    return sorted(ids, key=ids.__getitem__)
+
+
+def _words(learner: tokenizers.Tokenizer, text: str) -> list[str]:
+    return [word for word, _ in learner.pre_tokenizer.pre_tokenize_str(learner.normalizer.normalize_str(text))]
+
+
+def _alphabet(sample: list[str], learner: tokenizers.Tokenizer, most: int) -> list[str]:
+    written: Counter[str] = Counter()
+    for text in sample:
+        written.update(text)
+    normalised: Counter[str] = Counter()
+    for character, count in written.items():
+        for part in "".join(_words(learner, character)):
+            normalised[part] += count
+    return sorted(sorted(normalised, key=lambda character: (-normalised[character], character))[:most])
