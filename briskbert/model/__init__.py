@@ -1,0 +1,1 @@
+"""The mathematics of BERT and its heads."""

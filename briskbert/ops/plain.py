@@ -1,0 +1,124 @@
+"""Each operation in plain PyTorch: its definition, the twin that the kernels are tested against, and the GPU path.
+
+Parameters are fp32. Activations have the compute type, and sums that need range are taken in fp32.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from briskbert.ops.hashing import dropout_scales, round_stochastically
+from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
+
+IGNORED = -1
+
+
+def padded(x: Tensor, sequences: Sequences, fill: float = 0.0) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """[T, ...] as [B, longest, ...], and the index that takes the real tokens back out."""
+    lengths = sequences.offsets.diff()
+    owners = torch.repeat_interleave(lengths, output_size=len(x))
+    index = owners, sequences.positions
+    return x.new_full((len(lengths), sequences.longest, *x.shape[1:]), fill).index_put(index, x), index
+
+
+class Ops:
+    name = "reference"
+
+    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
+        self.dtype = dtype
+
+    def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+        """[T, H]: the sum of one row from each table."""
+        rows = [functional.embedding(index, table) for table, index in zip(tables, indices, strict=True)]
+        return sum(rows[1:], rows[0]).to(self.dtype)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[T, out] for a weight [out, in], in x's type."""
+        return functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+    def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
+        if not dropout.rate:
+            return x
+        if x.is_cuda:
+            return functional.dropout(x, dropout.rate)
+        return (x * dropout_scales(dropout, x.shape[1])[:, 0]).to(x.dtype)
+
+    def bias_activation(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        y = x + bias
+        match activation.name:
+            case "Gelu":
+                y = functional.gelu(y, approximate="tanh")
+            case "GeluErf":
+                y = functional.gelu(y)
+            case "SGelu":
+                y = y * torch.sigmoid(1.702 * y)
+            case _:
+                y = functional.leaky_relu(y, activation.leak)
+        return y.to(x.dtype)
+
+    def add_norm(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        dropout: Dropout | None,
+        residual: Tensor | None,
+        gamma: Tensor,
+        beta: Tensor,
+        eps: float,
+    ) -> Tensor:
+        """layer_norm(dropout(x + bias) + residual)"""
+        y = x.float() if bias is None else x + bias
+        if dropout is not None:
+            y = self.dropout(y, dropout)
+        if residual is not None:
+            y = y + residual
+        return functional.layer_norm(y, gamma.shape, gamma, beta, eps).to(x.dtype)
+
+    def attention(self, qkv: Tensor, bias: Tensor | None, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
+        """[T, H] from [T, 3H], whose columns are all queries, all keys, then all values."""
+        rows, index = padded(qkv if bias is None else (qkv + bias).to(qkv.dtype), sequences)
+        query, key, value = rows.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [B, heads, longest, d]
+        real = torch.arange(sequences.longest, device=qkv.device) < sequences.offsets.diff()[:, None, None, None]
+        if qkv.is_cuda or not dropout.rate:
+            context = functional.scaled_dot_product_attention(query, key, value, real, dropout.rate)
+        else:
+            scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
+            scales, _ = padded(dropout_scales(dropout, sequences.longest, heads), sequences)
+            context = (scores.masked_fill(~real, -torch.inf).softmax(-1) * scales.transpose(1, 2)).to(qkv.dtype) @ value
+        return context.transpose(1, 2)[index].flatten(1)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss of [rows, classes], and how many rows are right. The backward pass may overwrite `logits`."""
+        loss = functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
+        return loss, (logits.argmax(1) == labels).sum()
+
+    def squared_norms(self, tensors: Sequence[Tensor]) -> Tensor:
+        """[tensors] fp64. PyTorch's fp32 `norm` of a word table is off in the third digit on a CPU; `sum` is not."""
+        return torch.stack([tensor.square().sum() for tensor in tensors]).double()
+
+    def adam_step(self, weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, step: AdamStep) -> None:
+        """Updates `weight`, `m` and `v`, and zeroes `grad`."""
+        g = grad.mul_(step.grad_scale).add_(weight, alpha=step.l2)
+        first = m.float().mul_(step.beta1).add_(g, alpha=1 - step.beta1)
+        second = v.float().mul_(step.beta2).addcmul_(g, g, value=1 - step.beta2)
+        x = (
+            (first / step.correction1)
+            .div_((second / step.correction2).sqrt_().add_(step.eps))
+            .add_(weight, alpha=step.decay)
+        )
+        if step.max_weight_norm:
+            weight_norm, x_norm = self.squared_norms([weight, x]).sqrt()
+            x *= torch.where(weight_norm * x_norm > 0, weight_norm.clamp(max=step.max_weight_norm) / x_norm, 1.0)
+        weight.sub_(x, alpha=step.rate)
+        for stored, moment, key in (m, first, step.key), (v, second, step.key + 1):
+            if stored.dtype != torch.float32:
+                stored.copy_(round_stochastically(moment, key))
+        grad.zero_()
+
+    def sgd_step(self, weight: Tensor, grad: Tensor, velocity: Tensor, step: SgdStep) -> None:
+        """Updates `weight` and `velocity`, and zeroes `grad`."""
+        g = grad.mul_(step.grad_scale).add_(weight, alpha=step.l2)
+        weight.sub_(velocity.mul_(step.momentum).add_(g, alpha=1 - step.dampening), alpha=step.rate)
+        grad.zero_()

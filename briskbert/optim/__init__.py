@@ -1,0 +1,1 @@
+"""Optimizers, schedules, and each tensor's own settings."""

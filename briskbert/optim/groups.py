@@ -1,0 +1,67 @@
+"""Which tensors train, and with what share of the rate, decay and momentum."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from briskbert.base.errors import InputError, did_you_mean
+from briskbert.config.bert_config import BertConfig
+from briskbert.config.options import Options
+from briskbert.model.weights import WORD_TABLE, in_encoder, layer_of, weight_shapes
+
+
+@dataclass(frozen=True)
+class TensorSettings:
+    rate_scale: float
+    weight_decay: float
+    max_weight_norm: float  # LAMB's; 0 leaves the trust ratio at 1
+    momentum: float  # SGD's
+    dampening: float
+
+
+def tensor_settings(
+    options: Options, config: BertConfig, aliases: Callable[[str], Sequence[str]]
+) -> dict[str, TensorSettings]:
+    """The settings of each tensor that trains. `aliases` gives the other names by which `--freeze` may call one."""
+    optim, tuning = options.optim, options.fine_tuning
+    shapes = weight_shapes(config)
+    frozen = {name for pattern in tuning.freeze for name in _matching(pattern, list(shapes), aliases)}
+    if not config.update_embedding_dict and not config.predicts_words:
+        frozen.add(WORD_TABLE)
+    if len(frozen) == len(shapes):
+        raise InputError("--freeze leaves nothing to train. Leave the head out of it.")
+
+    def settings(name: str, is_matrix: bool) -> TensorSettings:
+        layer = layer_of(name)
+        depth = config.num_layers - layer if layer is not None else config.num_layers + 1
+        return TensorSettings(
+            rate_scale=tuning.layerwise_lr_decay**depth if in_encoder(name) else tuning.head_lr_scale,
+            weight_decay=optim.weight_decay * is_matrix,
+            # As in Google's LAMB, biases and norms skip the trust ratio: a bias that starts at 0 could hardly grow.
+            max_weight_norm=optim.max_weight_norm * (is_matrix and optim.optimizer == "LAMB"),
+            momentum=optim.momentum,
+            dampening=optim.dampening or optim.momentum,
+        )
+
+    return {name: settings(name, len(shape) > 1) for name, shape in shapes.items() if name not in frozen}
+
+
+def _matching(pattern: str, names: list[str], aliases: Callable[[str], Sequence[str]]) -> list[str]:
+    """A pattern is part of a name, where `*` stands for anything. `layer.1` does not match `layer.10`."""
+    expression = re.compile(
+        ".*".join(map(re.escape, pattern.split("*"))) + r"(?!\d)" * pattern[-1:].isdigit(), re.IGNORECASE
+    )
+    matched = []
+    for name in names:
+        hits = [expression.search(alias) is not None for alias in aliases(name)]
+        if expression.search(name) or (hits and all(hits)):
+            matched.append(name)
+        elif any(hits):
+            raise InputError(f"--freeze {pattern}: query, key and value are one tensor here. Freeze all three as qkv.")
+    if not matched:
+        parts = {part for name in names for part in name.split(".")}
+        advice = (
+            did_you_mean(pattern, parts) or " Names look like embeddings.word, layers.0.qkv.weight and pooler.bias."
+        )
+        raise InputError(f"--freeze {pattern}: no tensor has such a name.{advice}")
+    return matched
