@@ -1,0 +1,5 @@
+import sys
+
+from briskbert.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The PyTorch back end, for CPUs and GPUs."""

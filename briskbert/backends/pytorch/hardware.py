@@ -1,0 +1,61 @@
+"""The device, the compute type, the kernels and the cut: chosen from options and hardware, never from a timing."""
+
+import logging
+import os
+
+import torch
+
+from briskbert.base.errors import InputError
+from briskbert.base.machine import keep_freed_pages, usable_cores
+from briskbert.config.bert_config import BertConfig
+from briskbert.config.sections import DeviceOptions
+from briskbert.ops.plain import Ops
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"FLOAT": torch.float32, "BFLOAT16": torch.bfloat16, "FLOAT16": torch.float16}
+
+
+def choose_device(options: DeviceOptions) -> torch.device:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda: PyTorch finds no GPU. Install a CUDA build of torch, or use --device cpu.")
+    return torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def use_threads(options: DeviceOptions) -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    threads = options.threads or (int(asked) if asked.isdecimal() and int(asked) else usable_cores())
+    torch.set_num_threads(threads)
+    return threads
+
+
+def choose_dtype(asked: str, device: torch.device) -> str:
+    if device.type == "cuda":
+        native = ["BFLOAT16"] * torch.cuda.is_bf16_supported(including_emulation=False) + ["FLOAT", "FLOAT16"]
+    else:
+        native = ["BFLOAT16"] * torch.cpu._is_avx512_bf16_supported() + ["FLOAT"]
+    if asked not in ("AUTO", *native):
+        log.warning(f"This {device.type.upper()} only emulates {asked}, so the run uses {native[0]}, which is faster.")
+    return asked if asked in native else native[0]
+
+
+def choose_ops(options: DeviceOptions, device: torch.device, dtype: torch.dtype) -> Ops:
+    if device.type == "cpu":
+        keep_freed_pages()
+    return Ops(dtype)
+
+
+def choose_micro_batch_tokens(
+    options: DeviceOptions, config: BertConfig, device: torch.device, dtype: torch.dtype
+) -> int:
+    """On a CPU, enough rows for matrix products to run at full rate. On a GPU, what half of the free memory holds."""
+    if options.micro_batch_tokens:
+        return options.micro_batch_tokens
+    if device.type == "cpu":
+        return max(1024, 64 * torch.get_num_threads())
+    memory = torch.cuda.get_device_properties(device).total_memory
+    weights = config.hidden_size * (config.vocab_length + 12 * config.hidden_size * config.num_layers)
+    per_token = (
+        config.num_layers * (24 * config.hidden_size + 4 * config.ff_size) * dtype.itemsize + 2 * config.vocab_length
+    )
+    return max(512, (memory - 20 * weights) // 2 // per_token // 512 * 512)

@@ -1,0 +1,82 @@
+"""The interface between the loops and a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from briskbert.config.bert_config import BertConfig
+from briskbert.config.declare import Scope
+from briskbert.config.options import Options
+from briskbert.data.examples import Batch, Example
+from briskbert.model.weights import Weights
+from briskbert.optim.groups import TensorSettings
+from briskbert.tasks.objectives import Objective, Tallies
+from briskbert.tasks.task import Logits
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a session is compiled from. The session may take `weights` over and change them."""
+
+    options: Options
+    config: BertConfig
+    weights: Weights
+    objectives: Sequence[Objective] = ()
+    trained: dict[str, TensorSettings] = field(default_factory=dict)  # empty for inference
+    watched: Sequence[str] = ()  # logits that training hands back
+
+
+@dataclass(frozen=True)
+class Step:
+    """One or more updates under one learning rate."""
+
+    updates: Iterable[Sequence[Example]]
+    learning_rate: float
+    loss_scale: float = 1.0
+    progress: Callable[[int], None] = lambda examples: None  # told of examples as they are finished
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """What an update hands back."""
+
+    tallies: Tallies
+    grad_norm: float  # before clipping
+    applied: bool  # false if the loss or a gradient was not finite
+    logits: Logits = field(default_factory=dict)
+
+
+@dataclass
+class OptimizerState:
+    tensors: Weights  # by `slot/weight name`, where the slots are m and v, or velocity
+    updates: int  # those applied so far
+
+
+class Session(ABC):
+    description: dict[str, Any]  # backend, device, dtype, kernels, and whatever else fixes the rounding
+    scopes: frozenset[Scope] = frozenset()  # of the options that have an effect
+
+    @abstractmethod
+    def infer(self, batch: Batch) -> Logits:
+        """One forward pass without dropout, from host memory to host memory."""
+
+    def close(self) -> None:  # noqa: B027 (only some hold a device)
+        pass
+
+
+class TrainingSession(Session):
+    @abstractmethod
+    def run(self, step: Step) -> list[Anchors]:
+        """Train for one step."""
+
+    @abstractmethod
+    def weights(self) -> Weights:
+        """On the host, and valid until the next step."""
+
+    @abstractmethod
+    def optimizer_state(self) -> OptimizerState:
+        """On the host, and valid until the next step."""
+
+    @abstractmethod
+    def restore(self, weights: Weights | None = None, state: OptimizerState | None = None) -> None: ...

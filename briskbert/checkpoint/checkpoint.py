@@ -1,0 +1,63 @@
+"""A model as it was read, in our names, whatever its format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from briskbert.base.errors import InputError
+from briskbert.config.bert_config import Head
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights, layer_of
+
+
+@dataclass
+class Checkpoint:
+    source: str
+    format: str
+    weights: Weights  # under the file's own names until `translated`
+    translate: Callable[[Weights, "Checkpoint"], Weights]  # to our names; it lists what it cannot place in `left`
+    settings: dict[str, Any] = field(default_factory=dict)  # the fields of BertConfig that the checkpoint fixes
+    tokenizer: Tokenizer | None = None
+    stored_options: dict[str, Any] = field(default_factory=dict)
+    left: list[str] = field(default_factory=list)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(self.settings.get("labels", ()))
+
+    @property
+    def head(self) -> Head:
+        if "span.weight" in self.weights:
+            return Head.SPAN
+        if "classifier.weight" in self.weights:
+            return Head.REGRESSOR if len(self.weights["classifier.weight"]) == 1 else Head.CLASSIFIER
+        if "nsp.weight" in self.weights:
+            return Head.PRETRAINING
+        return Head.MASKED_LM if any(name.startswith("mlm.") for name in self.weights) else Head.NONE
+
+    def translated(self) -> "Checkpoint":
+        """In our names and in fp32, with the settings that the tensors' shapes give."""
+        self.weights = {
+            name: tensor.float().contiguous() for name, tensor in self.translate(self.weights, self).items()
+        }
+        for name in (WORD_TABLE, POSITION_TABLE, "embeddings.segment", "layers.0.ff_in.weight"):
+            if name not in self.weights or self.weights[name].dim() != 2:
+                found = f" It has {self.left[0]}." if self.left else ""
+                raise InputError(
+                    f"{self.source}: not a whole BERT, as it lacks the matrix {name}.{found} "
+                    "If the names differ by a prefix, use --remap-prefix OLD=NEW."
+                )
+        rows, hidden = self.weights[WORD_TABLE].shape
+        layers = 1 + max(layer for name in self.weights if (layer := layer_of(name)) is not None)
+        self.settings = {"num_layers": layers} | self.settings
+        self.settings |= {
+            "vocab_length": rows,
+            "hidden_size": hidden,
+            "ff_size": len(self.weights["layers.0.ff_in.weight"]),
+            "max_positional_length": len(self.weights[POSITION_TABLE]),
+            "segment_types": len(self.weights["embeddings.segment"]),
+        }
+        outputs = len(self.weights.get("classifier.weight", ()))
+        if len(self.labels) != outputs:
+            self.settings["labels"] = tuple(map(str, range(outputs)))
+        return self

@@ -1,0 +1,61 @@
+"""A model's config.json or bert_config.json, as transformers, Google, NVIDIA and we write it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from briskbert.base.errors import InputError
+from briskbert.base.text import read_json_object
+from briskbert.config.options import OPTIONS, Values, typed_values
+
+FORMAT_VERSION = 1
+OWN_KEY = "briskbert"
+ACTIVATION_NAMES = {  # we write the first
+    "Gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"),
+    "GeluErf": ("gelu", "gelu_python", "bias_gelu"),
+    "SGelu": ("quick_gelu",),
+    "LRelu": ("prelu", "leaky_relu"),
+    "Relu": ("relu",),
+}
+_KEYS = {
+    "num_hidden_layers": "num_layers",
+    "num_attention_heads": "attention_heads",
+    "layer_norm_eps": "layer_norm_eps",
+}
+
+
+def read_model_config(path: Path, gelu: str = "GeluErf") -> tuple[Values, Values]:
+    """The fields of BertConfig that shapes do not give, and the options stored with the model.
+
+    `gelu` is what the file's writer means by that word: Google's is the tanh form.
+    """
+    content = read_json_object(path)
+    kind, positions = content.get("model_type", "bert"), content.get("position_embedding_type") or "absolute"
+    if kind != "bert" or positions != "absolute" or content.get("is_decoder"):
+        what = f"a {kind} model" if kind != "bert" else "a decoder, or has relative positions"
+        raise InputError(f"{path}: this is {what}, not BERT. Choose a checkpoint whose model_type is bert.")
+    own = content.get(OWN_KEY) or {}
+    if not isinstance(own, dict) or own.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise InputError(f"{path}: written by a newer briskbert. Upgrade to open it.")
+    settings: Values = {"layer_norm_eps": 1e-12} | _activation(content.get("hidden_act", "gelu"), gelu, path)
+    for theirs, ours in _KEYS.items():
+        if content.get(theirs) is not None:
+            settings[ours] = OPTIONS[ours].convert(content[theirs], f"{path}, key {theirs}")
+    settings |= typed_values(own.get("model", {}), str(path)) | _labels(content.get("id2label"))
+    return settings, typed_values(own.get("options", {}), str(path))
+
+
+def _activation(name: Any, gelu: str, path: Path) -> Values:
+    for ours, theirs in ACTIVATION_NAMES.items():
+        if name in theirs:
+            return {"activation_type": gelu if name == "gelu" else ours} | (
+                {"relu_leak": 0.01} if name == "leaky_relu" else {}
+            )
+    raise InputError(f"{path}: the activation {name!r} is not one that briskbert has. Choose a GELU or ReLU model.")
+
+
+def _labels(by_id: Any) -> Values:
+    if not isinstance(by_id, dict) or set(by_id) != set(map(str, range(len(by_id)))):
+        return {}
+    # transformers calls labels that were never named LABEL_0, LABEL_1 and so on.
+    return {"labels": tuple(re.sub(r"^LABEL_(?=\d+$)", "", str(by_id[str(index)])) for index in range(len(by_id)))}

@@ -1,0 +1,38 @@
+"""The command line. A command's heavy imports wait until its arguments are parsed, so that --help is quick."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from briskbert.base.errors import InputError, RunError
+
+# Each is a module here, with `main(arguments)`. With no command, `train` runs.
+COMMANDS = {
+    "prepare": "tokenise data ahead of training",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 2 bad options or input, 1 anything else."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
+    try:
+        import_module(f"briskbert.cli.{command}").main(arguments)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except RunError as error:
+        return _fail(str(error), 1)
+    except BrokenPipeError:  # a reader such as `head` has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        return _fail(f"{error}. Check the disk's free space and permissions; finished checkpoints are whole.", 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted.", 1)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"briskbert: error: {message}", file=sys.stderr)
+    return status

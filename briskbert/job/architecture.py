@@ -1,0 +1,69 @@
+"""Settling the architecture between the options and a checkpoint."""
+
+import logging
+
+from briskbert.base.errors import InputError
+from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.config.declare import flag
+from briskbert.config.options import OPTIONS, Options, Values
+
+log = logging.getLogger(__name__)
+
+_FIXED_BY_WEIGHTS = ("hidden_size", "ff_size", "attention_heads")
+
+
+def adopt_architecture(options: Options, checkpoint: Checkpoint) -> Options:
+    """The checkpoint's architecture beats the preset's. A flag beats the checkpoint's, where the weights allow it."""
+    settings = {key: value for key, value in checkpoint.settings.items() if key in OPTIONS}
+    if "attention_heads" not in settings and "attention_heads" not in options.given:
+        settings["attention_heads"] = _usual_heads(checkpoint)
+    adopted: Values = {}
+    for key, value in settings.items():
+        if options[key] == value or (key not in options.given and not (key == "vocab_length" and options.as_in_2020)):
+            adopted[key] = value
+        elif _overrides(key, value, options, checkpoint):
+            log.info(f"{flag(key)} {options[key]} takes the place of the checkpoint's {value}.")
+        else:
+            if options[key] is not None:
+                log.info(f"The checkpoint's {key} of {value} takes the place of the preset's {options[key]}.")
+            adopted[key] = value
+    return options.replace(**adopted)
+
+
+def _overrides(key: str, value: object, options: Options, checkpoint: Checkpoint) -> bool:
+    if key in options.flagged and (key in _FIXED_BY_WEIGHTS or (key == "num_layers" and options[key] > value)):
+        raise InputError(f"{flag(key)} is {options[key]}, but {checkpoint.source} has {value}. Leave the flag out.")
+    if key == "vocab_length" and options.as_in_2020 and options[key]:  # 2020 presets crop the table to 30,400 rows
+        return bool(key in options.given or options[key] < value)
+    return key in options.flagged or (key == "max_positional_length" and options[key] > value)
+
+
+def _usual_heads(checkpoint: Checkpoint) -> int:
+    hidden = int(checkpoint.settings["hidden_size"])
+    if hidden % 64:
+        raise InputError(
+            f"{checkpoint.source}: it does not say how many attention heads it has. Give --attention-heads."
+        )
+    log.warning(
+        f"{checkpoint.source} does not say how many heads it has. Taking {hidden // 64}; --attention-heads sets it."
+    )
+    return hidden // 64
+
+
+def fit_length(options: Options, has_checkpoint: bool) -> Options:
+    """Make the sequence length and the position table agree."""
+    length, rows = options.data.sequence_length, options.model.max_positional_length
+    if length <= rows:
+        return options
+    asked = "sequence_length" in options.flagged or (
+        "sequence_length" in options.given and options.run.task == "PRETRAINING"
+    )
+    if not asked:
+        log.info(f"The position table has {rows} rows, so the sequence length is {rows} instead of {length}.")
+        return options.replace(sequence_length=rows)
+    if "max_positional_length" in options.flagged or (has_checkpoint and not options.trains):
+        raise InputError(
+            f"--sequence-length {length} is more than the position table's {rows} rows. Use --sequence-length {rows}, "
+            f"or train with --max-positional-length {length}."
+        )
+    return options.replace(max_positional_length=length)

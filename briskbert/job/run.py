@@ -1,0 +1,84 @@
+"""One run, from its options to its summary."""
+
+import logging
+from contextlib import ExitStack, closing
+from typing import Any
+
+from briskbert import __version__
+from briskbert.backends import compile_session
+from briskbert.backends.session import Blueprint, Session, TrainingSession
+from briskbert.base.errors import InputError
+from briskbert.base.files import write_json
+from briskbert.base.machine import peak_memory_gb
+from briskbert.checkpoint.detect import open_checkpoint
+from briskbert.checkpoint.names import their_names
+from briskbert.checkpoint.store import Store
+from briskbert.config.checks import note_idle_options
+from briskbert.config.declare import Scope
+from briskbert.config.options import Options
+from briskbert.job.folder import chosen_folder, locked_folder
+from briskbert.job.inference import run_inference
+from briskbert.job.setup import Job, set_up, starting_checkpoint, starting_weights
+from briskbert.job.training import Training
+from briskbert.optim.groups import tensor_settings
+from briskbert.report.summary import parameter_table
+
+log = logging.getLogger(__name__)
+
+
+def run(options: Options) -> dict[str, Any]:
+    """Train or infer as the options say. Returns the content of summary.json, with the `run_dir`."""
+    with ExitStack() as stack:
+        # A folder that exists is locked before it is read. A new one is made only once the input has proved sound.
+        folder = chosen_folder(options)
+        folder = stack.enter_context(locked_folder(options)) if folder and folder.exists() else None
+        resumed = _newest_step(Store(folder), options) if folder and options.checkpoint.resume else None
+        if folder and resumed is not None:
+            job = set_up(options, open_checkpoint(str(Store(folder).path(resumed))))
+        else:
+            job = set_up(options, starting_checkpoint(options))
+        session = stack.enter_context(closing(_compile(job)))
+        folder = folder or stack.enter_context(locked_folder(options))
+        if options.trains:
+            assert isinstance(session, TrainingSession)
+            figures = Training(job, session, folder, resumed).run()
+        else:
+            figures = run_inference(job, session, folder)
+        summary = {"format_version": 1, "version": __version__, **session.description, **figures}
+        summary |= {"peak_memory_gb": peak_memory_gb(), "run_dir": str(folder)}
+        write_json(folder / "summary.json", summary)
+        return summary
+
+
+def _newest_step(store: Store, options: Options) -> int | None:
+    if not options.trains:
+        raise InputError(f"--resume continues training. To score that run, use --init-from {store.run_folder} instead.")
+    step = store.newest_whole()
+    if step is None and store.steps():
+        raise InputError(
+            f"{store.run_folder}: every checkpoint is damaged. Restore one, or start in another --run-dir."
+        )
+    return step
+
+
+def _compile(job: Job) -> Session:
+    options, config, task = job.options, job.config, job.task
+    trained = tensor_settings(options, config, their_names) if options.trains else {}
+    session = compile_session(Blueprint(options, config, starting_weights(job), task.objectives, trained, task.watched))
+    held = {
+        Scope.CHECKPOINT: job.checkpoint is not None,
+        Scope.VALIDATION: options.trains and job.evaluation is not None,
+    }
+    note_idle_options(options, {*task.scopes, *session.scopes, *(scope for scope, holds in held.items() if holds)})
+    log.info(
+        f"BERT with {config.num_layers} layers, width {config.hidden_size}, {config.attention_heads} heads and "
+        f"{config.vocab_length:,} embedding rows, on sequences of up to {options.data.sequence_length} tokens."
+    )
+    for line in parameter_table(config, trained):
+        log.info(f"  {line}")
+    log.info(
+        "Running with "
+        + ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in session.description.items())
+        + "."
+    )
+    return session

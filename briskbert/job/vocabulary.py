@@ -1,0 +1,128 @@
+"""A run's vocabulary: given, the checkpoint's, or learned; and its fit to the word table."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from briskbert.base.errors import InputError, some_of
+from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.config.bert_config import GOOGLE_VOCAB_LENGTH, BertConfig
+from briskbert.config.options import Options
+from briskbert.data.cache import Facts, fingerprint
+from briskbert.data.corpus import empty_corpus
+from briskbert.data.examples import IGNORED, Dataset, Example
+from briskbert.data.tokenizer import GOOGLE_UNK_ID, SPECIAL_TOKENS, Tokenizer, load_tokenizer
+from briskbert.data.vocabulary import learn_tokens
+from briskbert.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+_MOST_PADDING_ROWS = 1024  # tables are padded to multiples of 8 to 1,024; a wider gap means another vocabulary
+
+
+def choose_tokenizer(task: Task, checkpoint: Checkpoint | None, files: Sequence[Path]) -> Tokenizer | None:
+    """None where the data is ids already and no vocabulary is at hand."""
+    data = task.options.data
+    own = checkpoint.tokenizer if checkpoint else None
+    tokenizer = load_tokenizer(data.vocab_file) if data.vocab_file else own
+    if tokenizer and own and tokenizer is not own:
+        tokenizer = _beside_checkpoints(tokenizer, own)
+    if tokenizer:
+        return tokenizer.with_casing(data.do_lower_case)
+    if not files or not task.needs_tokenizer(files):
+        return None
+    if checkpoint:
+        raise InputError(f"{checkpoint.source}: it comes without a vocabulary. Give its vocab.txt in --vocab-file.")
+    return _learned(task, files)
+
+
+def _beside_checkpoints(given: Tokenizer, own: Tokenizer) -> Tokenizer:
+    """A given vocabulary may fill unused slots or add tokens, but may not move any word."""
+    if given.tokens == own.tokens:
+        return own  # which also knows its casing
+    for index, (ours, theirs) in enumerate(zip(given.tokens, own.tokens, strict=False)):
+        if ours != theirs and own.is_word[index]:
+            raise InputError(
+                f"{given.source}, line {index + 1}: {ours!r}, but the checkpoint was trained with {theirs!r} there. "
+                "The vocabulary does not fit it: leave out --vocab-file."
+            )
+    return given
+
+
+def _learned(task: Task, files: Sequence[Path]) -> Tokenizer:
+    options = task.options
+    exact_size = options.model.vocab_length or options.data.new_vocab_size
+    size, lower_case = exact_size or GOOGLE_VOCAB_LENGTH, options.data.do_lower_case is not False
+
+    def make(folder: Path) -> Facts:
+        log.info(f"Learning a vocabulary of up to {size:,} tokens from {some_of(files, 3)}.")
+        tokens = learn_tokens(lambda: task.texts(files), sum(file.stat().st_size for file in files), size, lower_case)
+        if len(tokens) <= len(SPECIAL_TOKENS):
+            raise empty_corpus(files)
+        return {"tokens": tokens}
+
+    columns = options.pretraining.text_field, options.fine_tuning.text_columns, options.fine_tuning.header
+    key = [fingerprint(files), size, lower_case, options.run.task, columns, version("tokenizers")]
+    tokens = task.cache.get("vocabulary", key, make).facts["tokens"]
+    unused = [f"[unused{index}]" for index in range((exact_size or 0) - len(tokens))]
+    log.info(
+        f"The learned vocabulary has {len(tokens):,} tokens" + f", and {len(unused):,} unused ones" * bool(unused) + "."
+    )
+    return Tokenizer(tokens + unused, lower_case, "the learned vocabulary")
+
+
+def word_table_rows(options: Options, tokenizer: Tokenizer | None, checkpoint: Checkpoint | None) -> int:
+    rows = options.model.vocab_length or (len(tokenizer) if tokenizer else GOOGLE_VOCAB_LENGTH)
+    if tokenizer is None or len(tokenizer) == rows:
+        return rows
+    asked = "vocab_length" in options.given or options.as_in_2020
+    too_few = rows - len(tokenizer) >= _MOST_PADDING_ROWS and checkpoint and tokenizer is not checkpoint.tokenizer
+    if checkpoint and not asked and (len(tokenizer) > rows or too_few):
+        raise InputError(
+            f"{tokenizer.source} has {len(tokenizer):,} tokens, but {checkpoint.source} has {rows:,} embedding rows, so the "
+            "vocabulary does not fit. Give the checkpoint's own in --vocab-file, or resize the table with --vocab-length."
+        )
+    if len(tokenizer) > rows:
+        if max(tokenizer.ids.get(token, 0) for token in SPECIAL_TOKENS) >= rows:
+            raise InputError(f"--vocab-length {rows} cuts off special tokens of {tokenizer.source}. Leave it out.")
+        log.warning(f"The word table has {rows:,} rows, so the last {len(tokenizer) - rows:,} tokens become [UNK].")
+    return rows
+
+
+@dataclasses.dataclass(frozen=True)
+class WithinTables:
+    """A set whose ids all have a row. Where the table was cropped on purpose, higher ids become [UNK]."""
+
+    whole: Dataset
+    config: BertConfig
+    unk: int | None  # None if no crop was asked for
+
+    @classmethod
+    def of(cls, dataset: Dataset, config: BertConfig, tokenizer: Tokenizer | None, options: Options) -> "WithinTables":
+        cropped = "vocab_length" in options.given or options.as_in_2020
+        unk = min(tokenizer.unk if tokenizer else GOOGLE_UNK_ID, config.vocab_length - 1)
+        return cls(dataset, config, unk if cropped else None)
+
+    def __len__(self) -> int:
+        return len(self.whole)
+
+    def example(self, index: int, epoch: int) -> Example:
+        example, rows = self.whole.example(index, epoch), self.config.vocab_length
+        words = example.labels.get("mlm", example.ids)
+        highest = max(example.ids.max(), words.max(initial=0))
+        if highest >= rows:
+            if self.unk is None:
+                raise InputError(
+                    f"Example {index + 1:,} of the data has the id {highest:,}, but the word table has {rows:,} rows. "
+                    "Give the vocabulary that the files were made with in --vocab-file, or set --vocab-length."
+                )
+            if "mlm" in example.labels:
+                example.labels["mlm"] = np.where(words < rows, words, IGNORED)
+            example.ids = np.where(example.ids < rows, example.ids, self.unk)
+        if self.config.segment_types == 1:
+            example.segments = np.zeros_like(example.segments)
+        return example

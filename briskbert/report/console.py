@@ -1,0 +1,115 @@
+"""The 2020 log lines, a progress bar, and the time that the run expects to take.
+
+Scripts read the lines by column and find them by the word `Iteration`, which no other message may contain.
+"""
+
+import logging
+import statistics
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from briskbert.base.progress import progress_bar
+from briskbert.config.options import Options
+from briskbert.data.plan import Plan
+from briskbert.report.report import Report, StepRecord
+from briskbert.tasks.objectives import Tally, total
+from briskbert.tasks.pretraining import perplexity
+
+log = logging.getLogger(__name__)
+
+_ESTIMATE_AFTER_SECONDS = 3
+_LONGEST_SILENCE_SECONDS = 30
+
+
+def duration(seconds: float) -> str:
+    for unit, size in ("years", 365 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.0f} seconds" if seconds >= 1.5 else "a second"
+
+
+def describe_scores(scores: dict[str, Any]) -> str:
+    numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
+    return ", ".join(
+        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}" for name, value in numbers.items()
+    )
+
+
+def _figures(title: str, columns: dict[str, Tally], values: Sequence[float]) -> str:
+    titles = " ".join(columns)
+    return f"{title}{f' ({titles})' if titles else ''}: " + " ".join(f"{value:5.3f}" for value in values)
+
+
+class Console(Report):
+    def __init__(self, options: Options, plan: Plan, first_step: int = 0) -> None:
+        self._options, self._plan = options, plan
+        report = options.report
+        usual = plan.steps_per_epoch if options.as_in_2020 else report.steps_per_log
+        self._recent: deque[StepRecord] = deque(maxlen=report.aggregate_metrics_over_steps or usual)
+        self._step = first_step
+        self._done = 0
+        self._to_do = plan.examples_before(plan.steps) - plan.examples_before(first_step)
+        self._started = self._last_line = time.monotonic()
+        self._estimated = not options.trains
+        self._bar = progress_bar("Training" if options.trains else "Inference", self._to_do, " examples")
+
+    def progress(self, examples: int) -> None:
+        self._done += examples
+        self._bar.update(examples)
+        now = time.monotonic()
+        seconds_left = (now - self._started) * (self._to_do - self._done) / self._done
+        if not self._estimated and (now - self._started > _ESTIMATE_AFTER_SECONDS or self._done >= self._to_do / 4):
+            self._estimated = True
+            log.info(
+                f"Expected time: about {duration(now - self._started + seconds_left)}, without saving and validation."
+            )
+        elif self._bar.disable and now - self._last_line > _LONGEST_SILENCE_SECONDS:
+            self._last_line = now
+            log.info(
+                f"In step {self._step + 1:,} of {self._plan.steps:,}: {self._done:,} examples done, "
+                f"about {duration(seconds_left)} left."
+            )
+
+    def step(self, record: StepRecord) -> None:
+        self._recent.append(record)
+        self._step = record.step + 1
+        last = self._step == self._plan.steps and not self._options.as_in_2020
+        if record.step % self._options.report.steps_per_log == 0 or last:
+            self._last_line = time.monotonic()
+            log.info(self._inference_line(record) if record.learning_rate is None else self._training_line(record))
+        if record.loss is not None:
+            self._bar.set_postfix_str(f"loss {record.loss:.3f}", refresh=False)
+
+    def _speed(self) -> str:
+        seconds = sum(record.seconds for record in self._recent)
+        samples = sum(record.samples for record in self._recent)
+        return f"Duration: {seconds / len(self._recent):6.4f} s Throughput: {samples / seconds:6.1f} samples/s"
+
+    def _training_line(self, record: StepRecord) -> str:
+        plan = self._plan
+        columns = total(recent.columns for recent in self._recent)
+        losses = _figures("Loss", columns, [tally.mean_loss for tally in columns.values()])
+        accuracies = _figures("Accuracy", columns, [tally.accuracy for tally in columns.values()])
+        return (
+            f"Iteration: {record.step:6} Epoch: {record.step / plan.steps_per_epoch:6.2f}/{-(-plan.steps // plan.steps_per_epoch)} "
+            f"{losses} {accuracies} Learning Rate: {record.learning_rate:.5f} {self._speed()}"
+        )
+
+    def _inference_line(self, record: StepRecord) -> str:
+        line = f"Iteration: {record.step:6} {self._speed()}"
+        columns = total(recent.columns for recent in self._recent)
+        if len(columns) > 1:  # with one column, the latencies stay in columns 14 to 16
+            line += " " + _figures("Accuracy", columns, [tally.accuracy for tally in columns.values()])
+            if self._options.run.inference_lm_perplexity:
+                line += f" LM Perplexity: {perplexity(next(iter(columns.values())).mean_loss):5.3f}"
+        latencies = record.latencies
+        figures = " ".join(f"{value:.6f}" for value in (statistics.fmean(latencies), min(latencies), max(latencies)))
+        return f"{line} Per-sample Latency: {figures} seconds (mean min max)"
+
+    def validation(self, steps_done: int, scores: dict[str, Any]) -> None:
+        log.info(f"Validation after {steps_done:,} steps: {describe_scores(scores)}")
+
+    def close(self) -> None:
+        self._bar.close()

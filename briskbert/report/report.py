@@ -1,0 +1,78 @@
+"""What the loops tell the reports."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from briskbert.model.weights import Weights
+from briskbert.tasks.objectives import Tally
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    step: int  # from 0, as the 2020 lines count
+    samples: int
+    tokens: int
+    seconds: float
+    columns: dict[str, Tally]  # empty if there are no labels
+    loss: float | None = None
+    learning_rate: float | None = None  # None in inference
+    grad_norm: float | None = None
+    latencies: Sequence[float] = ()  # seconds for each forward pass of inference
+    extra: dict[str, float] = field(default_factory=dict)
+
+    def metrics(self) -> dict[str, Any]:
+        """A line of metrics.jsonl."""
+        values: dict[str, Any] = {"step": self.step + 1, "loss": self.loss}
+        values |= {name: getattr(self, name) for name in ("learning_rate", "grad_norm", "samples", "tokens", "seconds")}
+        for title, tally in self.columns.items():
+            if tally.count:
+                prefix = f"{title.lower()}_" if title else ""
+                values |= {f"{prefix}loss": tally.mean_loss} if title else {}
+                values |= {f"{prefix}accuracy": tally.accuracy} if tally.right_or_wrong else {}
+        return values | self.extra
+
+
+class Report:
+    """A destination. It ignores what it does not override."""
+
+    def progress(self, examples: int) -> None:
+        """So many more examples of the current step are done."""
+
+    def step(self, record: StepRecord) -> None:
+        pass
+
+    def validation(self, steps_done: int, scores: dict[str, Any]) -> None:
+        pass
+
+    def saved(self, steps_done: int, weights: Weights) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Reports(Report):
+    """Several destinations as one."""
+
+    def __init__(self, parts: Sequence[Report]) -> None:
+        self.parts = parts
+
+    def _each(self, tell: Callable[[Report], None]) -> None:
+        for part in self.parts:
+            tell(part)
+
+    def progress(self, examples: int) -> None:
+        self._each(lambda part: part.progress(examples))
+
+    def step(self, record: StepRecord) -> None:
+        self._each(lambda part: part.step(record))
+
+    def validation(self, steps_done: int, scores: dict[str, Any]) -> None:
+        self._each(lambda part: part.validation(steps_done, scores))
+
+    def saved(self, steps_done: int, weights: Weights) -> None:
+        self._each(lambda part: part.saved(steps_done, weights))
+
+    def close(self) -> None:
+        self._each(lambda part: part.close())

@@ -1,0 +1,54 @@
+"""TensorBoard, with the 2020 tags. Steps count from 0, as in the log lines."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from briskbert.model.weights import Weights
+from briskbert.report.report import Report, StepRecord
+
+_BINS = 64
+
+
+class TensorBoard(Report):
+    def __init__(self, folder: Path, first_step: int = 0) -> None:
+        # `purge_step` makes readers drop what a stopped run wrote after its checkpoint.
+        self._writer = SummaryWriter(str(folder), purge_step=first_step)
+
+    def step(self, record: StepRecord) -> None:
+        scalars = {"defaultLearningRate": record.learning_rate, "grad_norm": record.grad_norm} | record.extra
+        scalars["throughput"] = record.samples / record.seconds
+        for title, tally in record.columns.items():
+            suffix = f"/{title}" if title else ""
+            scalars[f"loss{suffix}"] = tally.mean_loss
+            scalars[f"accuracy{suffix}"] = tally.accuracy if tally.right_or_wrong else None
+        for tag, value in scalars.items():
+            if value is not None:
+                self._writer.add_scalar(tag, value, record.step)
+
+    def validation(self, steps_done: int, scores: dict[str, Any]) -> None:
+        for name, value in scores.items():
+            if isinstance(value, float):
+                self._writer.add_scalar(f"validation/{name}", value, max(0, steps_done - 1))
+
+    def saved(self, steps_done: int, weights: Weights) -> None:
+        for name, tensor in weights.items():
+            write_weight_statistics(self._writer, name, tensor, max(0, steps_done - 1))
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def write_weight_statistics(writer: SummaryWriter, name: str, tensor: torch.Tensor, step: int) -> None:
+    low, high = (float(value) for value in tensor.aminmax())
+    squares = float(tensor.square().sum())
+    edges = np.linspace(low, max(high, low + 1e-6 * max(1.0, abs(low))), _BINS + 1)
+    counts = torch.histc(tensor, _BINS, edges[0], edges[-1])
+    writer.add_histogram_raw(
+        name, low, high, tensor.numel(), float(tensor.sum()), squares, edges[1:].tolist(), counts.tolist(), step
+    )
+    writer.add_scalar(f"L2/{name}", squares**0.5, step)

@@ -1,0 +1,95 @@
+"""The terms of a loss. Each joins the logits and the labels of one name."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from briskbert.data.examples import IGNORED, Batch, Example
+from briskbert.ops.plain import Ops, padded
+from briskbert.ops.settings import Sequences
+
+
+class Kind(Enum):
+    CLASS = "class"  # cross-entropy over each row's columns
+    POSITION = "position"  # cross-entropy over each sequence's tokens
+    VALUE = "value"  # squared error
+
+
+@dataclass(frozen=True)
+class Objective:
+    name: str
+    kind: Kind
+    share: float = 1.0  # of a mean loss
+
+    def count(self, examples: Sequence[Example]) -> int:
+        labels = np.concatenate([example.labels.get(self.name, np.empty(0)) for example in examples])
+        return int(np.count_nonzero(~np.isnan(labels) if self.kind is Kind.VALUE else labels != IGNORED))
+
+    def weight(self, count: int, reduction: str) -> float:
+        """What one label's loss is multiplied by in an update that has `count` labels, however the update is cut."""
+        return 1.0 if reduction == "sum" else self.share / max(1, count)
+
+    def tally(self, loss: float, correct: float, count: int) -> "Tally":
+        return Tally(loss, round(correct), count, self.kind is not Kind.VALUE)
+
+    def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        """The summed loss, and how many labels were predicted."""
+        if self.kind is Kind.VALUE:
+            errors = torch.where(labels.isnan(), 0.0, logits[:, 0] - labels.float())
+            return errors.square().sum(), labels.new_zeros((), dtype=torch.int64)
+        if self.kind is Kind.POSITION:
+            logits, _ = padded(logits, sequences, fill=-torch.inf)
+        return ops.cross_entropy(logits, labels)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over labels, so that tallies of any parts add up to the tally of the whole."""
+
+    loss: float = 0.0
+    correct: int = 0
+    count: int = 0
+    right_or_wrong: bool = True  # false for a regression, which has no accuracy
+
+    def __add__(self, other: "Tally") -> "Tally":
+        sums = self.loss + other.loss, self.correct + other.correct, self.count + other.count
+        return Tally(*sums, self.right_or_wrong and other.right_or_wrong)
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / max(1, self.count)
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / max(1, self.count)
+
+
+Tallies = dict[str, Tally]
+
+
+def total(parts: Iterable[Tallies]) -> Tallies:
+    sums: Tallies = {}
+    for part in parts:
+        for name, tally in part.items():
+            sums[name] = sums.get(name, Tally()) + tally
+    return sums
+
+
+def sequences_of(batch: Batch, device: torch.device | str = "cpu") -> Sequences:
+    offsets, positions = (torch.from_numpy(array).to(device) for array in (batch.offsets, batch.positions))
+    return Sequences(offsets, positions, int(np.diff(batch.offsets).max()))
+
+
+def tally_logits(objectives: Sequence[Objective], batch: Batch, logits: dict[str, np.ndarray]) -> Tallies:
+    """On the host, from what any back end's forward pass returned."""
+    tallies = {}
+    for objective in objectives:
+        if objective.name in batch.labels:
+            arrays = torch.from_numpy(logits[objective.name]), torch.from_numpy(batch.labels[objective.name])
+            loss, correct = objective.measure(Ops(), *arrays, sequences_of(batch))
+            tallies[objective.name] = objective.tally(float(loss), int(correct), objective.count(batch.examples))
+    return tallies

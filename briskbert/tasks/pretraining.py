@@ -1,0 +1,155 @@
+"""Masked language modelling, with or without next-sentence prediction."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from briskbert.base.errors import InputError, some_of
+from briskbert.base.text import COMPRESSED_SUFFIXES, read_head, text_encoding
+from briskbert.config.bert_config import Head
+from briskbert.config.declare import Scope
+from briskbert.config.options import Options
+from briskbert.data.corpus import prepare_corpus
+from briskbert.data.examples import Concatenated, Dataset, Example, First
+from briskbert.data.masking import Masker
+from briskbert.data.pairs import CorpusExamples
+from briskbert.data.readers.documents import Paragraphs
+from briskbert.data.readers.popart_rows import PopartRows, looks_like_rows
+from briskbert.data.readers.tfrecord import TfRecords, looks_like_tfrecord
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.tasks.objectives import Kind, Objective, Tallies, Tally
+from briskbert.tasks.task import Results, Scorer, Task
+
+log = logging.getLogger(__name__)
+
+_VALIDATION_SEED = 0  # every run scores the same pairs and masks, so that their scores compare
+
+
+def file_kind(path: Path) -> str:
+    """`text`, `rows`, `tfrecord`, or `index` for the offsets that Graphcore keeps beside a TFRecord."""
+    head = read_head(path)
+    if path.suffix == ".index" and path.with_suffix(".tfrecord").exists():
+        return "index"
+    kind = (
+        "tfrecord"
+        if looks_like_tfrecord(head)
+        else "rows"
+        if not text_encoding(head) and looks_like_rows(head)
+        else "text"
+    )
+    if kind != "text" and path.suffix.lower() in COMPRESSED_SUFFIXES:
+        raise InputError(
+            f"{path}: tokenised rows are read in any order, so they cannot stay compressed. Decompress it."
+        )
+    return kind
+
+
+@dataclass(frozen=True)
+class _Slices:
+    """A file that holds several maskings of one text: each epoch reads the next of its equal slices."""
+
+    whole: Dataset
+    slices: int
+
+    def __len__(self) -> int:
+        return len(self.whole) // self.slices
+
+    def example(self, index: int, epoch: int) -> Example:
+        return self.whole.example(epoch % self.slices * len(self) + index, epoch)
+
+
+class Pretraining(Task):
+    samples = ("corpus/train.txt", "corpus/validation.txt")
+    stored_options = ()
+    best_score = ("mlm_loss", -1)
+
+    def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
+        super().__init__(options, known_labels)
+        paired = options.pretraining.next_sentence
+        self.head = Head.PRETRAINING if paired else Head.MASKED_LM
+        self.objectives = tuple(Objective(name, Kind.CLASS) for name in ("mlm", "nsp")[: 1 + paired])
+        self.scopes.add(Scope.PRETRAINING)
+
+    def needs_tokenizer(self, files: Sequence[Path]) -> bool:
+        return any(file_kind(file) == "text" and file.stat().st_size for file in files)
+
+    def texts(self, files: Sequence[Path]) -> Iterator[str]:
+        for file in files:
+            if file_kind(file) == "text":
+                yield from filter(None, Paragraphs(file, self.options.pretraining.text_field))
+
+    def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
+        kinds = {file: file_kind(file) for file in files}
+        parts = [self._rows(file, kind, options) for file, kind in kinds.items() if kind in ("rows", "tfrecord")]
+        if parts:
+            log.info(f"{sum(map(len, parts)):,} tokenised examples, with the pairs and masks that their files hold.")
+        texts = [file for file, kind in kinds.items() if kind == "text" and file.stat().st_size]
+        if texts and tokenizer:
+            parts.append(self._text(texts, tokenizer, options))
+        if not sum(map(len, parts)):
+            raise InputError(f"{some_of(files, 3)}: the corpus is empty. Give --input-files some text.")
+        return First(Concatenated(parts), options.data.max_examples)
+
+    def _rows(self, file: Path, kind: str, options: Options) -> Dataset:
+        self.scopes.add(Scope.ROWS)
+        length, slices = options.data.sequence_length, options.pretraining.duplication_factor
+        rows = (
+            PopartRows(file, length, options.pretraining.mask_tokens)
+            if kind == "rows"
+            else TfRecords(file, length, self.cache)
+        )
+        if len(rows) < slices:
+            raise InputError(f"{file}: {len(rows)} rows cannot make {slices} slices. Lower --duplication-factor.")
+        return _Slices(rows, slices)
+
+    def _text(self, files: Sequence[Path], tokenizer: Tokenizer, options: Options) -> Dataset:
+        self.scopes.add(Scope.TEXT)
+        own = options.pretraining
+        masker = Masker(tokenizer, own.mlm_prob, options.mask_tokens, own.whole_word_masking)
+        corpus = prepare_corpus(files, tokenizer, own, self.cache)
+        seed = options.run.seed if options.trains else _VALIDATION_SEED
+        examples = CorpusExamples(
+            corpus, tokenizer, masker, options.data.sequence_length, own.next_sentence, seed, self.cache
+        )
+        pairs = (
+            " In half of them, drawn anew each epoch, the second part gives way to a random one." * own.next_sentence
+        )
+        log.info(f"{some_of(files, 3)}: {corpus}, all in {len(examples):,} examples.{pairs * options.trains}")
+        if own.next_sentence and len(corpus.documents) == 2:
+            log.warning(
+                "The corpus is one document, so random pairs come from the same one. Blank lines part documents."
+            )
+        return examples
+
+    def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
+        count = min(self.options.mask_tokens, len(example) - 1)
+        example.masked = np.sort(rng.permutation(len(example) - 1)[:count]) + 1
+        example.labels = {"mlm": rng.integers(vocab_length, size=count), "nsp": rng.integers(2, size=1)}
+
+    def scorer(self, dataset: Dataset) -> Scorer:
+        return _PretrainingScorer()
+
+    def columns(self, tallies: Tallies) -> dict[str, Tally]:
+        return {"MLM": tallies["mlm"], "NSP": tallies.get("nsp", Tally())}
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf
+
+
+class _PretrainingScorer(Scorer):
+    def finish(self, tallies: Tallies) -> Results:
+        words = tallies["mlm"]
+        scores = {
+            "mlm_loss": words.mean_loss,
+            "perplexity": perplexity(words.mean_loss),
+            "mlm_accuracy": words.accuracy,
+            "masked_tokens": words.count,
+        }
+        if "nsp" in tallies:
+            scores |= {"nsp_loss": tallies["nsp"].mean_loss, "nsp_accuracy": tallies["nsp"].accuracy}
+        return Results(scores)

@@ -1,0 +1,94 @@
+"""What the loops and the job know about a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from briskbert.config.bert_config import Head
+from briskbert.config.declare import Scope
+from briskbert.config.options import Options
+from briskbert.data.cache import Cache
+from briskbert.data.examples import Array, Batch, Dataset, Example
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.tasks.objectives import Objective, Tallies, Tally
+
+Logits = dict[str, Array]
+
+
+@dataclass
+class Results:
+    scores: dict[str, Any]
+    files: dict[str, Any] = field(default_factory=dict)  # JSON to write, by file name
+    keep: dict[str, Any] = field(default_factory=dict)  # options to store with the model, such as a searched threshold
+
+
+class Scorer(ABC):
+    """Sees every example of one set once, in order."""
+
+    def add(self, batch: Batch, logits: Logits) -> None:  # noqa: B027 (the tallies are enough for some)
+        pass
+
+    @abstractmethod
+    def finish(self, tallies: Tallies) -> Results: ...
+
+
+class Task(ABC):
+    samples: ClassVar[tuple[str, str]]  # training and validation files in sample_data/
+    stored_options: ClassVar[tuple[str, ...]] = ("sequence_length",)  # what a model keeps for its later use
+
+    head: Head
+    objectives: tuple[Objective, ...]
+    best_score: tuple[str, int]  # the score that picks the best checkpoint, and 1 if higher is better, else -1
+    labels: tuple[str, ...] = ()  # known once the first set is loaded
+
+    def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
+        """`known_labels` are those of a checkpoint that has this task's head."""
+        self.options = options
+        self.known_labels = known_labels
+        self.cache = Cache.of(options.data)
+        self.scopes: set[Scope] = set()  # of the options that have an effect
+
+    def needs_tokenizer(self, files: Sequence[Path]) -> bool:
+        return True
+
+    @abstractmethod
+    def texts(self, files: Sequence[Path]) -> Iterator[str]:
+        """The text to learn a vocabulary from."""
+
+    @abstractmethod
+    def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
+        """One set, for training or, if `options.trains` is false, for scoring."""
+
+    def held_out(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset | None:
+        """The part of the training files that is kept for validation, if any."""
+        return None
+
+    @abstractmethod
+    def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
+        """Complete a generated example."""
+
+    @abstractmethod
+    def scorer(self, dataset: Dataset) -> Scorer: ...
+
+    def announce(self, results: Results, folder: Path) -> None:  # noqa: B027
+        """Say more about the final results than their scores, once their files are in `folder`."""
+
+    def results_folder(self, run_folder: Path) -> Path:
+        return run_folder
+
+    def loss(self, tallies: Tallies) -> float:
+        return sum(objective.share * tallies[objective.name].mean_loss for objective in self.objectives)
+
+    def columns(self, tallies: Tallies) -> dict[str, Tally]:
+        """The loss and accuracy to log, by column title. Most tasks have one column, without a title."""
+        return {"": sum(tallies.values(), Tally())}
+
+    def step_metrics(self, logits: Logits, labels: dict[str, Array]) -> dict[str, float]:
+        """Further figures of a training step, from the logits that `watched` names."""
+        return {}
+
+    watched: tuple[str, ...] = ()  # logits that training hands back
