@@ -10,6 +10,7 @@ from briskbert.base.machine import keep_freed_pages, usable_cores
 from briskbert.config.bert_config import BertConfig
 from briskbert.config.sections import DeviceOptions
 from briskbert.ops.plain import Ops
+from briskbert.ops.select import select_ops
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,9 @@ def choose_dtype(asked: str, device: torch.device) -> str:
 def choose_ops(options: DeviceOptions, device: torch.device, dtype: torch.dtype) -> Ops:
     if device.type == "cpu":
         keep_freed_pages()
+        return select_ops(options.kernels, dtype)
+    if options.kernels not in ("auto", "reference"):
+        log.warning("No effect here: --kernels (for CPUs).")
     return Ops(dtype)
 
 

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+NATIVE = $(MAKE) --no-print-directory -s -j$(JOBS) -C custom_ops
+
+.PHONY: all install demo test lint sanitize bench docs clean
+
+all:  # custom_ops.so
+	@$(NATIVE)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: %.txt requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r $<
+	@touch $@
+
+install: $(VENV)/requirements.installed
+	@$(NATIVE) || echo "custom_ops.so did not build, so briskbert will run on its slower, plain PyTorch ops."
+
+demo: install
+	$(BIN)/python bert.py --config configs/pretrain_tiny.json
+
+test: $(VENV)/requirements-dev.installed all
+	$(BIN)/python -m pytest -q -n 2
+
+lint: $(VENV)/requirements-dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(NATIVE) OUT=../build/strict/custom_ops.so BUILD=../build/strict EXTRA=-Werror
+
+# The kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer. Python itself never frees all it holds.
+sanitize: $(VENV)/requirements-dev.installed
+	$(NATIVE) OUT=../build/sanitize/custom_ops.so BUILD=../build/sanitize OPTIMISE=-O1 \
+		EXTRA="-fsanitize=address,undefined -fno-sanitize-recover=all"
+	BRISKBERT_CUSTOM_OPS=build/sanitize/custom_ops.so ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python -m pytest -q --capture=sys tests/kernels
+
+bench: $(VENV)/requirements-dev.installed all
+	$(BIN)/python -m benchmarks $(BENCH)
+
+docs: $(VENV)/requirements.installed
+	$(BIN)/python -m briskbert.config.reference > docs/options.md
+
+clean:
+	rm -rf build custom_ops.so

@@ -1,0 +1,20 @@
+// Attention over unpadded sequences. One head of one sequence is a task that fits a core's own cache.
+#pragma once
+
+#include "random.h"
+
+namespace ISA {
+
+// qkv is [tokens, 3 * heads * head_size]: all queries, all keys, then all values. Its bias may be null.
+struct Attention {
+  Index sequences, heads, head_size;
+  const int64_t* offsets;  // [sequences + 1]
+  const float* bias;
+};
+
+// Writes the task's part of context [tokens, heads * head_size] and, unless null, of log_sums [tokens, heads].
+// Task t is head t % heads of sequence t / heads.
+template <class T>
+void attend(const Attention& shape, Index task, const Dropout& dropout, const T* qkv, T* context, float* log_sums);
+
+}  // namespace ISA

@@ -1,0 +1,107 @@
+// Threads and their scratch memory. No result depends on which thread finishes first.
+#pragma once
+
+#include <omp.h>
+
+#include <cstdlib>
+
+#include "vector.h"
+
+namespace ISA {
+
+// Below so many elements, waking the threads costs more than they save.
+constexpr Index kParallelElements = 1 << 14;
+
+// Denormals are flushed to zero while this lives. The moments of a word that stopped appearing decay into them, and
+// x86 takes about 150 cycles over each.
+class FlushDenormals {
+#if defined(__x86_64__)
+ public:
+  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#else
+ public:
+  FlushDenormals() {}
+#endif
+};
+
+// Aligned memory that grows and is kept, so that a kernel in its steady state allocates nothing.
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { std::free(data_); }
+
+  template <class T = float>
+  T* get(Index count) {
+    const Index bytes = round_up(max<Index>(count, 1) * sizeof(T), 64);
+    if (bytes > bytes_) {
+      std::free(data_);
+      data_ = std::aligned_alloc(64, bytes_ = bytes);
+      if (!data_) std::abort();
+    }
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  void* data_ = nullptr;
+  Index bytes_ = 0;
+};
+
+struct Range {
+  Index begin, end;
+};
+
+// The calling thread's part of `count` items.
+INLINE Range own_share(Index count) {
+  const Index thread = omp_get_thread_num(), threads = omp_get_num_threads();
+  return {count * thread / threads, count * (thread + 1) / threads};
+}
+
+template <class Body>
+void in_parallel(Index elements, Body body) {
+#pragma omp parallel if (elements >= kParallelElements)
+  {
+    FlushDenormals flush;
+    body();
+  }
+}
+
+// Calls body(row) for each row.
+template <class Body>
+void for_rows(Index rows, Index columns, Body body) {
+  in_parallel(rows * columns, [&] {
+    const Range share = own_share(rows);
+    for (Index row = share.begin; row < share.end; ++row) body(row);
+  });
+}
+
+// Calls body(row, sums) for each row, where `sums` is the thread's own Count x columns floats. Then adds each of the
+// Count parts, in thread order, to its total, unless that is null.
+template <int Count, class Body>
+void for_rows_summing(Index rows, Index columns, float* const (&totals)[Count], Body body) {
+  static thread_local Scratch scratch;
+  const Index stride = round_up(Count * columns, 16);
+  float* const sums = scratch.get(omp_get_max_threads() * stride);
+  in_parallel(rows * columns, [&] {
+    float* const own = sums + omp_get_thread_num() * stride;
+    std::memset(own, 0, stride * sizeof(float));
+    const Range share = own_share(rows);
+    for (Index row = share.begin; row < share.end; ++row) body(row, own);
+#pragma omp barrier
+    const Range part = own_share(columns);
+    for (int total = 0; total < Count; ++total) {
+      for (int thread = 0; totals[total] && thread < omp_get_num_threads(); ++thread) {
+        const float* from = sums + thread * stride + total * columns + part.begin;
+        for_lanes(part.end - part.begin, [&](Index at, int count) LAMBDA_INLINE {
+          add_to(totals[total] + part.begin + at, load(from + at, count), count);
+        });
+      }
+    }
+  });
+}
+
+}  // namespace ISA

@@ -1,0 +1,205 @@
+// The thin vector layer. Kernels are written once over `Floats`, whose width follows the instruction set.
+//
+// Everything lives in the namespace ISA, and kernels use no inline function of the standard library: the linker keeps
+// one copy of such a function, and it might be the one compiled for AVX-512.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define LAMBDA_INLINE __attribute__((always_inline))
+#define PASTE_NAME(isa, name) briskbert_##isa##_##name
+#define KERNEL_NAME(isa, name) PASTE_NAME(isa, name)
+// KERNEL(void, attention) exports briskbert_avx2_attention, and so on.
+#define KERNEL(result, name) extern "C" __attribute__((visibility("default"))) result KERNEL_NAME(ISA, name)
+
+namespace ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Index = int64_t;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+INLINE T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+INLINE T max(T a, T b) {
+  return b > a ? b : a;
+}
+INLINE Index divide_up(Index count, Index size) { return (count + size - 1) / size; }
+INLINE Index round_up(Index count, Index size) { return divide_up(count, size) * size; }
+
+// Subtracting zero broadcasts, and unlike adding zero it changes no value, so it compiles to nothing.
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+using LaneSequence = std::make_integer_sequence<int, kLanes>;
+
+template <int... Lane>
+INLINE Ints lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+INLINE Ints lane_numbers() { return lane_numbers(LaneSequence{}); }
+
+// `value` in the first `count` lanes, and `fill` in the rest.
+INLINE Floats first(Floats value, int count, float fill = 0) {
+  return count == kLanes ? value : lane_numbers() < count ? value : splat(fill);
+}
+
+// Loads and stores touch only `count` elements, at any alignment. The other lanes load as zero.
+template <class Vector, class T>
+INLINE Vector load_lanes(const T* from, int count) {
+  Vector value{};
+  if (count == kLanes) {
+    std::memcpy(&value, from, sizeof value);
+#if defined(__AVX512F__)
+  } else if constexpr (sizeof(T) == 4) {
+    value = (Vector)_mm512_maskz_loadu_epi32((1u << count) - 1, from);
+#endif
+  } else {
+    Vector part{};  // a copy of unknown size needs memory, which `value` is spared on the usual path
+    std::memcpy(&part, from, count * sizeof(T));
+    value = part;
+  }
+  return value;
+}
+
+template <class Vector, class T>
+INLINE void store_lanes(T* to, Vector value, int count) {
+  if (count == kLanes) {
+    std::memcpy(static_cast<void*>(to), &value, sizeof value);
+#if defined(__AVX512F__)
+  } else if constexpr (sizeof(T) == 4) {
+    _mm512_mask_storeu_epi32(to, (1u << count) - 1, (__m512i)value);
+#endif
+  } else {
+    const Vector part = value;
+    std::memcpy(static_cast<void*>(to), &part, count * sizeof(T));
+  }
+}
+
+INLINE Floats load(const float* from, int count = kLanes) { return load_lanes<Floats>(from, count); }
+INLINE Floats load(const BFloat16* from, int count = kLanes) {
+  return (Floats)(__builtin_convertvector(load_lanes<Halves>(from, count), Bits) << 16);
+}
+
+INLINE void store(float* to, Floats value, int count = kLanes) { store_lanes(to, value, count); }
+// Adds `rounding` to the 16 bits that are cut off.
+INLINE void store_rounded(BFloat16* to, Floats value, Bits rounding, int count) {
+  const Bits bits = value == value ? ((Bits)value + rounding) >> 16 : Bits{} + 0x7FC0;
+  store_lanes(to, __builtin_convertvector(bits, Halves), count);
+}
+INLINE void store(BFloat16* to, Floats value, int count = kLanes) {
+  store_rounded(to, value, 0x7FFF + ((Bits)value >> 16 & 1), count);  // to nearest, ties to even
+}
+INLINE void add_to(float* to, Floats value, int count = kLanes) { store(to, load(to, count) + value, count); }
+
+// Calls body(index, count) over `size` elements. The count is a constant on all but the last call.
+template <class Body>
+INLINE void for_lanes(Index size, Body body) {
+  Index index = 0;
+  for (; index + kLanes <= size; index += kLanes) body(index, kLanes);
+  if (index < size) body(index, static_cast<int>(size - index));
+}
+
+// Lanes of a and b in turn, starting at lane Start of each.
+template <int Start, int... Lane>
+INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (Start + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(Start + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
+// Interleaving a list's halves rotates the bits of each element's index; log2(lanes) rotations swap row and column.
+INLINE void transpose(Floats (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int width = 1; width < kLanes; width *= 2) {
+    Floats mixed[kLanes];
+#pragma GCC unroll 8
+    for (int row = 0; row < kLanes / 2; ++row) {
+      mixed[2 * row] = interleave<0>(rows[row], rows[row + kLanes / 2], LaneSequence{});
+      mixed[2 * row + 1] = interleave<kLanes / 2>(rows[row], rows[row + kLanes / 2], LaneSequence{});
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row) rows[row] = mixed[row];
+  }
+}
+
+template <class Combine>
+INLINE float reduce(Floats value, Combine combine) {
+#pragma GCC unroll 4
+  for (int width = 1; width < kLanes; width *= 2) {
+    value = combine(interleave<0>(value, value, LaneSequence{}), interleave<kLanes / 2>(value, value, LaneSequence{}));
+  }
+  return value[0];
+}
+INLINE float sum_of(Floats value) {
+  return reduce(value, [](Floats a, Floats b) LAMBDA_INLINE { return a + b; });
+}
+INLINE float max_of(Floats value) {
+  return reduce(value, [](Floats a, Floats b) LAMBDA_INLINE { return max(a, b); });
+}
+
+INLINE Floats abs(Floats value) { return (Floats)((Bits)value & 0x7FFFFFFF); }
+
+INLINE Floats sqrt(Floats value) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xFFFF, value);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(value);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = __builtin_sqrtf(value[lane]);
+  return value;
+#endif
+}
+
+// Adding this leaves a float's nearest integer in the low bits of its mantissa.
+constexpr float kRoundingShift = 0x1.8p23f;
+
+// To about 2 ulp, and NaN stays NaN. Exactly 0 below -60: softmax's tails would otherwise become denormal gradients,
+// which slow the matrix products that follow a hundredfold.
+INLINE Floats exp(Floats x) {
+  const Floats bounded = min(x, splat(88));
+  const Floats shifted = bounded * 1.44269504f + kRoundingShift;
+  const Floats power = shifted - kRoundingShift;
+  const Floats r = bounded - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts; |r| <= 0.35
+  const Floats series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  return x < -60 ? Floats{} : series * (Floats)(((Bits)shifted + 127) << 23);
+}
+
+// How Python names a tensor's type.
+enum Type : int64_t { kFloat32 = 0, kBFloat16 = 1 };
+
+// Calls body(float{}) or body(BFloat16{}).
+template <class Body>
+INLINE void with_type(Type type, Body body) {
+  type == kFloat32 ? body(float{}) : body(BFloat16{});
+}
+
+}  // namespace ISA
