@@ -1,3 +1,20 @@
 """briskbert: a fast, repeatable BERT trainer."""
 
-__version__ = "0.1.0"
+import os
+from typing import TYPE_CHECKING, Any
+
+from briskbert.base.errors import InputError
+from briskbert.base.version import __version__
+
+__all__ = ["InputError", "__version__", "load"]
+
+if TYPE_CHECKING:
+    from briskbert.job.predictor import Predictor
+
+
+def load(model: "str | os.PathLike[str]", **options: Any) -> "Predictor":
+    """A model that is ready to predict, from anything that `--init-from` takes. `options` are a preset's keys."""
+    from briskbert.config.resolve import make_options
+    from briskbert.job.predictor import Predictor
+
+    return Predictor(make_options(init_from=os.fspath(model), **options))

@@ -19,6 +19,7 @@ class Checkpoint:
     settings: dict[str, Any] = field(default_factory=dict)  # the fields of BertConfig that the checkpoint fixes
     tokenizer: Tokenizer | None = None
     stored_options: dict[str, Any] = field(default_factory=dict)
+    assumed: dict[str, Any] = field(default_factory=dict)  # usual for its format, unless it or the user says otherwise
     left: list[str] = field(default_factory=list)
 
     @property

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from briskbert.base.errors import InputError, did_you_mean
 from briskbert.base.hub import ModelFiles, is_hub_name
-from briskbert.checkpoint import huggingface
+from briskbert.checkpoint import huggingface, nvidia, popart_onnx, tensorflow
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.store import BEST, Store
 from briskbert.model.weights import Weights
@@ -37,6 +37,9 @@ def _our_run(path: Path) -> Checkpoint | None:
 FORMATS: list[Callable[[Path], Checkpoint | None]] = [
     _our_run,
     _hugging_face,
+    tensorflow.read,
+    popart_onnx.read,
+    nvidia.read,
 ]
 
 

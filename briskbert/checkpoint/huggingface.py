@@ -13,7 +13,7 @@ from briskbert.base.files import write_json
 from briskbert.base.hub import ModelFiles
 from briskbert.base.text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.model_config import ACTIVATION_NAMES, FORMAT_VERSION, OWN_KEY, read_model_config
+from briskbert.checkpoint.model_config import ACTIVATION_NAMES, FORMAT_VERSION, OWN_KEY, parse_model_config
 from briskbert.checkpoint.names import from_transformers, to_transformers
 from briskbert.checkpoint.torch_files import load_torch_file, state_dict_in
 from briskbert.config.bert_config import BertConfig, Head
@@ -56,7 +56,7 @@ def save_safetensors(tensors: Weights, path: Path) -> None:
 
 def read(files: ModelFiles, weights_file: Path | None = None) -> Checkpoint:
     config_file = files.first("config.json", "bert_config.json")
-    settings, stored = read_model_config(config_file) if config_file else ({}, {})
+    settings, stored = parse_model_config(read_json_object(config_file), config_file) if config_file else ({}, {})
     path = weights_file or files.first(*WEIGHT_FILES)
     if path is None:
         raise InputError(
@@ -67,9 +67,15 @@ def read(files: ModelFiles, weights_file: Path | None = None) -> Checkpoint:
         tensors |= (
             load_safetensors(shard) if shard.suffix == ".safetensors" else state_dict_in(load_torch_file(shard), shard)
         )
-    settings = {"attention_bias": True} | settings
     return Checkpoint(
-        str(weights_file or files), "Hugging Face", tensors, _translate, settings, find_tokenizer(files), stored
+        str(weights_file or files),
+        "Hugging Face",
+        tensors,
+        _translate,
+        settings,
+        find_tokenizer(files),
+        stored,
+        {"activation_type": "GeluErf"},
     )
 
 
@@ -88,8 +94,6 @@ def _shards(files: ModelFiles, path: Path) -> list[Path]:
 
 def _translate(tensors: Weights, checkpoint: Checkpoint) -> Weights:
     weights = from_transformers(tensors, checkpoint)
-    if "mlm.transform.weight" in weights:
-        checkpoint.settings = {"no_cls_layer": False, "projection_bias": True} | checkpoint.settings
     return {name: tensor for name, tensor in weights.items() if not _only_for_transformers(name, checkpoint.settings)}
 
 
@@ -106,7 +110,7 @@ def write(
     folder.mkdir(parents=True, exist_ok=True)
     tensors = to_transformers(_zero_biases(config) | weights) | _leak_slopes(config)
     save_safetensors(tensors, folder / "model.safetensors")
-    write_json(folder / "config.json", _config_json(config, stored))
+    write_json(folder / "config.json", config_json(config, stored))
     if tokenizer is not None:
         tokenizer.cropped(config.vocab_length).save(folder, config.max_positional_length)
 
@@ -132,7 +136,7 @@ def _leak_slopes(config: BertConfig) -> Weights:
     return {name: torch.tensor([config.relu_leak]) for name in names}
 
 
-def _config_json(config: BertConfig, stored: dict[str, Any]) -> dict[str, Any]:
+def config_json(config: BertConfig, stored: dict[str, Any]) -> dict[str, Any]:
     own = [field for field in _OWN_FIELDS if config.predicts_words or field not in ("no_cls_layer", "projection_bias")]
     content: dict[str, Any] = {
         "architectures": [_CLASSES[config.head]],

@@ -1,12 +1,16 @@
 """A model's config.json or bert_config.json, as transformers, Google, NVIDIA and we write it."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from briskbert.base.errors import InputError
+from briskbert.base.hub import ModelFiles
 from briskbert.base.text import read_json_object
+from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.config.options import OPTIONS, Values, typed_values
+from briskbert.data.tokenizer import find_tokenizer
 
 FORMAT_VERSION = 1
 OWN_KEY = "briskbert"
@@ -24,12 +28,26 @@ _KEYS = {
 }
 
 
-def read_model_config(path: Path, gelu: str = "GeluErf") -> tuple[Values, Values]:
+def with_files_beside(checkpoint: Checkpoint, folders: Sequence[Path], gelu: str) -> Checkpoint:
+    """Complete a checkpoint from the first configuration and the first vocabulary in these folders."""
+    places = [ModelFiles(folder) for folder in folders]
+    configs = (path for files in places for name in ("bert_config.json", "config.json") if (path := files.first(name)))
+    for path in configs:
+        content = read_json_object(path)
+        if "num_attention_heads" in content:  # a trainer's own settings may have the same file name
+            settings, checkpoint.stored_options = parse_model_config(content, path, gelu)
+            checkpoint.settings = settings | checkpoint.settings
+            break
+    checkpoint.assumed = {"activation_type": gelu, "layer_norm_eps": 1e-12}
+    checkpoint.tokenizer = next(filter(None, map(find_tokenizer, places)), None)
+    return checkpoint
+
+
+def parse_model_config(content: dict[str, Any], path: Path, gelu: str = "GeluErf") -> tuple[Values, Values]:
     """The fields of BertConfig that shapes do not give, and the options stored with the model.
 
     `gelu` is what the file's writer means by that word: Google's is the tanh form.
     """
-    content = read_json_object(path)
     kind, positions = content.get("model_type", "bert"), content.get("position_embedding_type") or "absolute"
     if kind != "bert" or positions != "absolute" or content.get("is_decoder"):
         what = f"a {kind} model" if kind != "bert" else "a decoder, or has relative positions"

@@ -92,4 +92,6 @@ def from_transformers(tensors: Weights, checkpoint: Checkpoint) -> Weights:
             "To load it without such tensors all the same, name them in --remove-prefix."
         )
     checkpoint.left += [written[name] for name in rest]
+    whole_head = {"no_cls_layer": False, "projection_bias": True} if "mlm.transform.weight" in weights else {}
+    checkpoint.settings = {"attention_bias": True} | whole_head | checkpoint.settings
     return weights

@@ -10,6 +10,8 @@ from briskbert.base.errors import InputError, RunError
 # Each is a module here, with `main(arguments)`. With no command, `train` runs.
 COMMANDS = {
     "prepare": "tokenise data ahead of training",
+    "predict": "fill a mask, answer a question or label text",
+    "convert": "write a checkpoint in another format",
 }
 
 

@@ -4,6 +4,13 @@ import os
 
 from briskbert.config.options import Options
 
+# The options of a command that opens a model without training it.
+MODEL_KEYS = (
+    *("init_from", "remove_prefix", "remap_prefix", "vocab_file", "do_lower_case", "vocab_length"),
+    *("attention_heads", "activation_type", "relu_leak", "layer_norm_eps", "max_positional_length"),
+    *("sequence_length", "log_level"),
+)
+
 
 def start(options: Options) -> None:
     """Set up the log and the libraries' threads, before any of them is imported."""

@@ -8,7 +8,7 @@ Flags beat the preset, which beats the defaults in [brackets].
 
 from collections.abc import Sequence
 
-from briskbert import __version__
+from briskbert.base.version import __version__
 from briskbert.cli import COMMANDS
 from briskbert.cli.common import start
 from briskbert.config.flags import Parser, options_from

@@ -48,6 +48,19 @@ class Concatenated:
 
 
 @dataclass(frozen=True)
+class Listed:
+    """A set that is in memory."""
+
+    examples: Sequence[Example]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def example(self, index: int, epoch: int) -> Example:
+        return self.examples[index]
+
+
+@dataclass(frozen=True)
 class First:
     """The first so many examples of a set."""
 

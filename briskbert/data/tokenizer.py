@@ -160,26 +160,30 @@ def find_tokenizer(files: ModelFiles) -> Tokenizer | None:
 
 def _from_file(path: Path, settings_file: Path | None) -> Tokenizer:
     settings = read_json_object(settings_file) if settings_file else {}
-    added: list[tokenizers.AddedToken] = []
     if path.suffix.lower() == ".json":
-        tokens, added, stored = _read_tokenizer_json(path)
-        settings = stored | settings  # as in transformers, tokenizer_config.json has the last word
-    else:
-        tokens = [line.strip(" \t\n") for line in Lines(path)]
-        while tokens and not tokens[-1]:
-            tokens.pop()
+        return parse_tokenizer(read_text(path), path, settings)
+    tokens = [line.strip(" \t\n") for line in Lines(path)]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    return _configured(tokens, [], settings, path)
+
+
+def _configured(
+    tokens: list[str], added: list[tokenizers.AddedToken], settings: dict[str, Any], path: Path
+) -> Tokenizer:
+    accents = settings.get("strip_accents")
     return Tokenizer(
         tokens,
         bool(settings.get("do_lower_case", looks_uncased(tokens))),
         str(path),
-        strip_accents=settings.get("strip_accents"),
-        split_chinese=settings.get("tokenize_chinese_chars", True),
+        strip_accents=None if accents is None else bool(accents),
+        split_chinese=bool(settings.get("tokenize_chinese_chars", True)),
         added=added,
     )
 
 
-def _read_tokenizer_json(path: Path) -> tuple[list[str], list[tokenizers.AddedToken], dict[str, Any]]:
-    text = read_text(path)
+def parse_tokenizer(text: str, path: Path, settings: dict[str, Any] | None = None) -> Tokenizer:
+    """From the text of a tokenizer.json. As in transformers, the `settings` of tokenizer_config.json beat its own."""
     content = parse_json(text, path)
     try:
         stored = tokenizers.Tokenizer.from_str(text)
@@ -200,4 +204,5 @@ def _read_tokenizer_json(path: Path) -> tuple[list[str], list[tokenizers.AddedTo
         "strip_accents": "strip_accents",
         "handle_chinese_chars": "tokenize_chinese_chars",
     }
-    return tokens, added, {ours: normalizer[theirs] for theirs, ours in names.items() if theirs in normalizer}
+    own = {ours: normalizer[theirs] for theirs, ours in names.items() if theirs in normalizer}
+    return _configured(tokens, added, own | (settings or {}), path)

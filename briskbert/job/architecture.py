@@ -17,6 +17,7 @@ def adopt_architecture(options: Options, checkpoint: Checkpoint) -> Options:
     settings = {key: value for key, value in checkpoint.settings.items() if key in OPTIONS}
     if "attention_heads" not in settings and "attention_heads" not in options.given:
         settings["attention_heads"] = _usual_heads(checkpoint)
+    options = options.with_defaults(checkpoint.assumed)
     adopted: Values = {}
     for key, value in settings.items():
         if options[key] == value or (key not in options.given and not (key == "vocab_length" and options.as_in_2020)):

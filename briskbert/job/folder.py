@@ -11,9 +11,10 @@ from filelock import FileLock, Timeout
 
 from briskbert.base.errors import InputError
 from briskbert.base.files import atomic, write_json
-from briskbert.checkpoint import huggingface
-from briskbert.config.options import Options
+from briskbert.checkpoint import huggingface, popart_onnx
+from briskbert.config.options import Options, Values
 from briskbert.config.presets import FORMAT_VERSION
+from briskbert.graph.models import fixed_graph
 from briskbert.job.setup import Job
 from briskbert.model.weights import Weights
 from briskbert.tasks.task import Results
@@ -69,15 +70,29 @@ def write_config(folder: Path, options: Options) -> None:
     write_json(folder / "config.json", {"format_version": FORMAT_VERSION} | options.values())
 
 
+def _stored_options(job: Job, results: Results | None) -> Values:
+    stored = {"task": job.options.run.task} | job.task.stored_options() | (results.keep if results else {})
+    return {key: value for key, value in stored.items() if value not in (None, ())}
+
+
 def write_model(folder: Path, job: Job, weights: Weights, results: Results | None = None) -> None:
     """A Hugging Face folder, with the options that later use of the model needs."""
-    stored = {key: job.options[key] for key in ("task", *job.task.stored_options) if job.options[key] not in (None, ())}
-    huggingface.write(folder, job.config, weights, job.tokenizer, stored | (results.keep if results else {}))
+    huggingface.write(folder, job.config, weights, job.tokenizer, _stored_options(job, results))
+
+
+def write_onnx(path: Path, job: Job, weights: Weights, results: Results | None = None) -> None:
+    options, tokenizer = job.options, job.tokenizer and job.tokenizer.cropped(job.config.vocab_length)
+    graph = fixed_graph(job.config, weights, 1, options.data.sequence_length, options.mask_tokens)
+    try:
+        popart_onnx.write(path, graph, huggingface.config_json(job.config, _stored_options(job, results)), tokenizer)
+    except InputError as too_large:
+        log.warning(str(too_large))
 
 
 def write_final_model(folder: Path, job: Job, weights: Weights, results: Results | None) -> None:
     with atomic(folder / "model") as scratch:
         write_model(scratch, job, weights, results)
+    write_onnx(folder / "model.onnx", job, weights, results)
     log.info(f"The model is in {folder / 'model'}.")
     if job.tokenizer is None and not job.options.random_data:
         log.warning("The model has no vocabulary, as the data was tokenised already. --vocab-file stores one with it.")

@@ -4,12 +4,12 @@ import logging
 from contextlib import ExitStack, closing
 from typing import Any
 
-from briskbert import __version__
 from briskbert.backends import compile_session
 from briskbert.backends.session import Blueprint, Session, TrainingSession
 from briskbert.base.errors import InputError
 from briskbert.base.files import write_json
 from briskbert.base.machine import peak_memory_gb
+from briskbert.base.version import __version__
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.names import their_names
 from briskbert.checkpoint.store import Store

@@ -114,7 +114,7 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
     elif not options.trains:
         evaluation = generated(scoring)
     elif training_files and not options.validation.no_validation:
-        evaluation = task.held_out(training_files, tokenizer, scoring)
+        evaluation = task.held_out()
 
     segment_types = checkpoint.settings["segment_types"] if checkpoint else 2
     config = BertConfig.from_options(

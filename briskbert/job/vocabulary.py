@@ -24,15 +24,19 @@ log = logging.getLogger(__name__)
 _MOST_PADDING_ROWS = 1024  # tables are padded to multiples of 8 to 1,024; a wider gap means another vocabulary
 
 
-def choose_tokenizer(task: Task, checkpoint: Checkpoint | None, files: Sequence[Path]) -> Tokenizer | None:
-    """None where the data is ids already and no vocabulary is at hand."""
-    data = task.options.data
+def given_tokenizer(options: Options, checkpoint: Checkpoint | None) -> Tokenizer | None:
+    """That of --vocab-file, or else the checkpoint's."""
     own = checkpoint.tokenizer if checkpoint else None
-    tokenizer = load_tokenizer(data.vocab_file) if data.vocab_file else own
+    tokenizer = load_tokenizer(options.data.vocab_file) if options.data.vocab_file else own
     if tokenizer and own and tokenizer is not own:
         tokenizer = _beside_checkpoints(tokenizer, own)
-    if tokenizer:
-        return tokenizer.with_casing(data.do_lower_case)
+    return tokenizer and tokenizer.with_casing(options.data.do_lower_case)
+
+
+def choose_tokenizer(task: Task, checkpoint: Checkpoint | None, files: Sequence[Path]) -> Tokenizer | None:
+    """None where the data is ids already and no vocabulary is at hand."""
+    if tokenizer := given_tokenizer(task.options, checkpoint):
+        return tokenizer
     if not files or not task.needs_tokenizer(files):
         return None
     if checkpoint:

@@ -1,8 +1,15 @@
 """A task says what a model reads, what its loss is, and how it is scored."""
 
+from briskbert.tasks.classification.glue import LAYOUTS
+from briskbert.tasks.classification.task import Classification, Regression
 from briskbert.tasks.pretraining import Pretraining
+from briskbert.tasks.squad.task import Squad
 from briskbert.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
     "PRETRAINING": Pretraining,
+    "SQUAD": Squad,
+    "CLASSIFICATION": Classification,
+    "REGRESSION": Regression,
+    **{name: Classification if layout.labels else Regression for name, layout in LAYOUTS.items()},
 }

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +15,16 @@ from briskbert.config.bert_config import Head
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
 from briskbert.data.corpus import prepare_corpus
-from briskbert.data.examples import Concatenated, Dataset, Example, First
+from briskbert.data.examples import Concatenated, Dataset, Example, First, Listed
 from briskbert.data.masking import Masker
 from briskbert.data.pairs import CorpusExamples
 from briskbert.data.readers.documents import Paragraphs
 from briskbert.data.readers.popart_rows import PopartRows, looks_like_rows
 from briskbert.data.readers.tfrecord import TfRecords, looks_like_tfrecord
 from briskbert.data.tokenizer import Tokenizer
+from briskbert.tasks.classification.scores import softmax
 from briskbert.tasks.objectives import Kind, Objective, Tallies, Tally
-from briskbert.tasks.task import Results, Scorer, Task
+from briskbert.tasks.task import Forward, Request, Results, Scorer, Task
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,6 @@ class _Slices:
 
 class Pretraining(Task):
     samples = ("corpus/train.txt", "corpus/validation.txt")
-    stored_options = ()
     best_score = ("mlm_loss", -1)
 
     def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
@@ -135,6 +136,37 @@ class Pretraining(Task):
 
     def columns(self, tallies: Tallies) -> dict[str, Tally]:
         return {"MLM": tallies["mlm"], "NSP": tallies.get("nsp", Tally())}
+
+    def read_requests(self, files: Sequence[Path]) -> Iterator[Request]:
+        return (Request(str(row), (text,)) for row, text in enumerate(self.texts(files)))
+
+    def request_fields(self, record: dict[str, Any]) -> Sequence[str]:
+        return [self.options.pretraining.text_field]
+
+    def predict(
+        self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
+    ) -> list[dict[str, Any]]:
+        examples = Listed([self._with_masks(request, tokenizer) for request in requests])
+        rows = (row[: len(tokenizer)] for _, logits in forward(examples) for row in logits["mlm"])
+        answers = []
+        for request, example in zip(requests, examples.examples, strict=True):
+            text, masks = "\t".join(request.texts), []
+            for probabilities in (softmax(next(rows)) for _ in example.masked):
+                best = np.argsort(-probabilities, kind="stable")[:top]
+                masks.append({tokenizer.tokens[token]: float(probabilities[token]) for token in best})
+                text = text.replace("[MASK]", tokenizer.tokens[best[0]], 1)
+            answers.append({"text": text, "masks": masks})
+        return answers
+
+    def _with_masks(self, request: Request, tokenizer: Tokenizer) -> Example:
+        example = tokenizer.frame(*(np.array(ids) for ids in tokenizer.encode(request.texts[:2])))
+        example.masked = np.flatnonzero(example.ids == tokenizer.special_id("[MASK]"))
+        longest = self.options.model.max_positional_length
+        if not len(example.masked):
+            raise InputError(f"Text {request.id}: it has no [MASK] to fill. Put [MASK] in the place of a word.")
+        if len(example) > longest:
+            raise InputError(f"Text {request.id}: {len(example):,} tokens, but the model takes {longest}. Shorten it.")
+        return example
 
 
 def perplexity(loss: float) -> float:

@@ -1,22 +1,31 @@
 """What the loops and the job know about a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from briskbert.config.bert_config import Head
 from briskbert.config.declare import Scope
-from briskbert.config.options import Options
+from briskbert.config.options import Options, Values
 from briskbert.data.cache import Cache
 from briskbert.data.examples import Array, Batch, Dataset, Example
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.tasks.objectives import Objective, Tallies, Tally
 
 Logits = dict[str, Array]
+Forward = Callable[[Dataset], Iterator[tuple[Batch, Logits]]]  # runs the model over a set, in order
+
+
+@dataclass(frozen=True)
+class Request:
+    """Something to predict on."""
+
+    id: str
+    texts: tuple[str, ...]  # a text, a pair, or a question and its context
 
 
 @dataclass
@@ -37,13 +46,12 @@ class Scorer(ABC):
 
 
 class Task(ABC):
-    samples: ClassVar[tuple[str, str]]  # training and validation files in sample_data/
-    stored_options: ClassVar[tuple[str, ...]] = ("sequence_length",)  # what a model keeps for its later use
-
+    samples: tuple[str, str]  # training and validation files in sample_data/
     head: Head
     objectives: tuple[Objective, ...]
     best_score: tuple[str, int]  # the score that picks the best checkpoint, and 1 if higher is better, else -1
     labels: tuple[str, ...] = ()  # known once the first set is loaded
+    watched: tuple[str, ...] = ()  # logits that training hands back
 
     def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
         """`known_labels` are those of a checkpoint that has this task's head."""
@@ -63,7 +71,7 @@ class Task(ABC):
     def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
         """One set, for training or, if `options.trains` is false, for scoring."""
 
-    def held_out(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset | None:
+    def held_out(self) -> Dataset | None:
         """The part of the training files that is kept for validation, if any."""
         return None
 
@@ -91,4 +99,19 @@ class Task(ABC):
         """Further figures of a training step, from the logits that `watched` names."""
         return {}
 
-    watched: tuple[str, ...] = ()  # logits that training hands back
+    def stored_options(self) -> Values:
+        """What a model keeps for its later use."""
+        return {}
+
+    @abstractmethod
+    def read_requests(self, files: Sequence[Path]) -> Iterator[Request]: ...
+
+    @abstractmethod
+    def request_fields(self, record: dict[str, Any]) -> Sequence[str]:
+        """The fields of a JSON object that hold a request's texts."""
+
+    @abstractmethod
+    def predict(
+        self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
+    ) -> list[dict[str, Any]]:
+        """An answer for each request, listing the `top` candidates."""

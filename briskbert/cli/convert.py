@@ -1,0 +1,34 @@
+"""Write a checkpoint of any format that --init-from reads in another format.
+
+briskbert convert --init-from uncased_L-12_H-768_A-12/ --output bert-base/
+briskbert convert --init-from RUN --output serving.onnx
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from briskbert.cli.common import MODEL_KEYS, start
+from briskbert.config.flags import Parser, options_from
+
+_FORMATS = {
+    "huggingface": "a folder for transformers",
+    "onnx": "a graph with dynamic axes for ONNX Runtime",
+    "popart": "a graph with fixed shapes for PopART",
+}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("convert", __doc__, usage="%(prog)s --init-from MODEL --output PATH [--to FORMAT] [options]")
+    parser.add_argument("--output", "-o", type=Path, required=True, metavar="PATH", help="A new folder or .onnx file.")
+    formats = "; ".join(f"{name}: {meaning}" for name, meaning in _FORMATS.items())
+    parser.add_argument(
+        "--to", "--format", type=str.lower, choices=_FORMATS, help=f"{formats}. [onnx for a file, else huggingface]"
+    )
+    parser.add_options((*MODEL_KEYS, "batch_size", "mask_tokens"))
+    parsed = parser.parse(arguments)
+    options = options_from(parsed)
+    start(options)
+
+    from briskbert.job.convert import convert
+
+    convert(options, parsed.output.expanduser(), parsed.to)

@@ -1,0 +1,125 @@
+"""Questions as examples: each context is tokenised once, and cut into overlapping windows beside each question."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from briskbert.config.options import Options
+from briskbert.data.cache import Entry, Facts
+from briskbert.data.examples import IGNORED, Array, Example
+from briskbert.data.ragged import Ragged, in_blocks
+from briskbert.data.readers.squad import Question, locate
+from briskbert.data.tokenizer import Tokenizer
+
+NO_ANSWER, UNKNOWN = -1, -2  # in the place of an answer's first and last token
+
+
+@dataclass(frozen=True)
+class EncodedQuestions:
+    questions: Ragged
+    contexts: Ragged
+    characters: Ragged  # for each context, each token's start and end in the original text
+    links: Ragged  # for each question: its context, and its first answer's first and last token
+
+    @classmethod
+    def of(cls, questions: Sequence[Question], tokenizer: Tokenizer) -> tuple["EncodedQuestions", Facts]:
+        """Also the ids of the questions whose answer was `repaired`, could not be found (`lost`) or is `missing`."""
+        numbers = {context: number for number, context in enumerate(dict.fromkeys(q.context for q in questions))}
+        tokens, characters = [], []
+        for block in in_blocks(list(numbers), 256):
+            for encoding in tokenizer.backend.encode_batch(block, add_special_tokens=False):
+                tokens.append(np.array(encoding.ids, np.int32))
+                characters.append(np.array(encoding.offsets, np.int32).reshape(-1, 2))
+        facts: Facts = {"repaired": [], "lost": [], "missing": []}
+        links = [(numbers[q.context], *_answer_tokens(q, characters[numbers[q.context]], facts)) for q in questions]
+        asked = Ragged.of(ids for block in in_blocks([q.text for q in questions]) for ids in tokenizer.encode(block))
+        return cls(asked, Ragged.of(tokens), Ragged.of(characters), Ragged.of(links)), facts
+
+    @classmethod
+    def load(cls, entry: Entry) -> "EncodedQuestions":
+        return cls(*(Ragged.load(entry, field.name) for field in dataclasses.fields(cls)))
+
+    def save(self, folder: Path) -> None:
+        for field in dataclasses.fields(self):
+            getattr(self, field.name).save(folder, field.name)
+
+
+def _answer_tokens(question: Question, characters: Array, facts: Facts) -> tuple[int, int]:
+    if question.answers == []:
+        return NO_ANSWER, NO_ANSWER
+    for answer in question.answers or []:
+        if found := locate(answer, question.context):
+            start, end, repaired = found
+            covered = np.flatnonzero((characters[:, 1] > start) & (characters[:, 0] < end))
+            if len(covered):
+                facts["repaired"] += [question.id] * repaired
+                return covered[0], covered[-1]
+    facts["missing" if question.answers is None else "lost"].append(question.id)
+    return UNKNOWN, UNKNOWN
+
+
+@dataclass(frozen=True)
+class Window:
+    question: int
+    context: int
+    first: int  # the context token at which it starts
+    count: int
+    position: int  # of that token in the example
+
+
+def stride_of(options: Options) -> int | None:
+    """The step between windows, or None where it follows from each question's length."""
+    in_2020 = 128 if options.data.sequence_length >= 384 else 64
+    return options.fine_tuning.doc_stride or (in_2020 if options.as_in_2020 else None)
+
+
+class Windows:
+    """[CLS] question [SEP] part of the context [SEP]. A window without the whole answer points at [CLS]."""
+
+    def __init__(self, encoded: EncodedQuestions, tokenizer: Tokenizer, options: Options) -> None:
+        self.encoded, self._tokenizer = encoded, tokenizer
+        length, own = options.data.sequence_length, options.fine_tuning
+        self.longest_question = min(own.max_query_length, length - 3 - max(1, (length - 3) // 4))
+        self._links = encoded.links.values.reshape(-1, 3)
+        self._rooms = length - 3 - np.minimum(encoded.questions.lengths, self.longest_question)
+        stride = stride_of(options)
+        # A step never exceeds the room, so no token is skipped.
+        self._steps = (
+            np.minimum(stride, self._rooms) if stride else np.maximum(self._rooms - length // 3, (self._rooms + 1) // 2)
+        )
+        beyond_first = np.maximum(0, encoded.contexts.lengths[self._links[:, 0]] - self._rooms)
+        counts = 1 + -(-beyond_first // self._steps)
+        if options.trains:
+            counts[self._links[:, 1] == UNKNOWN] = 0
+        self._starts = np.concatenate([[0], np.cumsum(counts)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def has_unanswerable(self) -> bool:
+        return bool((self._links[:, 1] == NO_ANSWER).any())
+
+    def window(self, index: int) -> Window:
+        question = int(self._starts.searchsorted(index, "right")) - 1
+        context = int(self._links[question, 0])
+        first = int((index - self._starts[question]) * self._steps[question])
+        count = min(int(self._rooms[question]), len(self.encoded.contexts[context]) - first)
+        return Window(
+            question, context, first, count, 2 + min(len(self.encoded.questions[question]), self.longest_question)
+        )
+
+    def example(self, index: int, epoch: int) -> Example:
+        window = self.window(index)
+        context = self.encoded.contexts[window.context][window.first : window.first + window.count]
+        example = self._tokenizer.frame(self.encoded.questions[window.question][: self.longest_question], context)
+        first, last = self._links[window.question, 1:].tolist()
+        if window.first <= first and last < window.first + window.count:
+            start, end = (token - window.first + window.position for token in (first, last))
+        else:
+            start = end = IGNORED if first == UNKNOWN else 0
+        example.labels = {"start": np.array([start]), "end": np.array([end])}
+        return example

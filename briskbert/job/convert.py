@@ -1,0 +1,59 @@
+"""Writing a model in another format."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from briskbert.base.errors import InputError
+from briskbert.base.files import atomic
+from briskbert.checkpoint import huggingface, popart_onnx
+from briskbert.config.options import Options
+from briskbert.graph.builder import Builder
+from briskbert.graph.models import fixed_graph, serving_graph
+from briskbert.job.saved_model import SavedModel, open_model
+
+log = logging.getLogger(__name__)
+
+
+def _hugging_face(path: Path, model: SavedModel) -> None:
+    with atomic(path) as scratch:
+        huggingface.write(scratch, model.config, model.weights, model.tokenizer, model.checkpoint.stored_options)
+
+
+def _onnx(path: Path, model: SavedModel, graph: Builder) -> None:
+    popart_onnx.write(
+        path, graph, huggingface.config_json(model.config, model.checkpoint.stored_options), model.tokenizer
+    )
+
+
+def _serving(path: Path, model: SavedModel) -> None:
+    _onnx(path, model, serving_graph(model.config, model.weights))
+
+
+def _popart(path: Path, model: SavedModel) -> None:
+    options = model.options
+    rows = options.run.batch_size if "batch_size" in options.given else 1
+    _onnx(
+        path, model, fixed_graph(model.config, model.weights, rows, options.data.sequence_length, options.mask_tokens)
+    )
+
+
+WRITERS: dict[str, Callable[[Path, SavedModel], None]] = {
+    "huggingface": _hugging_face,
+    "onnx": _serving,
+    "popart": _popart,
+}
+
+
+def convert(options: Options, output: Path, to: str | None = None) -> None:
+    to = to or ("onnx" if output.suffix.lower() == ".onnx" else "huggingface")
+    if (to == "huggingface") == (output.suffix.lower() in (".onnx", ".pt", ".bin", ".safetensors", ".ckpt", ".pb")):
+        wanted = "a folder" if to == "huggingface" else "an .onnx file"
+        raise InputError(f"{output}: --to {to} writes {wanted}. Name one in --output, or choose another --to.")
+    if output.is_file() or (output.is_dir() and any(output.iterdir())):
+        raise InputError(f"{output}: it exists already. Remove it, or choose another --output.")
+    model = open_model(options)
+    WRITERS[to](output.absolute(), model)
+    log.info(f"Wrote {output} ({to}).")
+    if model.tokenizer is None:
+        log.warning("The model has no vocabulary. --vocab-file stores one with it.")

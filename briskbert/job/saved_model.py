@@ -1,0 +1,45 @@
+"""A checkpoint as the model that it is, for the commands that do not train: `predict` and `convert`."""
+
+from dataclasses import dataclass
+
+from briskbert.base.errors import InputError
+from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.checkpoint.fitting import fit_weights, silence_spare_rows
+from briskbert.config.bert_config import BertConfig, Head
+from briskbert.config.options import Options
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.job.setup import refuse_untrained, settle_options, starting_checkpoint
+from briskbert.job.vocabulary import given_tokenizer, word_table_rows
+from briskbert.model.weights import Weights
+
+
+@dataclass
+class SavedModel:
+    options: Options
+    checkpoint: Checkpoint
+    config: BertConfig
+    weights: Weights
+    tokenizer: Tokenizer | None
+
+
+def open_model(options: Options, head: Head | None = None) -> SavedModel:
+    """With the checkpoint's own head, unless another is asked for."""
+    options = options.replace(inference=True)
+    checkpoint = starting_checkpoint(options)
+    if checkpoint is None:
+        raise InputError("No model is named. Give --init-from a run folder, a checkpoint or a hub name.")
+    options = settle_options(options, checkpoint)
+    tokenizer = given_tokenizer(options, checkpoint)
+    head = head or checkpoint.head
+    config = BertConfig.from_options(
+        options.model,
+        head,
+        (checkpoint.labels or ("0",)) if head in (Head.CLASSIFIER, Head.REGRESSOR) else (),
+        vocab_length=word_table_rows(options, tokenizer, checkpoint),
+        segment_types=checkpoint.settings["segment_types"],
+    )
+    fitted = fit_weights(checkpoint, config, options.run.seed)
+    refuse_untrained(checkpoint, fitted.fresh)
+    if tokenizer:
+        silence_spare_rows(fitted.weights, len(tokenizer))
+    return SavedModel(options, checkpoint, config, fitted.weights, tokenizer and tokenizer.cropped(config.vocab_length))

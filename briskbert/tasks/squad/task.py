@@ -1,0 +1,214 @@
+"""The SQuAD task."""
+
+import json
+import logging
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from briskbert.base.errors import InputError, some_of
+from briskbert.config.bert_config import Head
+from briskbert.config.declare import Scope
+from briskbert.config.options import Options, Values
+from briskbert.data.cache import Facts, fingerprint
+from briskbert.data.corpus import warn_of_unknown_tokens
+from briskbert.data.examples import Batch, Dataset, Example
+from briskbert.data.readers.squad import Question, read_questions
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.data.windows import EncodedQuestions, Windows, stride_of
+from briskbert.tasks.objectives import Kind, Objective, Tallies
+from briskbert.tasks.squad.scores import score_answers, search_thresholds
+from briskbert.tasks.squad.spans import SpanCollector
+from briskbert.tasks.task import Forward, Logits, Request, Results, Scorer, Task
+
+log = logging.getLogger(__name__)
+
+
+class _FileWindows(Windows):
+    """Training needs only the cached tokens. The files are parsed again when answers are wanted."""
+
+    def __init__(
+        self, files: Sequence[Path], encoded: EncodedQuestions, tokenizer: Tokenizer, options: Options
+    ) -> None:
+        super().__init__(encoded, tokenizer, options)
+        self.files, self.options = files, options
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        return read_questions(self.files, self.options.data.max_examples)
+
+
+class Squad(Task):
+    head = Head.SPAN
+    objectives = (Objective("start", Kind.POSITION, share=0.5), Objective("end", Kind.POSITION, share=0.5))
+    best_score = ("f1", 1)
+    samples = ("squad/train.json", "squad/dev.json")
+
+    def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
+        super().__init__(options, known_labels)
+        self.scopes.add(Scope.SQUAD)
+        self._learns_to_abstain = False
+        self._scored: _FileWindows | None = None
+
+    def texts(self, files: Sequence[Path]) -> Iterator[str]:
+        questions = read_questions(files)
+        return iter(dict.fromkeys(text for question in questions for text in (question.context, question.text)))
+
+    def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
+        assert tokenizer is not None
+
+        def make(folder: Path) -> Facts:
+            encoded, facts = EncodedQuestions.of(read_questions(files, options.data.max_examples), tokenizer)
+            encoded.save(folder)
+            return facts
+
+        key = [fingerprint(files), tokenizer.fingerprint, options.data.max_examples, version("tokenizers")]
+        entry = self.cache.get("squad", key, make)
+        windows = _FileWindows(files, EncodedQuestions.load(entry), tokenizer, options)
+        _describe(windows, entry.facts, tokenizer)
+        if options.trains:
+            self._learns_to_abstain = windows.has_unanswerable
+        else:
+            self._scored = windows
+            script = options.fine_tuning.squad_evaluate_script
+            if script and not Path(script).expanduser().is_file():
+                raise InputError(
+                    f"{script}: no such script. Leave out --squad-evaluate-script: the scores are built in."
+                )
+        return windows
+
+    def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
+        start, end = np.sort(rng.integers(len(example), size=(2, 1)), axis=0)
+        example.labels = {"start": start, "end": end}
+
+    def stored_options(self) -> Values:
+        own = self.options.fine_tuning
+        threshold = 0.0 if own.null_threshold is None and self._learns_to_abstain else own.null_threshold
+        names = ("sequence_length", "max_query_length", "max_answer_length")
+        stride = {"doc_stride": stride_of(self.options)}
+        return {name: self.options[name] for name in names} | stride | {"null_threshold": threshold}
+
+    def scorer(self, dataset: Dataset) -> Scorer:
+        assert isinstance(dataset, _FileWindows)
+        return _AnswerScorer(dataset, self._learns_to_abstain)
+
+    def results_folder(self, run_folder: Path) -> Path:
+        options = self._scored.options if self._scored else self.options
+        return Path(options.fine_tuning.squad_results_dir or run_folder).expanduser()
+
+    def announce(self, results: Results, folder: Path) -> None:
+        scores = results.scores
+        if self._scored and results.files and (script := self._scored.options.fine_tuning.squad_evaluate_script):
+            scores = (
+                _run_script(Path(script).expanduser(), self._scored.files[0], folder / "predictions.json") or scores
+            )
+        if "f1" in scores:
+            log.info(
+                f"F1 Score: {scores['f1']} | Exact Match: {scores['exact_match']}",
+                extra={"origin": "bert_data.squad_dataset "},
+            )
+
+    def read_requests(self, files: Sequence[Path]) -> Iterator[Request]:
+        return (Request(q.id, (q.text, q.context)) for q in read_questions(files, self.options.data.max_examples))
+
+    def request_fields(self, record: dict[str, Any]) -> Sequence[str]:
+        return "question", "context"
+
+    def predict(
+        self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
+    ) -> list[dict[str, Any]]:
+        if any(len(request.texts) != 2 for request in requests):
+            raise InputError("This model answers questions, so it needs two texts. Give --question and --context.")
+        questions = [Question(request.id, request.texts[0].strip(), request.texts[1]) for request in requests]
+        windows = Windows(EncodedQuestions.of(questions, tokenizer)[0], tokenizer, self.options)
+        collector = SpanCollector(questions, windows, self.options.fine_tuning)
+        for batch, logits in forward(windows):
+            collector.add(batch, logits)
+        threshold, answers = self.options.fine_tuning.null_threshold, []
+        for found in collector.candidates:
+            span, ranked = found.chosen(threshold), found.ranked(with_null=threshold is not None)
+            probability = next(entry["probability"] for entry in ranked if entry["text"] == span.text)
+            end = None if span.start is None else span.start + len(span.text)
+            answer = {"answer": span.text, "probability": probability, "start": span.start, "end": end}
+            answers.append(answer | ({"n_best": ranked[:top]} if top > 1 else {}))
+        return answers
+
+
+def _describe(windows: _FileWindows, facts: Facts, tokenizer: Tokenizer) -> None:
+    encoded, name = windows.encoded, some_of(windows.files, 3)
+    log.info(f"{name}: {len(encoded.questions):,} questions in {len(windows):,} windows.")
+    tokens = encoded.contexts.values
+    warn_of_unknown_tokens(int(np.count_nonzero(tokens == tokenizer.unk)), len(tokens), windows.files, tokenizer)
+    if cut := np.count_nonzero(encoded.questions.lengths > windows.longest_question):
+        log.warning(f"{name}: {cut:,} questions are cut to {windows.longest_question} tokens.")
+    if not windows.options.trains:
+        if facts["missing"]:
+            log.info(
+                f"{name}: {len(facts['missing']):,} questions come without answers, and are answered but not scored."
+            )
+        return
+    notices = {
+        "repaired": "answers were not at their stated place, and were found in the context",
+        "lost": "questions are skipped, as their answer is not at one certain place in the context",
+        "missing": "questions are skipped, as they come without answers",
+    }
+    if not len(windows):
+        raise InputError(
+            f"{name}: no question has an answer in its context to train on. To answer them, add --inference."
+        )
+    for kind, notice in notices.items():
+        if facts[kind]:
+            log.warning(f"{name}: {len(facts[kind]):,} {notice}: {some_of(facts[kind], 10)}.")
+
+
+class _AnswerScorer(Scorer):
+    def __init__(self, windows: _FileWindows, learns_to_abstain: bool) -> None:
+        self._questions, self._options = windows.questions, windows.options.fine_tuning
+        self._learns_to_abstain = learns_to_abstain
+        self._collector = SpanCollector(self._questions, windows, self._options)
+
+    def add(self, batch: Batch, logits: Logits) -> None:
+        self._collector.add(batch, logits)
+
+    def finish(self, tallies: Tallies) -> Results:
+        found = {
+            question.id: candidates
+            for question, candidates in zip(self._questions, self._collector.candidates, strict=True)
+        }
+        spans = {identity: candidates.best.text for identity, candidates in found.items()}
+        odds = {identity: candidates.null_odds for identity, candidates in found.items()}
+        labelled = [question for question in self._questions if question.answers is not None]
+        threshold, searched = self._options.null_threshold, {}
+        if any(not question.answers for question in labelled):
+            exact, f1 = search_thresholds(labelled, spans, odds)
+            searched = {"best_exact_match": exact.score, "best_f1": f1.score}
+            threshold = f1.threshold if threshold is None else threshold
+        elif threshold is None and self._learns_to_abstain:
+            threshold = 0.0
+        answers = {identity: candidates.chosen(threshold).text for identity, candidates in found.items()}
+        results = Results({"examples": len(found)} | (score_answers(labelled, answers) if labelled else {}) | searched)
+        ranked = {identity: candidates.ranked(threshold is not None) for identity, candidates in found.items()}
+        results.files = {"predictions.json": answers, "nbest_predictions.json": ranked}
+        if threshold is not None:
+            results.scores["null_threshold"] = results.keep["null_threshold"] = threshold
+            results.files["null_odds.json"] = odds
+        return results
+
+
+def _run_script(script: Path, data: Path, predictions: Path) -> dict[str, float] | None:
+    done = subprocess.run(
+        [sys.executable, script.resolve(), data, predictions], capture_output=True, text=True, errors="replace"
+    )
+    try:
+        printed = json.loads(done.stdout[done.stdout.index("{") :])
+        return {"f1": printed["f1"], "exact_match": printed["exact_match" if "exact_match" in printed else "exact"]}
+    except (ValueError, KeyError):
+        reason = (done.stderr.strip().splitlines() or ["it printed no JSON with f1 and exact_match"])[-1]
+        log.warning(f"{script} failed ({reason}), so the scores below are the built-in ones.")
+        return None
