@@ -51,8 +51,9 @@ class ModelFiles:
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the HTTP client's errors share no base with the hub's
+            # Offline, or behind a mirror that reports a missing file as a failure, the cached files have to do.
             if isinstance(huggingface_hub.try_to_load_from_cache(repository, "config.json"), str):
-                log.warning(f"{repository}: {name} could not be fetched ({first_line(error)}); using the cached files.")
+                log.debug(f"{repository}: {name} could not be fetched ({first_line(error)}); using the cached files.")
                 return None
             raise InputError(
                 f"{repository}: no such file or folder here, and the Hugging Face hub did not serve its {name} "

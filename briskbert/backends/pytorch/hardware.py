@@ -52,11 +52,14 @@ def choose_ops(options: DeviceOptions, device: torch.device, dtype: torch.dtype)
 def choose_micro_batch_tokens(
     options: DeviceOptions, config: BertConfig, device: torch.device, dtype: torch.dtype
 ) -> int:
-    """On a CPU, enough rows for matrix products to run at full rate. On a GPU, what half of the free memory holds."""
+    """On a CPU, enough rows for matrix products to run at full rate. On a GPU, what half of the memory holds.
+
+    A token of BERT-base keeps 0.6 MB of fp32 activations for the backward pass, so its 1,536 tokens take 0.9 GB.
+    """
     if options.micro_batch_tokens:
         return options.micro_batch_tokens
     if device.type == "cpu":
-        return max(1024, 64 * torch.get_num_threads())
+        return max(min(4096, 1536 * 768 // config.hidden_size), 64 * torch.get_num_threads())
     memory = torch.cuda.get_device_properties(device).total_memory
     weights = config.hidden_size * (config.vocab_length + 12 * config.hidden_size * config.num_layers)
     per_token = (
