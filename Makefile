@@ -40,7 +40,7 @@ sanitize: $(VENV)/requirements-dev.installed
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python -m pytest -q --capture=sys tests/kernels
 
-bench: $(VENV)/requirements-dev.installed all
+bench: $(VENV)/requirements-bench.installed all
 	$(BIN)/python -m benchmarks $(BENCH)
 
 docs: $(VENV)/requirements.installed

@@ -17,4 +17,4 @@ def load(model: "str | os.PathLike[str]", **options: Any) -> "Predictor":
     from briskbert.config.resolve import make_options
     from briskbert.job.predictor import Predictor
 
-    return Predictor(make_options(init_from=os.fspath(model), **options))
+    return Predictor(make_options(init_from=os.fspath(model), **options | {"inference": True}))

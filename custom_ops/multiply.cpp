@@ -3,20 +3,28 @@
 namespace ISA {
 namespace {
 
-template <int Rows, int Vectors>
-void tile(Index depth, LeftMatrix a, const float* b, Index b_stride, float* c, Index c_stride, bool add) {
+struct Prefetch {
+  uintptr_t address, step;  // the step is in bytes, for each word of depth
+};
+
+template <class Dot, int Rows, int Vectors>
+void tile(Index depth, const LeftMatrix& a, const float* b, Index b_stride, float* c, Index c_stride, bool add,
+          Prefetch ahead) {
   Floats sums[Rows][Vectors] = {};
   const float* left = a.data;
-#pragma GCC unroll 2
-  for (Index k = 0; k < depth; ++k, left += a.depth_stride, b += b_stride) {
+  const Index row_stride = a.row_stride, depth_stride = a.depth_stride;
+  for (Index k = 0; k < depth; ++k, left += depth_stride, b += b_stride, ahead.address += ahead.step) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
     Floats right[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < Rows; ++row) {
-      const Floats value = splat(left[row * a.row_stride]);
+      uint32_t word;
+      std::memcpy(&word, left + row * row_stride, sizeof word);
+      const Floats value = (Floats)(Bits{} + word);
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[row][v] += value * right[v];
+      for (int v = 0; v < Vectors; ++v) sums[row][v] = Dot::dot(sums[row][v], value, right[v]);
     }
   }
 #pragma GCC unroll 6
@@ -24,32 +32,48 @@ void tile(Index depth, LeftMatrix a, const float* b, Index b_stride, float* c, I
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
       float* to = c + row * c_stride + v * kLanes;
-      store(to, add ? load(to) + sums[row][v] : sums[row][v]);
+      store(to, add ? Dot::add(load(to), sums[row][v]) : sums[row][v]);
     }
   }
 }
 
-using Tile = decltype(&tile<1, 1>);
-
-template <int... Shape>
-Tile tile_of(int rows, int vectors, std::integer_sequence<int, Shape...>) {
-  static constexpr Tile kTiles[] = {tile<Shape / kTileVectors + 1, Shape % kTileVectors + 1>...};
+template <class Dot, int... Shape>
+auto tile_of(int rows, int vectors, std::integer_sequence<int, Shape...>) {
+  static constexpr decltype(&tile<Dot, 1, 1>) kTiles[] = {tile<Dot, Shape / kTileVectors + 1, Shape % kTileVectors + 1>...};
   return kTiles[(rows - 1) * kTileVectors + vectors - 1];
 }
 
 }  // namespace
 
+template <class Dot>
 void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float* b, Index b_stride, float* c,
-              Index c_stride, bool add) {
+              Index c_stride, bool add, const float* next) {
+  if (rows == 0) return;
+  // Each tile fetches its share of the next panel, so that memory works evenly while the units multiply.
+  const Index tiles = divide_up(rows, kTileRows);
+  const uintptr_t step = next ? min<Index>(64, divide_up(kPanel * sizeof(float), tiles)) : 0;
   for (Index column = 0; column < columns; column += kPanel) {
-    for (Index row = 0; row < rows; row += kTileRows) {
-      const Tile run = tile_of(min<Index>(kTileRows, rows - row), min<Index>(kPanel, columns - column) / kLanes,
-                               std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+    Prefetch ahead{reinterpret_cast<uintptr_t>(next ? next : b), step};
+    for (Index index = 0, row = 0; index < tiles; ++index, ahead.address += step * depth) {
+      const Index height = (rows - row) / (tiles - index);  // even heights: a tile of one row would starve the units
+      const auto run = tile_of<Dot>(height, min<Index>(kPanel, columns - column) / kLanes,
+                                    std::make_integer_sequence<int, kTileRows * kTileVectors>{});
       const LeftMatrix part{a.data + row * a.row_stride, a.row_stride, a.depth_stride};
-      run(depth, part, b + column, b_stride, c + row * c_stride + column, c_stride, add);
+      run(depth, part, b + column, b_stride, c + row * c_stride + column, c_stride, add, ahead);
+      row += height;
     }
   }
 }
+
+#define INSTANTIATE(Dot) \
+  template void multiply<Dot>(Index, Index, Index, LeftMatrix, const float*, Index, float*, Index, bool, const float*)
+INSTANTIATE(FloatDot);
+INSTANTIATE(BFloat16Dot);
+INSTANTIATE(Int8Dot);
+#if defined(__AVX512F__)
+INSTANTIATE(HardwareBFloat16Dot);
+INSTANTIATE(HardwareInt8Dot);
+#endif
 
 void transpose(Index rows, Index columns, const float* from, Index from_stride, float* to, Index to_stride) {
   for (Index row = 0; row < rows; row += kLanes) {

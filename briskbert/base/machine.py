@@ -22,6 +22,12 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cores
 
 
+def thread_count(asked: int | None) -> int:
+    """--threads, else OMP_NUM_THREADS, else the usable cores."""
+    by_environment = os.environ.get("OMP_NUM_THREADS", "")
+    return asked or (int(by_environment) if by_environment.isdecimal() else 0) or usable_cores()
+
+
 def cpu_name() -> str:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()

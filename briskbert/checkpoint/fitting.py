@@ -16,6 +16,7 @@ from briskbert.model.weights import (
     Weights,
     in_encoder,
     initial_value,
+    is_int8_scale,
     part_of,
     weight_shapes,
 )
@@ -70,6 +71,8 @@ def _both_names(name: str) -> str:
 
 
 def _may_start_fresh(name: str, offered: Weights, checkpoint: Checkpoint) -> bool:
+    if is_int8_scale(name):
+        return not checkpoint.settings.get("quantization_aware")
     if name.endswith(("qkv.bias", "attention_out.bias")):
         return not checkpoint.settings.get("attention_bias", True)
     if name.startswith("mlm.") and (checkpoint.settings.get("no_cls_layer") or name == "mlm.bias"):

@@ -18,7 +18,7 @@ from briskbert.checkpoint.names import from_transformers, to_transformers
 from briskbert.checkpoint.torch_files import load_torch_file, state_dict_in
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.data.tokenizer import Tokenizer, find_tokenizer
-from briskbert.model.weights import Weights
+from briskbert.model.weights import Weights, is_int8_scale
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_SCALES_FILE = "int8_scales.safetensors"  # apart, as transformers has no place for them
 _CLASSES = {
     Head.PRETRAINING: "BertForPreTraining",
     Head.MASKED_LM: "BertForMaskedLM",
@@ -36,7 +37,14 @@ _CLASSES = {
     Head.REGRESSOR: "BertForSequenceClassification",
     Head.NONE: "BertModel",
 }
-_OWN_FIELDS = ("activation_type", "relu_leak", "attention_bias", "no_cls_layer", "projection_bias")
+_OWN_FIELDS = (
+    "activation_type",
+    "relu_leak",
+    "attention_bias",
+    "no_cls_layer",
+    "projection_bias",
+    "quantization_aware",
+)
 
 
 def load_safetensors(path: Path) -> Weights:
@@ -67,6 +75,8 @@ def read(files: ModelFiles, weights_file: Path | None = None) -> Checkpoint:
         tensors |= (
             load_safetensors(shard) if shard.suffix == ".safetensors" else state_dict_in(load_torch_file(shard), shard)
         )
+    if settings.get("quantization_aware") and (scales := files.first(_SCALES_FILE)):
+        tensors |= load_safetensors(scales)
     return Checkpoint(
         str(weights_file or files),
         "Hugging Face",
@@ -93,7 +103,8 @@ def _shards(files: ModelFiles, path: Path) -> list[Path]:
 
 
 def _translate(tensors: Weights, checkpoint: Checkpoint) -> Weights:
-    weights = from_transformers(tensors, checkpoint)
+    scales = {name: tensor for name, tensor in tensors.items() if name.startswith("layers.") and is_int8_scale(name)}
+    weights = from_transformers({name: t for name, t in tensors.items() if name not in scales}, checkpoint) | scales
     return {name: tensor for name, tensor in weights.items() if not _only_for_transformers(name, checkpoint.settings)}
 
 
@@ -110,6 +121,8 @@ def write(
     folder.mkdir(parents=True, exist_ok=True)
     tensors = to_transformers(_zero_biases(config) | weights) | _leak_slopes(config)
     save_safetensors(tensors, folder / "model.safetensors")
+    if config.quantization_aware:
+        save_safetensors({name: t for name, t in weights.items() if is_int8_scale(name)}, folder / _SCALES_FILE)
     write_json(folder / "config.json", config_json(config, stored))
     if tokenizer is not None:
         tokenizer.cropped(config.vocab_length).save(folder, config.max_positional_length)

@@ -195,4 +195,5 @@ def _translate(tensors: Weights, checkpoint: Checkpoint) -> Weights:
     if "nsp.weight" in weights or any(name.startswith("mlm.") for name in weights):
         found |= {"no_cls_layer": "mlm.transform.weight" not in weights, "projection_bias": "mlm.bias" in weights}
     checkpoint.settings = found | checkpoint.settings
+    checkpoint.settings.pop("quantization_aware", None)  # a floating-point graph has no int8 scales
     return weights

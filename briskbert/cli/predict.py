@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_options(_KEYS)
     parsed = parser.parse(arguments)
-    options = options_from(parsed).with_defaults({"log_level": "WARNING"})
+    options = options_from(parsed, inference=True).with_defaults({"log_level": "WARNING"})
     if parsed.top is not None and parsed.top < 1:
         raise InputError(f"--top: must be at least 1, not {parsed.top}.")
     if parsed.text_pair is not None and not (parsed.texts or parsed.text):

@@ -43,6 +43,7 @@ class BertConfig:
     no_cls_layer: bool = False
     projection_bias: bool = True
     update_embedding_dict: bool = True
+    quantization_aware: bool = False
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.attention_heads:
@@ -65,6 +66,11 @@ class BertConfig:
             "attn_dropout_prob": 0.0 if model.no_dropout or model.no_attn_dropout else attention_dropout,
         }
         return cls(head, labels, **shared | derived | fields)
+
+    @property
+    def leak(self) -> float:
+        """The slope below zero of either ReLU."""
+        return self.relu_leak if self.activation_type == "LRelu" else 0.0
 
     @property
     def predicts_words(self) -> bool:

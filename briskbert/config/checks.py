@@ -30,6 +30,10 @@ def check_options(options: Options) -> None:
     length, masked = options.data.sequence_length, options.pretraining.mask_tokens
     if options.run.task == "PRETRAINING" and masked and masked >= length:
         raise InputError(f"--mask-tokens {masked} must be below --sequence-length {length}. Try {length // 6 or 1}.")
+    if options.hardware.dtype == "INT8" and options.trains:
+        raise InputError("--dtype INT8 is for inference. Add --inference, or train for it with --quantization-aware.")
+    if options.hardware.dtype == "INT8" and options.hardware.backend not in ("auto", "engine"):
+        raise InputError("--dtype INT8 runs on the engine alone. Leave out --backend.")
     if len(options.fine_tuning.text_columns) > 2:
         raise InputError("--text-columns takes one column, or two for a pair. Join the others in the file.")
     if options.checkpoint.resume and not options.checkpoint.run_dir:
@@ -46,6 +50,7 @@ def _scopes_of(options: Options) -> set[Scope]:
         Scope.ADAM: options.optim.optimizer != "SGD",
         Scope.LAMB: options.optim.optimizer == "LAMB",
         Scope.LRELU: options.model.activation_type == "LRelu",
+        Scope.QUANTIZATION: options.model.quantization_aware and options.trains,
         Scope.INFERENCE: not options.trains,
     }
     return {scope for scope, active in holds.items() if active}

@@ -22,7 +22,6 @@ _TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 class Scope(Enum):
     """Where an option has an effect. The value completes the sentence "It applies to …"."""
 
-    IPU = "the PopART back end"
     PYTORCH = "the PyTorch back end"
     PRETRAINING = "pretraining"
     TEXT = "pretraining on text, where pairs and masks are drawn at load time"
@@ -33,6 +32,7 @@ class Scope(Enum):
     ADAM = "ADAMW, ADAM and LAMB"
     LAMB = "LAMB"
     LRELU = "--activation-type LRelu"
+    QUANTIZATION = "--quantization-aware"
     CHECKPOINT = "a run that starts from a checkpoint"
     VALIDATION = "training with validation data"
     INFERENCE = "inference"

@@ -27,8 +27,14 @@ DEFAULTS_2020: Values = {
     "dtype": "FLOAT16",
 }
 
+LOW_LATENCY: Values = {"batch_size": 1, "batches_per_step": 100, "steps_per_log": 1}
 _FINE_TUNING: Values = {"learning_rate": 5e-5, "keep_best": True, "steps_per_log": 10}
 _BY_TASK: dict[str, Values] = {"PRETRAINING": {}, "SQUAD": _FINE_TUNING | {"sequence_length": 384, "epochs": 2}}
+
+
+def task_defaults(defaults: str, task: str) -> Values:
+    """What a task changes, once a checkpoint has shown which it is."""
+    return {"task": task, "sequence_length": default_values(defaults, task)["sequence_length"]}
 
 
 def default_values(defaults: str, task: str) -> Values:

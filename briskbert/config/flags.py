@@ -70,6 +70,6 @@ def _argument(option: Option) -> dict[str, Any]:
     return settings
 
 
-def options_from(parsed: argparse.Namespace) -> Options:
+def options_from(parsed: argparse.Namespace, **implied: Any) -> Options:
     flags = {key: convert(OPTIONS[key], value, flag(key)) for key, value in vars(parsed).items() if key in OPTIONS}
-    return resolve_options(flags, parsed.config)
+    return resolve_options(flags | implied, parsed.config)

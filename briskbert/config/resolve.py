@@ -3,7 +3,7 @@
 from typing import Any
 
 from briskbert.config.checks import check_options
-from briskbert.config.defaults import default_values
+from briskbert.config.defaults import LOW_LATENCY, default_values
 from briskbert.config.options import Options, Values, typed_values
 from briskbert.config.presets import load_preset
 
@@ -37,6 +37,9 @@ def resolve_options(flags: Values, preset: str | None = None) -> Options:
         # A layer's shortening for the sample data yields to the layers above it.
         given = _merge([part for layer in layers for part in (layer, layer.get("sample_config") or {})])
     defaults = default_values(given.get("defaults", "current"), given.get("task", "PRETRAINING"))
+    if given.get("low_latency_inference"):
+        defaults |= LOW_LATENCY if given.get("defaults") != "2020" else {}
+        given["inference"] = True
     options = Options.of(defaults | given, frozenset(given), frozenset(flags))
     check_options(options)
     return options

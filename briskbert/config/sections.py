@@ -31,6 +31,19 @@ class RunOptions:
         0, "Start the counters, schedules and data at this epoch. Loads no weights.", least=0
     )
     inference: bool = option(False, "Run forward passes only, timed and scored.")
+    low_latency_inference: bool = option(
+        False,
+        "Inference on the quickest path: the native engine on a CPU, CUDA graphs on a GPU. Default batch size: 1.",
+    )
+    warmup_requests: int | None = option(
+        None,
+        "Untimed requests before the timed ones. Default: 10 for low latency, else none.",
+        least=0,
+        scope=Scope.INFERENCE,
+    )
+    realtime_scheduler: bool = option(
+        False, "Ask the kernel for real-time priority while timing.", scope=Scope.INFERENCE
+    )
     epochs_inference: int = option(1, "Passes over the data in inference.", least=1, scope=Scope.INFERENCE)
     inference_lm_perplexity: bool = option(False, "Add perplexity to inference lines.", scope=Scope.PRETRAINING)
     no_training: bool = option(False, "Go straight to validation.")
@@ -70,6 +83,7 @@ class ModelOptions:
     update_embedding_dict: bool = option(
         True, "False, or the bare flag, stops the lookup's gradient. The tied decoder still trains the table."
     )
+    quantization_aware: bool = option(False, "Train with int8 rounding in the encoder, and learn its scales.")
     no_mask: bool = option(False, "Padding is never attended.", scope=Scope.NOTHING)
 
 
@@ -174,6 +188,8 @@ class OptimizerOptions:
     lr_warmup: float = option(0.1, "Share of the steps spent warming up.", least=0, below=1)
     lr_schedule_by_step: Schedule | None = option(None, "Rates such as `0:1e-4 512:5e-5`, each held until the next.")
     lr_schedule_by_epoch: Schedule | None = option(None, "The same, by epoch.")
+    lr_fq: float = option(1e-3, "Peak learning rate of the int8 scales.", least=0, scope=Scope.QUANTIZATION)
+    fq_tune_only: bool = option(False, "Train only the int8 scales.", scope=Scope.QUANTIZATION)
     weight_decay: float = option(0.01, "Not applied to biases and norms.", least=0, aliases=("l2_regularization",))
     loss_reduction: str = option(
         "mean", "Mean over an update's labels, or their sum as in 2020.", choices=("mean", "sum")
@@ -246,12 +262,12 @@ class CheckpointOptions:
 class DeviceOptions:
     """Device"""
 
-    backend: str = option("auto", "What runs the model.", choices=("auto", "pytorch"))
-    device: str = option("auto", "Where PyTorch runs it.", choices=("auto", "cpu", "cuda"), scope=Scope.PYTORCH)
+    backend: str = option("auto", "What runs the model.", choices=("auto", "pytorch", "engine"))
+    device: str = option("auto", "Where it runs.", choices=("auto", "cpu", "cuda"))
     dtype: str = option(
         "AUTO",
-        "Compute type. One that the device only emulates gives way to its fastest.",
-        choices=("AUTO", "FLOAT", "BFLOAT16", "FLOAT16"),
+        "Compute type; INT8 is for inference on a CPU. One that the device only emulates gives way to its fastest.",
+        choices=("AUTO", "FLOAT", "BFLOAT16", "FLOAT16", "INT8"),
         aliases=("popart_dtype",),
     )
     kernels: str = option(

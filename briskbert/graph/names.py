@@ -5,6 +5,7 @@ import re
 from torch import Tensor
 
 from briskbert.model.weights import WORD_TABLE
+from briskbert.ops.quantization import SCALES
 
 _NAMES = {
     "embeddings.word": "Embedding/Embedding_Dict",
@@ -39,6 +40,11 @@ _IN_LAYER = {
     "ff_out.bias": "FF/2/B",
     "ff_norm.weight": "FF/Gamma",
     "ff_norm.bias": "FF/Beta",
+}
+_IN_LAYER |= {
+    f"{part}.{scale}": f"{_IN_LAYER[f'{part}.weight']}_{scale.title()}"
+    for part in ("qkv", "attention_out", "ff_in", "ff_out")
+    for scale in SCALES
 }
 _OURS = {theirs: ours for ours, theirs in _NAMES.items()}
 _OURS_IN_LAYER = {theirs: ours for ours, theirs in _IN_LAYER.items()}

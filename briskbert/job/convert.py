@@ -9,6 +9,8 @@ from briskbert.base.files import atomic
 from briskbert.checkpoint import huggingface, popart_onnx
 from briskbert.config.options import Options
 from briskbert.graph.builder import Builder
+from briskbert.graph.int8 import Int8Layers
+from briskbert.graph.layers import Layers
 from briskbert.graph.models import fixed_graph, serving_graph
 from briskbert.job.saved_model import SavedModel, open_model
 
@@ -27,7 +29,10 @@ def _onnx(path: Path, model: SavedModel, graph: Builder) -> None:
 
 
 def _serving(path: Path, model: SavedModel) -> None:
-    _onnx(path, model, serving_graph(model.config, model.weights))
+    asked = model.options.hardware.dtype
+    int8 = asked == "INT8" or (asked == "AUTO" and model.config.quantization_aware)
+    log.info(f"The graph's encoder computes in {'int8' if int8 else 'fp32'}.")
+    _onnx(path, model, serving_graph(model.config, model.weights, Int8Layers if int8 else Layers))
 
 
 def _popart(path: Path, model: SavedModel) -> None:
@@ -50,6 +55,10 @@ def convert(options: Options, output: Path, to: str | None = None) -> None:
     if (to == "huggingface") == (output.suffix.lower() in (".onnx", ".pt", ".bin", ".safetensors", ".ckpt", ".pb")):
         wanted = "a folder" if to == "huggingface" else "an .onnx file"
         raise InputError(f"{output}: --to {to} writes {wanted}. Name one in --output, or choose another --to.")
+    if options.hardware.dtype not in ("AUTO", "FLOAT", "INT8" if to == "onnx" else ""):
+        raise InputError(
+            f"--dtype {options.hardware.dtype}: convert writes FLOAT, or INT8 with --to onnx. Choose one of those."
+        )
     if output.is_file() or (output.is_dir() and any(output.iterdir())):
         raise InputError(f"{output}: it exists already. Remove it, or choose another --output.")
     model = open_model(options)

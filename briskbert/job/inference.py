@@ -1,20 +1,24 @@
 """Runs of forward passes: validation, and `--inference`."""
 
+import dataclasses
 import logging
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from briskbert.backends.session import Session
+from briskbert.backends import compile_session
+from briskbert.backends.session import Blueprint, Session
 from briskbert.base.progress import progress_bar
+from briskbert.base.realtime import realtime_priority
 from briskbert.data.plan import Plan
 from briskbert.job.folder import write_config, write_results
 from briskbert.job.setup import Job
 from briskbert.loops.evaluate import evaluate
+from briskbert.loops.latency import warm_up
 from briskbert.report.console import Console, describe_scores
 from briskbert.report.json_lines import JsonLines
 from briskbert.report.report import Report, Reports
-from briskbert.report.summary import Speed
+from briskbert.report.summary import Latencies, Speed
 from briskbert.tasks.task import Results
 
 log = logging.getLogger(__name__)
@@ -31,27 +35,62 @@ class _Bar(Report):
         self._bar.close()
 
 
-def validate(job: Job, session: Session) -> Results:
+def _score(job: Job, session: Session, report: Report) -> Results:
     assert job.evaluation is not None
-    options = job.options.for_validation()
-    plan = Plan.for_inference(options, len(job.evaluation))
-    with closing(Console(options, plan) if options.as_in_2020 else _Bar(plan.examples)) as report:
+    plan = Plan.for_inference(job.options.for_validation(), len(job.evaluation))
+    with closing(report):
         return evaluate(session, job.task, job.evaluation, plan, job.scorer(), report)
 
 
-def run_inference(job: Job, session: Session, folder: Path) -> dict[str, Any]:
+def validate(job: Job, session: Session) -> Results:
+    options, examples = job.options.for_validation(), len(job.evaluation or ())
+    return _score(
+        job, session, Console(options, Plan.for_inference(options, examples)) if options.as_in_2020 else _Bar(examples)
+    )
+
+
+def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path) -> dict[str, Any]:
     """Time and score the model, and give the figures for summary.json."""
     assert job.evaluation is not None
     options = job.options if job.options.run.inference else job.options.for_validation()
     plan = Plan.for_inference(options, len(job.evaluation), options.run.epochs_inference)
     log.info(
-        f"Inference, with no updates: {plan.passes:,.0f} passes over {plan.examples:,} examples, "
+        f"Inference, with no updates: {'one pass' if plan.passes == 1 else f'{plan.passes:,.0f} passes'} over {plan.examples:,} examples, "
         f"{min(plan.update_size, plan.examples):,} at a time. The run folder is {folder}."
     )
     write_config(folder, job.options)
-    speed = Speed()
-    with closing(Reports([Console(options, plan), JsonLines(folder), speed])) as report:
-        results = evaluate(session, job.task, job.evaluation, plan, job.scorer(), report)
-    log.info(f"Scores: {describe_scores(results.scores)}")
+    warmup = (
+        10 * options.run.low_latency_inference if options.run.warmup_requests is None else options.run.warmup_requests
+    )
+    speed, latencies = Speed(), Latencies()
+    with realtime_priority() if options.run.realtime_scheduler else nullcontext():
+        warm_up(session, job.evaluation, plan, warmup)
+        with closing(Reports([Console(options, plan), JsonLines(folder), speed, latencies])) as report:
+            results = evaluate(session, job.task, job.evaluation, plan, job.scorer(), report)
+    milliseconds = latencies.milliseconds()
+    log.info(
+        f"Latency of {len(latencies.seconds):,} requests after a warm-up of {warmup}, from host memory to host memory, in ms: "
+        + ", ".join(f"{name} {value:.2f}" for name, value in milliseconds.items())
+    )
+    figures = {"steps": plan.steps, **speed.figures(), "train_seconds": 0.0, "latency_ms": milliseconds}
+    figures |= {"requests": len(latencies.seconds), "warmup_requests": warmup, "scores": results.scores}
+    if job.task.best_score[0] in results.scores:
+        log.info(f"Scores: {describe_scores(results.scores)}")
+        if session.description["dtype"] == "INT8":
+            figures["fp32_scores"] = _fp32_scores(job, blueprint, results)
     write_results(folder, job, results)
-    return {"steps": plan.steps, **speed.figures(), "train_seconds": 0.0, "scores": results.scores}
+    return figures
+
+
+def _fp32_scores(job: Job, blueprint: Blueprint, rounded: Results) -> dict[str, Any]:
+    log.info("Scoring the same examples in fp32, untimed, to show what int8 costs.")
+    with closing(
+        compile_session(
+            dataclasses.replace(blueprint, options=blueprint.options.replace(dtype="FLOAT", backend="engine"))
+        )
+    ) as session:
+        scores = _score(job, session, _Bar(len(job.evaluation or ()))).scores
+    for name, value in rounded.scores.items():
+        if isinstance(value, float) and name in scores:
+            log.info(f"  {name}: int8 {value:.4f}, fp32 {scores[name]:.4f} ({value - scores[name]:+.4f})")
+    return scores

@@ -24,7 +24,7 @@ class Predictor:
 
     def __init__(self, options: Options) -> None:
         asked = TASKS[options.run.task](options).head if "task" in options.given else None
-        model = open_model(options, asked)
+        model = open_model(options.with_defaults({"low_latency_inference": True}), asked)
         self.options, self.config, self.tokenizer = model.options, model.config, model.tokenizer
         self._source = model.checkpoint.source
         self.task = TASKS[self.options.run.task](self.options, model.config.labels)

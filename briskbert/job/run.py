@@ -37,13 +37,18 @@ def run(options: Options) -> dict[str, Any]:
             job = set_up(options, open_checkpoint(str(Store(folder).path(resumed))))
         else:
             job = set_up(options, starting_checkpoint(options))
-        session = stack.enter_context(closing(_compile(job)))
+        trained = tensor_settings(job.options, job.config, their_names) if options.trains else {}
+        blueprint = Blueprint(
+            job.options, job.config, starting_weights(job), job.task.objectives, trained, job.task.watched
+        )
+        session = stack.enter_context(closing(compile_session(blueprint)))
+        _describe(job, blueprint, session)
         folder = folder or stack.enter_context(locked_folder(options))
         if options.trains:
             assert isinstance(session, TrainingSession)
             figures = Training(job, session, folder, resumed).run()
         else:
-            figures = run_inference(job, session, folder)
+            figures = run_inference(job, blueprint, session, folder)
         summary = {"format_version": 1, "version": __version__, **session.description, **figures}
         summary |= {"peak_memory_gb": peak_memory_gb(), "run_dir": str(folder)}
         write_json(folder / "summary.json", summary)
@@ -61,10 +66,8 @@ def _newest_step(store: Store, options: Options) -> int | None:
     return step
 
 
-def _compile(job: Job) -> Session:
+def _describe(job: Job, blueprint: Blueprint, session: Session) -> None:
     options, config, task = job.options, job.config, job.task
-    trained = tensor_settings(options, config, their_names) if options.trains else {}
-    session = compile_session(Blueprint(options, config, starting_weights(job), task.objectives, trained, task.watched))
     held = {
         Scope.CHECKPOINT: job.checkpoint is not None,
         Scope.VALIDATION: options.trains and job.evaluation is not None,
@@ -74,11 +77,10 @@ def _compile(job: Job) -> Session:
         f"BERT with {config.num_layers} layers, width {config.hidden_size}, {config.attention_heads} heads and "
         f"{config.vocab_length:,} embedding rows, on sequences of up to {options.data.sequence_length} tokens."
     )
-    for line in parameter_table(config, trained):
+    for line in parameter_table(config, blueprint.trained):
         log.info(f"  {line}")
     log.info(
         "Running with "
         + ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in session.description.items())
         + "."
     )
-    return session

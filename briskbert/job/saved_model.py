@@ -24,7 +24,6 @@ class SavedModel:
 
 def open_model(options: Options, head: Head | None = None) -> SavedModel:
     """With the checkpoint's own head, unless another is asked for."""
-    options = options.replace(inference=True)
     checkpoint = starting_checkpoint(options)
     if checkpoint is None:
         raise InputError("No model is named. Give --init-from a run folder, a checkpoint or a hub name.")

@@ -11,7 +11,7 @@ from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.fitting import fit_weights, silence_spare_rows
 from briskbert.checkpoint.names import their_names
 from briskbert.config.bert_config import BertConfig, Head
-from briskbert.config.defaults import default_values
+from briskbert.config.defaults import task_defaults
 from briskbert.config.options import Options
 from briskbert.data.examples import Dataset
 from briskbert.data.tokenizer import Tokenizer
@@ -59,7 +59,7 @@ def settle_options(options: Options, checkpoint: Checkpoint | None) -> Options:
         return fit_length(options, has_checkpoint=False)
     if "task" not in options.given and not options.trains:
         name = checkpoint.stored_options.get("task") or _TASK_OF_HEAD.get(checkpoint.head, "PRETRAINING")
-        options = options.with_defaults(default_values(options.run.defaults, name) | {"task": name})
+        options = options.with_defaults(task_defaults(options.run.defaults, name))
     if not options.trains and checkpoint.head == Head.MASKED_LM:
         options = options.with_defaults({"next_sentence": False})
     if not options.trains and checkpoint.head == TASKS[options.run.task](options).head:
@@ -142,7 +142,7 @@ def starting_weights(job: Job) -> Weights:
     else:
         fitted = fit_weights(job.checkpoint, config, options.run.seed)
         weights = fitted.weights
-        if scores_as_it_is:
+        if scores_as_it_is or (options.optim.fq_tune_only and config.quantization_aware):
             refuse_untrained(job.checkpoint, fitted.fresh)
     if job.tokenizer and not options.random_data:
         silence_spare_rows(weights, len(job.tokenizer))

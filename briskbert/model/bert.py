@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.ops.plain import Ops
+from briskbert.ops.quantization import quantized_linear
 from briskbert.ops.settings import Activation, Dropout, Sequences
 
 
@@ -46,6 +47,17 @@ class Dense(nn.Module):
         return self.ops.linear(x.float(), self.weight, self.bias)
 
 
+class QuantizedDense(Dense):
+    """The product as int8 inference will round it, with scales that train."""
+
+    def __init__(self, ops: Ops, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__(ops, inputs, outputs, bias)
+        self.balance, self.clip = _parameter(inputs), _parameter(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return quantized_linear(x, self.weight, self.balance, self.clip)
+
+
 class AddNorm(nn.Module):
     """layer_norm(dropout(x + bias) + residual)"""
 
@@ -64,9 +76,7 @@ class _Block(nn.Module):
     def __init__(self, ops: Ops, config: BertConfig) -> None:
         super().__init__()
         self.ops, self.config = ops, config
-        self.activation = Activation(
-            config.activation_type, config.relu_leak if config.activation_type == "LRelu" else 0.0
-        )
+        self.activation = Activation(config.activation_type, config.leak)
 
     def drop(self, rate: float, keys: Tensor, site: int) -> Dropout:
         return Dropout(rate if self.training else 0.0, keys, site)
@@ -92,12 +102,13 @@ class Layer(_Block):
     def __init__(self, ops: Ops, config: BertConfig, index: int) -> None:
         super().__init__(ops, config)
         hidden, inner = config.hidden_size, config.ff_size
+        dense = QuantizedDense if config.quantization_aware else Dense
         self.site = 2 + 3 * index
-        self.qkv = Dense(ops, hidden, 3 * hidden, config.attention_bias)
-        self.attention_out = Dense(ops, hidden, hidden, config.attention_bias)
+        self.qkv = dense(ops, hidden, 3 * hidden, config.attention_bias)
+        self.attention_out = dense(ops, hidden, hidden, config.attention_bias)
         self.attention_norm = AddNorm(ops, config)
-        self.ff_in = Dense(ops, hidden, inner)
-        self.ff_out = Dense(ops, inner, hidden)
+        self.ff_in = dense(ops, hidden, inner)
+        self.ff_out = dense(ops, inner, hidden)
         self.ff_norm = AddNorm(ops, config)
 
     def forward(self, x: Tensor, inputs: Inputs, rows: Tensor | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from briskbert.base.randomness import Stream, random_key
 from briskbert.config.bert_config import BertConfig
 from briskbert.model.bert import Bert
 from briskbert.ops.plain import Ops
+from briskbert.ops.quantization import SCALES, RoundedWeight, round_weight
 
 Weights = dict[str, Tensor]  # fp32 on the CPU, under the names of `Bert`'s parameters; matrices are [out, in]
 WORD_TABLE, POSITION_TABLE = "embeddings.word", "embeddings.position"
@@ -40,6 +41,15 @@ def layer_of(name: str) -> int | None:
 
 def in_encoder(name: str) -> bool:
     return name.startswith(("embeddings.", "layers."))
+
+
+def is_int8_scale(name: str) -> bool:
+    return name.rpartition(".")[2] in SCALES
+
+
+def rounded_weight(weights: Weights, module: str) -> RoundedWeight:
+    """A layer's weight in int8, under its learned scales if it has any."""
+    return round_weight(weights[f"{module}.weight"], *(weights.get(f"{module}.{scale}") for scale in SCALES))
 
 
 def initial_value(name: str, shape: tuple[int, ...], config: BertConfig, seed: int) -> Tensor:

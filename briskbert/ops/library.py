@@ -38,6 +38,14 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+def is_built() -> bool:
+    try:
+        _library()
+    except Unavailable:
+        return False
+    return True
+
+
 def cpu_features() -> set[str]:
     bits = _library().briskbert_cpu_features()
     return {name for bit, name in enumerate(_FEATURES) if bits >> bit & 1}

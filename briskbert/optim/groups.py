@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from briskbert.base.errors import InputError, did_you_mean
 from briskbert.config.bert_config import BertConfig
 from briskbert.config.options import Options
-from briskbert.model.weights import WORD_TABLE, in_encoder, layer_of, weight_shapes
+from briskbert.model.weights import WORD_TABLE, in_encoder, is_int8_scale, layer_of, weight_shapes
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,17 @@ def tensor_settings(
     frozen = {name for pattern in tuning.freeze for name in _matching(pattern, list(shapes), aliases)}
     if not config.update_embedding_dict and not config.predicts_words:
         frozen.add(WORD_TABLE)
+    if optim.fq_tune_only and config.quantization_aware:
+        frozen |= {name for name in shapes if not is_int8_scale(name)}
     if len(frozen) == len(shapes):
         raise InputError("--freeze leaves nothing to train. Leave the head out of it.")
 
     def settings(name: str, is_matrix: bool) -> TensorSettings:
         layer = layer_of(name)
         depth = config.num_layers - layer if layer is not None else config.num_layers + 1
+        rate_scale = tuning.layerwise_lr_decay**depth if in_encoder(name) else tuning.head_lr_scale
         return TensorSettings(
-            rate_scale=tuning.layerwise_lr_decay**depth if in_encoder(name) else tuning.head_lr_scale,
+            rate_scale=_scales_share(options) if is_int8_scale(name) else rate_scale,
             weight_decay=optim.weight_decay * is_matrix,
             # As in Google's LAMB, biases and norms skip the trust ratio: a bias that starts at 0 could hardly grow.
             max_weight_norm=optim.max_weight_norm * (is_matrix and optim.optimizer == "LAMB"),
@@ -46,6 +49,17 @@ def tensor_settings(
     return {name: settings(name, len(shape) > 1) for name, shape in shapes.items() if name not in frozen}
 
 
+def _scales_share(options: Options) -> float:
+    """The int8 scales follow the weights' schedule, with their own peak."""
+    optim = options.optim
+    peak = max((optim.lr_schedule_by_step or optim.lr_schedule_by_epoch or {0: optim.learning_rate}).values())
+    if not peak:
+        raise InputError(
+            "--lr-fq follows the learning rate's schedule, which is 0. To hold the weights, use --fq-tune-only."
+        )
+    return optim.lr_fq / peak
+
+
 def _matching(pattern: str, names: list[str], aliases: Callable[[str], Sequence[str]]) -> list[str]:
     """A pattern is part of a name, where `*` stands for anything. `layer.1` does not match `layer.10`."""
     expression = re.compile(
@@ -53,7 +67,8 @@ def _matching(pattern: str, names: list[str], aliases: Callable[[str], Sequence[
     )
     matched = []
     for name in names:
-        hits = [expression.search(alias) is not None for alias in aliases(name)]
+        own = f"{name.rpartition('.')[0]}.weight" if is_int8_scale(name) else name  # scales go with their weight
+        hits = [expression.search(alias) is not None for alias in aliases(own)]
         if expression.search(name) or (hits and all(hits)):
             matched.append(name)
         elif any(hits):

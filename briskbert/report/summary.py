@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from briskbert.config.bert_config import BertConfig
 from briskbert.model.weights import layer_of, part_of, weight_shapes
 from briskbert.report.report import Report, StepRecord
@@ -25,6 +27,20 @@ class Speed(Report):
     def figures(self) -> dict[str, Any]:
         rates = {"samples_per_s": self._samples, "tokens_per_s": self._tokens}
         return {name: statistics.median(values[1:] or values) if values else None for name, values in rates.items()}
+
+
+class Latencies(Report):
+    def __init__(self) -> None:
+        self.seconds = array("d")
+
+    def step(self, record: StepRecord) -> None:
+        self.seconds.extend(record.latencies)
+
+    def milliseconds(self) -> dict[str, float]:
+        values = 1e3 * np.array(self.seconds)
+        figures = {"mean": values.mean(), "min": values.min(), "max": values.max()}
+        figures |= {f"p{share}": np.percentile(values, share) for share in (50, 90, 99)}
+        return {name: float(value) for name, value in figures.items()}
 
 
 def parameter_table(config: BertConfig, trained: Collection[str]) -> list[str]:

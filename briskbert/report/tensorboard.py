@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
+from briskbert.graph.names import popart_name
 from briskbert.model.weights import Weights
 from briskbert.report.report import Report, StepRecord
 
@@ -36,7 +37,7 @@ class TensorBoard(Report):
 
     def saved(self, steps_done: int, weights: Weights) -> None:
         for name, tensor in weights.items():
-            write_weight_statistics(self._writer, name, tensor, max(0, steps_done - 1))
+            write_weight_statistics(self._writer, popart_name(name), tensor, max(0, steps_done - 1))
         self._writer.flush()
 
     def close(self) -> None:

@@ -1,12 +1,11 @@
 """The device, the compute type, the kernels and the cut: chosen from options and hardware, never from a timing."""
 
 import logging
-import os
 
 import torch
 
 from briskbert.base.errors import InputError
-from briskbert.base.machine import keep_freed_pages, usable_cores
+from briskbert.base.machine import keep_freed_pages
 from briskbert.config.bert_config import BertConfig
 from briskbert.config.sections import DeviceOptions
 from briskbert.ops.plain import Ops
@@ -21,13 +20,6 @@ def choose_device(options: DeviceOptions) -> torch.device:
     if options.device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: PyTorch finds no GPU. Install a CUDA build of torch, or use --device cpu.")
     return torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
-
-
-def use_threads(options: DeviceOptions) -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    threads = options.threads or (int(asked) if asked.isdecimal() and int(asked) else usable_cores())
-    torch.set_num_threads(threads)
-    return threads
 
 
 def choose_dtype(asked: str, device: torch.device) -> str:

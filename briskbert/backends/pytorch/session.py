@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from briskbert.backends.pytorch import hardware
+from briskbert.backends.pytorch.graphs import Graphs
 from briskbert.backends.session import Anchors, Blueprint, OptimizerState, Session, Step, TrainingSession
+from briskbert.base.machine import thread_count
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Batch, Example, collate, micro_batches
 from briskbert.model.bert import Inputs
@@ -22,7 +24,7 @@ from briskbert.tasks.task import Logits
 def compile_session(blueprint: Blueprint) -> Session:
     options = blueprint.options.hardware
     device = hardware.choose_device(options)
-    hardware.use_threads(options)
+    torch.set_num_threads(thread_count(options.threads))
     dtype = hardware.DTYPES[hardware.choose_dtype(options.dtype, device)]
     return PyTorchSession(blueprint, hardware.choose_ops(options, device, dtype), device)
 
@@ -50,6 +52,9 @@ class PyTorchSession(TrainingSession):
         self.model = build_model(ops, blueprint.config, blueprint.weights).to(device).requires_grad_(False)
         self.trained = {name: self.model.get_parameter(name) for name in blueprint.trained}
         self.updates = 0
+        self._graphs = (
+            Graphs(self.model, device) if device.type == "cuda" and options.run.low_latency_inference else None
+        )
         for weight in self.trained.values():
             weight.requires_grad_().grad = torch.zeros_like(weight)
         if self.trained:
@@ -61,6 +66,8 @@ class PyTorchSession(TrainingSession):
 
     def infer(self, batch: Batch) -> Logits:
         self.model.eval()
+        if self._graphs:
+            return self._graphs.infer(batch)
         parts = (
             [batch]
             if len(batch.ids) <= self.most_tokens

@@ -1,0 +1,23 @@
+"""`make bench` prints every table; `make bench BENCH=latency` prints one. Run it on a quiet machine."""
+
+import argparse
+from importlib import import_module
+
+from briskbert.base.machine import cpu_name, usable_cores
+
+TABLES = ("training", "prepare", "latency")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", metavar="|".join(TABLES))
+    chosen = parser.parse_args().tables or TABLES
+    if not set(chosen) <= set(TABLES):
+        parser.error(f"choose from {', '.join(TABLES)}")
+    print(f"{cpu_name()}, {usable_cores()} cores")
+    for name in chosen:
+        import_module(f"benchmarks.{name}").main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""BERT-base with a SQuAD head in each engine, set up as its own documentation recommends for latency."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Feed = dict[str, np.ndarray]
+Request = Callable[[], object]
+MODEL = "google-bert/bert-base-uncased"
+
+
+def feed_of(batch: int, length: int, seed: int = 0) -> Feed:
+    ids = np.random.default_rng(seed).integers(1000, 30000, (batch, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": (np.arange(length) > 9) + 0 * ids}
+
+
+def write_models(folder: Path) -> None:
+    """The same weights in every engine's format."""
+    import nncf
+    import onnx
+    import openvino
+    import torch
+    import transformers
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model = transformers.BertForQuestionAnswering.from_pretrained(MODEL, attn_implementation="eager").eval()
+    model.save_pretrained(folder)
+    example = {name: torch.from_numpy(values) for name, values in feed_of(2, 128).items()}
+    axes = {name: {0: "batch", 1: "sequence"} for name in example}
+    plain = folder / "plain.onnx"
+    torch.onnx.export(
+        model, (), plain, kwargs=example, input_names=list(example), dynamic_axes=axes, opset_version=17, dynamo=False
+    )
+    optimize_model(str(plain), "bert", num_heads=12, hidden_size=768).save_model_to_file(str(folder / "fp32.onnx"))
+    quantize_dynamic(
+        folder / "fp32.onnx", folder / "int8.onnx", extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT}
+    )
+    calibration = nncf.Dataset([feed_of(1, 128, seed) for seed in range(8)])
+    rounded = nncf.quantize(
+        openvino.Core().read_model(plain), calibration, subset_size=8, model_type=nncf.ModelType.TRANSFORMER
+    )
+    openvino.save_model(rounded, folder / "int8.xml")
+
+
+@cache
+def _loaded(load: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+    return load(*arguments, **settings)
+
+
+def _briskbert(folder: Path, kind: str, feed: Feed) -> Request:
+    import briskbert
+    from briskbert.data.examples import Example, collate
+
+    dtype = {"fp32": "FLOAT", "bf16": "BFLOAT16", "int8": "INT8"}[kind]
+    session = _loaded(briskbert.load, folder, dtype=dtype, backend="engine").session
+    batch = collate(list(map(Example, feed["input_ids"], feed["token_type_ids"])))
+    return lambda: session.infer(batch)
+
+
+def _pytorch(folder: Path, kind: str, feed: Feed) -> Request:
+    import torch
+    import transformers
+
+    dtype = torch.bfloat16 if kind == "bf16" else torch.float32
+    model = _loaded(transformers.AutoModelForQuestionAnswering.from_pretrained, folder, dtype=dtype)
+    tensors = {name: torch.from_numpy(values) for name, values in feed.items()}
+
+    def request() -> object:
+        with torch.inference_mode():
+            return model(**tensors)
+
+    return request
+
+
+def _onnx_runtime(folder: Path, kind: str, feed: Feed) -> Request:
+    import onnxruntime
+
+    session = _loaded(onnxruntime.InferenceSession, folder / f"{kind}.onnx")
+    typed = {
+        entry.name: feed[entry.name].astype(entry.type.removeprefix("tensor(")[:-1]) for entry in session.get_inputs()
+    }
+    return lambda: session.run(None, typed)
+
+
+def _openvino(folder: Path, kind: str, feed: Feed) -> Request:
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(folder / ("int8.xml" if kind == "int8" else "plain.onnx"))
+    model.reshape({name: list(values.shape) for name, values in feed.items()})  # it is quickest on fixed shapes
+    settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_HYPER_THREADING": True}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32"} if kind == "fp32" else {}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer(feed)
+
+
+ENGINES: dict[str, tuple[Callable[[Path, str, Feed], Request], tuple[str, ...]]] = {
+    "PyTorch": (_pytorch, ("fp32", "bf16")),
+    "ONNX Runtime": (_onnx_runtime, ("fp32", "int8")),
+    "OpenVINO": (_openvino, ("fp32", "bf16", "int8")),
+    "briskbert": (_briskbert, ("fp32", "bf16", "int8")),
+}

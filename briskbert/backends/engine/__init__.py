@@ -1,0 +1,1 @@
+"""The native inference engine for CPUs. Its forward pass is custom_ops/engine.cpp."""

@@ -1,0 +1,127 @@
+"""A model's weights, laid out once as the engine reads them. The structures mirror custom_ops/dense.h and engine.cpp."""
+
+import contextlib
+import mmap
+from ctypes import POINTER, c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from briskbert.config.bert_config import BertConfig, Head
+from briskbert.config.sections import ACTIVATIONS
+from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights, rounded_weight
+from briskbert.ops.library import Kernels, structure
+
+_ARENA_BYTES = 64 * 2**20
+_PRODUCTS = ("qkv", "attention_out", "ff_in", "ff_out")
+
+_Dense = structure(
+    "Dense",
+    **dict.fromkeys(("inputs", "outputs", "precision", "hardware_dot"), c_int64),
+    **dict.fromkeys(("packed", "bias", "input_factors", "steps", "weight_sums"), c_void_p),
+)
+_Norm = structure("Norm", gamma=c_void_p, beta=c_void_p)
+_Layer = structure("Layer", **dict.fromkeys(_PRODUCTS, _Dense), attention_norm=_Norm, ff_norm=_Norm)
+_Model = structure(
+    "Model",
+    **dict.fromkeys(
+        ("hidden", "heads", "layer_count", "word_rows", "position_rows", "segment_rows", "activation"), c_int64
+    ),
+    **dict.fromkeys(("leak", "eps"), c_double),
+    **dict.fromkeys(("words", "positions", "segments"), c_void_p),
+    embedding_norm=_Norm,
+    layers=POINTER(_Layer),
+    **dict.fromkeys(("transform", "decoder", "pooler", "classifier", "span"), _Dense),
+    transform_norm=_Norm,
+)
+
+
+class _Arena:
+    """Tensors end to end in the order of their use, on huge pages: a request reads all of them once."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Tensor] = []
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def add(self, *parts: Tensor) -> int:
+        """The address of a copy of these 32-bit tensors."""
+        size = -(-sum(4 * part.numel() for part in parts) // 64) * 64
+        if size > len(self._free):
+            pages = mmap.mmap(-1, max(size, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # not Linux, or no huge pages
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(pages, dtype=torch.uint8)
+            self._blocks.append(self._free)
+        space, self._free = self._free[:size], self._free[size:]
+        start = 0
+        for part in parts:
+            space.view(part.dtype)[start : start + part.numel()].view(part.shape).copy_(part)
+            start += part.numel()
+        return space.data_ptr()
+
+
+class PackedModel:
+    """`structure` is valid for as long as this object lives."""
+
+    def __init__(self, kernels: Kernels, config: BertConfig, weights: Weights, dtype: str, hardware_dot: bool) -> None:
+        layout = (c_int64 * 2)()
+        kernels.dense_layout(layout)
+        self._panel, self._block_depth = layout
+        self._arena, self._weights, self._hardware_dot = _Arena(), weights, hardware_dot
+        layers = (_Layer * config.num_layers)(*(self._layer(f"layers.{i}", dtype) for i in range(config.num_layers)))
+        self.structure = model = _Model(
+            config.hidden_size,
+            config.attention_heads,
+            config.num_layers,
+            config.vocab_length,
+            config.max_positional_length,
+            config.segment_types,
+            ACTIVATIONS.index(config.activation_type),
+            config.leak,
+            config.layer_norm_eps,
+            *(self._arena.add(weights[name]) for name in (WORD_TABLE, POSITION_TABLE, "embeddings.segment")),
+            self._norm("embeddings.norm"),
+            layers,
+        )
+        if config.predicts_words:
+            model.decoder = self._pack(weights[WORD_TABLE], weights.get("mlm.bias"))
+            if not config.no_cls_layer:
+                model.transform, model.transform_norm = self._dense("mlm.transform"), self._norm("mlm.norm")
+        if config.pools:
+            model.pooler = self._dense("pooler")
+            model.classifier = self._dense("nsp" if config.head == Head.PRETRAINING else "classifier")
+        if config.head == Head.SPAN:
+            model.span = self._dense("span")
+        self._weights = {}
+
+    def _layer(self, name: str, dtype: str) -> Any:
+        products = (self._dense(f"{name}.{part}", dtype) for part in _PRODUCTS)
+        return _Layer(*products, self._norm(f"{name}.attention_norm"), self._norm(f"{name}.ff_norm"))
+
+    def _norm(self, module: str) -> Any:
+        return _Norm(*(self._arena.add(self._weights[f"{module}.{kind}"]) for kind in ("weight", "bias")))
+
+    def _dense(self, module: str, dtype: str = "FLOAT") -> Any:
+        weight, bias = self._weights[f"{module}.weight"], self._weights.get(f"{module}.bias")
+        if dtype != "INT8":
+            return self._pack(weight.bfloat16() if dtype == "BFLOAT16" else weight, bias)
+        rounded = rounded_weight(self._weights, module)
+        dense = self._pack(rounded.integers.to(torch.int8), bias)
+        dense.input_factors = self._arena.add(rounded.input_factors)
+        dense.steps, dense.weight_sums = self._by_output(rounded.steps), self._by_output(rounded.integers.sum(1))
+        return dense
+
+    def _by_output(self, vector: Tensor) -> int:
+        return self._arena.add(pad(vector, (0, -len(vector) % self._panel)))
+
+    def _pack(self, weight: Tensor, bias: Tensor | None) -> Any:
+        outputs, inputs = weight.shape
+        in_a_word = 4 // weight.itemsize
+        words = pad(weight, (0, -inputs % in_a_word, 0, -outputs % self._panel)).view(torch.int32)
+        blocks = [block.unflatten(0, (-1, self._panel)).mT for block in words.split(self._block_depth, dim=1)]
+        bias_address = self._by_output(torch.zeros(outputs) if bias is None else bias)
+        return _Dense(
+            inputs, outputs, in_a_word, self._hardware_dot and in_a_word > 1, self._arena.add(*blocks), bias_address
+        )

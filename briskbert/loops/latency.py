@@ -1,0 +1,15 @@
+"""The warm-up before timed requests."""
+
+from briskbert.backends.session import Session
+from briskbert.data.examples import Dataset, collate
+from briskbert.data.plan import Plan
+
+
+def warm_up(session: Session, dataset: Dataset, plan: Plan, requests: int) -> None:
+    """Untimed requests, which pay for fresh memory, cold caches and a GPU's graph capture."""
+    batches = -(-plan.examples // plan.update_size)
+    for request in range(requests):
+        start = request % batches * plan.update_size
+        session.infer(
+            collate([dataset.example(index, 0) for index in range(start, min(plan.examples, start + plan.update_size))])
+        )

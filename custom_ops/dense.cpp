@@ -1,0 +1,58 @@
+#include "dense.h"
+
+namespace ISA {
+namespace {
+
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+// The mathematics of `round_inputs` in briskbert/ops/quantization.py.
+void round_to_int8(const float* x, const float* factors, Index size, uint8_t* to, float& low, float& step) {
+  const auto input = [=](Index at, int count) LAMBDA_INLINE { return load(x + at, count) * load(factors + at, count); };
+  Floats least{}, most{};
+  for_lanes(size, [&](Index at, int count) LAMBDA_INLINE {
+    const Floats value = input(at, count);
+    least = min(least, value);
+    most = max(most, value);
+  });
+  const float lowest = low = -max_of(-least);
+  step = max((max_of(most) - lowest) / 255, 1e-20f);
+  const float inverse = 1 / step;
+  for_lanes(size, [=](Index at, int count) LAMBDA_INLINE {
+    const Floats shifted = (input(at, count) - lowest) * inverse + kRoundingShift;
+    store_lanes(to + at, __builtin_convertvector((Bits)shifted, Bytes), count);
+  });
+}
+
+}  // namespace
+
+void prepare_row(const Dense& dense, const float* x, Index row, const Operand& operand) {
+  if (dense.precision == kFloatWords) return;
+  float* const words = operand.words + row * dense.words();
+  std::memset(words + dense.words() - 1, 0, sizeof(float));  // the last word may be part empty
+  if (dense.precision == kInt8Words) {
+    round_to_int8(x, dense.input_factors, dense.inputs, reinterpret_cast<uint8_t*>(words), operand.lows[row],
+                  operand.steps[row]);
+    return;
+  }
+  for_lanes(dense.inputs, [=](Index at, int count) LAMBDA_INLINE {
+    store(reinterpret_cast<BFloat16*>(words) + at, load(x + at, count), count);
+  });
+}
+
+void multiply_block(const Dense& dense, Index rows, Index depth, LeftMatrix a, const float* panel, float* sums,
+                    Index stride, bool add) {
+  const bool int8 = dense.precision == kInt8Words;
+  auto product = dense.precision == kFloatWords ? multiply<FloatDot> : int8 ? multiply<Int8Dot> : multiply<BFloat16Dot>;
+#if defined(__AVX512F__)
+  if (dense.hardware_dot) product = int8 ? multiply<HardwareInt8Dot> : multiply<HardwareBFloat16Dot>;
+#endif
+  product(rows, kPanel, depth, a, panel, kPanel, sums, stride, add, panel + depth * kPanel);
+}
+
+// What the packing must know of this instruction set.
+KERNEL(void, dense_layout)(int64_t* layout) {
+  layout[0] = kPanel;
+  layout[1] = kBlockDepth;
+}
+
+}  // namespace ISA

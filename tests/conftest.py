@@ -1,0 +1,53 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel; those about threads ask for more
+
+import pytest
+
+from tests.helpers import SHARED, TINY, Cli
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def cli(capfd):
+    return Cli(capfd)
+
+
+@pytest.fixture
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs ../shared/data")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Gives a model's name back if the hub or its cache serves it, and skips otherwise."""
+    from briskbert.base.errors import InputError
+    from briskbert.base.hub import ModelFiles
+
+    def served(name):
+        try:
+            if ModelFiles(name).first("model.safetensors", "pytorch_model.bin"):
+                return name
+        except InputError:
+            pass
+        pytest.skip(f"needs {name} from the Hugging Face hub")
+
+    return served
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """The run folder of a tiny model, pretrained on the sample corpus."""
+    from briskbert.cli import main
+
+    folder = tmp_path_factory.mktemp("pretrained")
+    places = f"--run-dir {folder}/run --cache-dir {folder}/cache --log-dir {folder}/logs --log-level ERROR"
+    assert main(f"{TINY} --training-steps 20 --learning-rate 3e-3 {places}".split()) == 0
+    return folder / "run"

@@ -1,0 +1,210 @@
+import json
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from briskbert.backends.pytorch.session import PyTorchSession
+from briskbert.backends.session import Blueprint
+from briskbert.checkpoint import huggingface
+from briskbert.checkpoint.names import their_names
+from briskbert.cli import main
+from briskbert.config.bert_config import BertConfig, Head
+from briskbert.config.resolve import make_options
+from briskbert.data.examples import Example
+from briskbert.model.weights import weight_shapes
+from briskbert.ops.library import instruction_sets
+from briskbert.ops.select import select_ops
+from briskbert.optim.groups import tensor_settings
+from briskbert.tasks import TASKS
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+SAMPLES = ROOT / "sample_data"
+SHAPE = "--num-layers 2 --hidden-size 32 --attention-heads 2"
+TINY = f"{SHAPE} --new-vocab-size 600 --sequence-length 48 --batch-size 8"
+KERNELS = ["reference", *instruction_sets()]
+TASK_OF = {
+    Head.PRETRAINING: "PRETRAINING",
+    Head.SPAN: "SQUAD",
+    Head.CLASSIFIER: "CLASSIFICATION",
+    Head.REGRESSOR: "REGRESSION",
+}
+VARIANTS = [
+    {},
+    {"activation_type": "GeluErf"},
+    {"activation_type": "SGelu", "layer_norm_eps": 1e-3},
+    {"activation_type": "LRelu", "relu_leak": 0.2, "projection_bias": False},
+    {"activation_type": "Relu", "attention_bias": False},
+]
+
+
+@dataclass
+class Outcome:
+    out: str
+    log: str
+    folder: Path
+
+    def json(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    @property
+    def scores(self):
+        return self.json("summary.json")["scores"]
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def losses(self):
+        return [line["loss"] for line in self.metrics]
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    @property
+    def weights(self):
+        return (self.folder / "model" / "model.safetensors").read_bytes()
+
+
+class Cli:
+    """The real command line, in this process. A run gets a folder of its own unless it names one."""
+
+    def __init__(self, capture):
+        self.capture, self.runs = capture, 0
+
+    def __call__(self, command, status=0):
+        arguments = shlex.split(command)
+        self.runs += 1
+        if arguments[0].startswith("-") and not {"--run-dir", "--checkpoint-dir"} & set(arguments):
+            arguments += ["--run-dir", f"run{self.runs}"]
+        self.capture.readouterr()
+        returned = main(arguments)
+        out, log = self.capture.readouterr()
+        assert returned == status, log
+        return Outcome(out, log, Path(arguments[arguments.index("--run-dir") + 1] if "--run-dir" in arguments else "."))
+
+    def refuses(self, command, *words):
+        """Exit status 2 with one message that has these words, before any training."""
+        outcome = self(command, status=2)
+        messages = [line for line in outcome.log.splitlines() if line.startswith("briskbert: error: ")]
+        assert len(messages) == 1 and outcome.log.endswith(messages[0] + "\n"), outcome.log
+        assert all(word in messages[0] for word in words), messages[0]
+        assert "Iteration" not in outcome.log
+        return messages[0]
+
+
+def command_line(command):
+    return [sys.executable, str(ROOT / "bert.py"), *shlex.split(command)]
+
+
+def in_new_process(command, **settings):
+    return subprocess.run(command_line(command), capture_output=True, text=True, check=True, **settings)
+
+
+def write(name, content):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def small_config(head=Head.PRETRAINING, **fields):
+    labels = {Head.CLASSIFIER: ("a", "b", "c"), Head.REGRESSOR: ("value",)}.get(head, ())
+    sizes = {"vocab_length": 97, "hidden_size": 36, "ff_size": 50, "num_layers": 2, "attention_heads": 3}
+    return BertConfig(
+        head, labels, **sizes | {"max_positional_length": 40, "dropout_prob": 0, "attn_dropout_prob": 0} | fields
+    )
+
+
+def lively_weights(config, seed=0):
+    """No zero bias and no unit gamma, which would hide a fault."""
+    generator = torch.Generator().manual_seed(seed)
+    shapes = weight_shapes(config).items()
+    return {
+        name: 0.2 * torch.randn(shape, generator=generator) + name.endswith("norm.weight") for name, shape in shapes
+    }
+
+
+def random_examples(config, lengths, seed=0):
+    rng, examples = np.random.default_rng(seed), []
+    for length in lengths:
+        masked = np.sort(rng.permutation(length)[: 1 + length // 5])
+        labels = {
+            "mlm": rng.integers(config.vocab_length, size=len(masked)),
+            "nsp": rng.integers(2, size=1),
+            "start": rng.integers(length, size=1),
+            "end": rng.integers(length, size=1),
+            "label": rng.random(1, np.float32) if config.head == Head.REGRESSOR else rng.integers(3, size=1),
+        }
+        segments = (np.arange(length) > length // 2).astype(np.int64)
+        examples.append(
+            Example(rng.integers(config.vocab_length, size=length), segments, labels, masked, int(rng.integers(2**62)))
+        )
+    return examples
+
+
+def padded_inputs(examples):
+    """As transformers takes them."""
+
+    def pad(rows):
+        return torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True)
+
+    return {
+        "input_ids": pad([example.ids for example in examples]),
+        "attention_mask": pad([np.ones_like(example.ids) for example in examples]),
+        "token_type_ids": pad([example.segments for example in examples]),
+    }
+
+
+def blueprint_for(config, weights, **values):
+    options = make_options(task=TASK_OF[config.head], **values)
+    trained = tensor_settings(options, config, their_names) if options.trains else {}
+    own = {name: tensor.clone() for name, tensor in weights.items()}
+    return Blueprint(options, config, own, TASKS[options.run.task](options).objectives, trained)
+
+
+def session_for(config, weights, kernels="auto", dtype=torch.float32, **values):
+    return PyTorchSession(blueprint_for(config, weights, **values), select_ops(kernels, dtype), torch.device("cpu"))
+
+
+def in_transformers(folder):
+    """The model that a folder names, which must load with no tensor missing or left over."""
+    import transformers
+
+    name = json.loads((Path(folder) / "config.json").read_text())["architectures"][0]
+    model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def twin_in_transformers(config, weights, folder="twin"):
+    huggingface.write(Path(folder), config, weights, None, {})
+    model = in_transformers(folder)
+    model.bert.embeddings.word_embeddings.padding_idx = None  # random ids use 0 as a word, whose gradient must count
+    return model
+
+
+@torch.no_grad()
+def transformers_logits(model, examples):
+    """Under our names and in our layout."""
+    inputs = padded_inputs(examples)
+    output, real = model(**inputs), inputs["attention_mask"].bool()
+    if "start_logits" in output:
+        return {"start": output.start_logits[real].numpy(), "end": output.end_logits[real].numpy()}
+    if "prediction_logits" in output:
+        words = [logits[example.masked] for logits, example in zip(output.prediction_logits, examples, strict=True)]
+        return {"mlm": torch.cat(words).numpy(), "nsp": output.seq_relationship_logits.numpy()}
+    return {"label": output.logits.numpy()}
+
+
+def assert_same_logits(ours, theirs, tolerance=1e-4):
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], atol=tolerance, rtol=0, err_msg=name)

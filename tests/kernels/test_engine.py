@@ -1,0 +1,102 @@
+"""The engine against the PyTorch model, which tests/test_parity.py holds to transformers. Also run under ASan."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from briskbert.backends.engine.session import EngineSession
+from briskbert.base.errors import InputError
+from briskbert.config.bert_config import Head
+from briskbert.data.examples import Example, collate
+from briskbert.model.weights import build_model
+from briskbert.ops.library import Kernels, instruction_sets
+from briskbert.ops.plain import Ops
+from tests.helpers import TASK_OF, assert_same_logits, lively_weights, random_examples, session_for, small_config
+
+pytestmark = pytest.mark.parametrize("kernels", list(map(Kernels, instruction_sets())), ids=instruction_sets())
+# Odd sizes, and a feed-forward layer that is deeper than one block in every type.
+AWKWARD = {"hidden_size": 39, "ff_size": 3101, "num_layers": 1, "max_positional_length": 220}
+
+
+def relative_error(ours, right):
+    return max(np.linalg.norm(ours[name] - right[name]) / np.linalg.norm(right[name]) for name in right)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("head", TASK_OF)
+def test_fp32_on_awkward_shapes(kernels, head, threads):
+    config = small_config(head, no_cls_layer=threads == 2, **AWKWARD)
+    weights = lively_weights(config)
+    engine, plain = (
+        EngineSession(kernels, config, weights, "FLOAT", threads),
+        session_for(config, weights, "reference", inference=True),
+    )
+    for lengths in [1], [220, 1, 7], [1] * 20:
+        batch = collate(random_examples(config, lengths))
+        assert_same_logits(engine.infer(batch), plain.infer(batch))
+
+
+@pytest.mark.parametrize("extensions", [True, False])
+def test_bf16_is_close(kernels, extensions):
+    config = small_config(Head.SPAN, **AWKWARD)
+    weights, batch = lively_weights(config), collate(random_examples(config, [200, 3]))
+    half, full = (
+        EngineSession(kernels, config, weights, dtype, 2, extensions).infer(batch) for dtype in ("BFLOAT16", "FLOAT")
+    )
+    assert 1e-5 < relative_error(half, full) < 0.02
+
+
+@pytest.mark.parametrize("extensions", [True, False])
+def test_int8_is_what_quantisation_aware_training_imitates(kernels, extensions):
+    config = small_config(Head.SPAN, quantization_aware=True, **AWKWARD)
+    weights, batch = lively_weights(config), collate(random_examples(config, [200, 3]))
+    imitated = session_for(config, weights, "reference", inference=True).infer(batch)
+    rounded, full = (
+        EngineSession(kernels, config, weights, dtype, 2, extensions).infer(batch) for dtype in ("INT8", "FLOAT")
+    )
+    assert relative_error(rounded, imitated) < 0.1 * relative_error(rounded, full)
+
+
+def test_int8_sums_cannot_saturate_without_vnni(kernels):
+    """Pitfall 22: every input at 255 against every weight at its limit."""
+    config = small_config(Head.NONE, num_layers=1, activation_type="Relu")
+    weights = lively_weights(config)
+    weights["layers.0.ff_in.weight"].zero_()
+    weights["layers.0.ff_in.bias"].fill_(1)
+    weights["layers.0.ff_out.weight"] = weights["layers.0.ff_out.weight"][:, :1].expand(-1, config.ff_size) / 4
+    batch = collate(random_examples(config, [9]))
+    full = EngineSession(kernels, config, weights, "FLOAT", 1).infer(batch)
+    for extensions in True, False:
+        assert relative_error(EngineSession(kernels, config, weights, "INT8", 1, extensions).infer(batch), full) < 0.02
+
+
+def test_an_encoder_alone_gives_its_hidden_states(kernels):
+    config = small_config(Head.NONE)
+    weights, batch = lively_weights(config), collate(random_examples(config, [9, 4]))
+    inputs = session_for(small_config(), lively_weights(small_config()), inference=True)._inputs(batch)
+    expected = {"hidden": build_model(Ops(), config, weights).eval()(inputs)["hidden"].detach().numpy()}
+    assert_same_logits(EngineSession(kernels, config, weights, "FLOAT", 2).infer(batch), expected)
+
+
+@pytest.mark.parametrize(
+    ("ids", "change", "words"),
+    [
+        ([1, 97], {}, "id 97 is outside the vocabulary"),
+        ([-1], {}, "id -1"),
+        ([2**40], {}, "outside the vocabulary"),
+        ([], {}, "empty"),
+        ([1] * 41, {}, "41 tokens, but the position table has 40"),
+        ([1], {"segments": np.array([2])}, "segment 2"),
+        ([1, 1], {"segments": np.array([0])}, "2 ids but 1 segments"),
+        ([1], {"masked": np.array([1])}, "masked position 1"),
+        ([1], {"offsets": np.array([0, 9])}, "empty"),
+    ],
+)
+def test_a_bad_request_gets_a_message(kernels, ids, change, words):
+    config = small_config()
+    engine = EngineSession(kernels, config, lively_weights(config), "INT8", 2)
+    batch = collate([Example(np.array(ids, np.int64), np.zeros(len(ids), np.int64))])
+    with pytest.raises(InputError, match=words):
+        engine.infer(dataclasses.replace(batch, **change))
+    assert engine.infer(collate([Example(np.array([1]), np.array([0]))]))["mlm"].shape == (0, 97)

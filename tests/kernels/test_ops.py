@@ -1,0 +1,175 @@
+"""Each native operation against its plain twin, forward and backward. `make sanitize` runs these under ASan."""
+
+import numpy as np
+import pytest
+import torch
+
+from briskbert.config.sections import ACTIVATIONS
+from briskbert.ops import select
+from briskbert.ops.hashing import dropout_scales
+from briskbert.ops.library import Kernels, instruction_sets
+from briskbert.ops.native import NativeOps
+from briskbert.ops.plain import Ops
+from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
+
+SHAPES = [(1, 1), (3, 7), (5, 16), (2, 33), (67, 300)]
+
+
+@pytest.fixture(autouse=True)
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=instruction_sets())
+def kernels(request):
+    return Kernels(request.param)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def ops(request, kernels):
+    return NativeOps(kernels, request.param)
+
+
+def dropout_for(rows, rate=0.3):
+    return Dropout(rate, torch.randint(-(2**31), 2**31, (rows,), dtype=torch.int32), 5)
+
+
+def assert_twins(ops, call, activations, parameters):
+    """The twin computes in fp32 from the same rounded inputs, so it is the more exact of the two."""
+    results = []
+    for one in ops, Ops():
+        leaves = [x.to(ops.dtype).to(one.dtype, copy=True) for x in activations] + [p.clone() for p in parameters]
+        leaves = [leaf.requires_grad_() for leaf in leaves]
+        y = call(one, *(leaf.clone() for leaf in leaves[: len(activations)]), *leaves[len(activations) :])
+        y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(ops.dtype).to(y.dtype))
+        results.append([y.detach().float(), *(leaf.grad.float() for leaf in leaves)])
+    tolerance = 2e-5 if ops.dtype == torch.float32 else 2e-2
+    for ours, twin in zip(*results, strict=True):
+        scale = max(1.0, float(twin.abs().max())) if twin.numel() else 1.0
+        torch.testing.assert_close(ours, twin, rtol=0, atol=tolerance * scale)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_bias_activation(ops, name):
+    activation = Activation(name, 0.1 * (name == "LRelu"))
+    for rows, columns in [*SHAPES, (0, 8)]:
+        x = 4 * torch.randn(rows, columns)
+        x[:1, :1], x[1:2, :1] = -90, 90
+        assert_twins(ops, lambda o, x, bias: o.bias_activation(x, bias, activation), [x], [torch.randn(columns)])
+
+
+@pytest.mark.parametrize(("rows", "columns"), SHAPES)
+def test_add_norm(ops, rows, columns):
+    dropout, x = dropout_for(rows), [torch.randn(rows, columns), torch.randn(rows, columns) + 5]
+    parameters = list(torch.randn(3, columns))
+    assert_twins(ops, lambda o, x, res, bias, g, b: o.add_norm(x, bias, dropout, res, g, b, 1e-3), x, parameters)
+    assert_twins(ops, lambda o, x, g, b: o.add_norm(x, None, None, None, g, b, 1e-3), x[:1], parameters[:2])
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "size"),
+    [([1], 1, 1), ([1, 1, 2], 2, 8), ([17, 5, 49], 3, 13), ([600, 2], 1, 64), ([48, 96], 2, 80)],
+)
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_attention(ops, lengths, heads, size, rate):
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    sequences = Sequences(torch.tensor(np.cumsum([0, *lengths])), positions, max(lengths))
+    dropout, qkv = dropout_for(len(positions), rate), torch.randn(len(positions), 3 * heads * size)
+    assert_twins(
+        ops, lambda o, x, bias: o.attention(x, bias, sequences, heads, dropout), [qkv], [torch.randn(qkv.shape[1])]
+    )
+    assert_twins(ops, lambda o, x: o.attention(x, None, sequences, heads, dropout), [qkv], [])
+
+
+@pytest.mark.parametrize(("rows", "columns"), SHAPES)
+def test_tied_embedding_and_dropout(ops, rows, columns):
+    indices, dropout = [torch.randint(11, (rows,)), torch.randint(2, (rows,))], dropout_for(rows)
+
+    def call(o, words, segments, bias):
+        return o.linear(o.dropout(o.embed([words, segments], indices), dropout), words, bias)
+
+    assert_twins(ops, call, [], [torch.randn(11, columns), torch.randn(2, columns), torch.randn(11)])
+
+
+@pytest.mark.parametrize(("rows", "classes"), [*SHAPES, (0, 5), (3, 30522)])
+def test_cross_entropy(ops, rows, classes):
+    logits, labels = 5 * torch.randn(rows, classes), torch.randint(classes, (rows,))
+    labels[::2] = logits[::2].to(ops.dtype).argmax(1)
+    labels[1:2] = -1
+    assert_twins(ops, lambda o, x: o.cross_entropy(x, labels)[0], [logits], [])
+    logits = logits.to(ops.dtype)
+    assert ops.cross_entropy(logits, labels)[1] == (logits.argmax(1) == labels).sum()
+
+
+def test_a_nan_logit_is_not_hidden(ops):
+    logits = torch.zeros(1, 40, dtype=ops.dtype)
+    logits[0, 20] = torch.nan
+    assert ops.cross_entropy(logits, torch.tensor([3]))[0].isnan()
+
+
+def test_indices_are_checked_before_memory_is_touched(ops):
+    with pytest.raises(IndexError):
+        ops.embed([torch.zeros(4, 8)], [torch.tensor([4])])
+    with pytest.raises(IndexError):
+        ops.cross_entropy(torch.zeros(1, 4), torch.tensor([4]))
+
+
+@pytest.mark.parametrize("size", [1, 37, 50001])
+@pytest.mark.parametrize("moments", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("l2", "decay", "max_norm"), [(0, 0.1, 0), (0.1, 0, 0), (0, 0.1, 10)], ids=["adamw", "adam", "lamb"]
+)
+def test_adam_step(kernels, size, moments, l2, decay, max_norm):
+    tensors = [torch.randn(size), torch.randn(size), torch.randn(size).to(moments), torch.rand(size).to(moments)]
+    ours, twin = [t.clone() for t in tensors], tensors
+    step = AdamStep(0.1, 0.5, 0.9, 0.99, 1e-6, l2, decay, 0.3, 0.2, max_norm, 12345)
+    NativeOps(kernels).adam_step(*ours, step)
+    Ops().adam_step(*twin, step)
+    torch.testing.assert_close(ours, twin)
+    assert not ours[1].any() and (ours[2] == twin[2]).float().mean() > 0.99 * (moments == torch.bfloat16) - 1e-9
+
+
+@pytest.mark.parametrize("size", [1, 37, 50001])
+def test_sgd_step_and_norms(kernels, size):
+    twin = list(torch.randn(3, size))
+    ours = [tensor.clone() for tensor in twin]
+    torch.testing.assert_close(
+        NativeOps(kernels).squared_norms(ours), torch.stack(twin).double().square().sum(1), rtol=1e-6, atol=0
+    )
+    step = SgdStep(0.1, 0.5, 0.9, 0.8, 0.01)
+    NativeOps(kernels).sgd_step(*ours, step)
+    Ops().sgd_step(*twin, step)
+    torch.testing.assert_close(ours, twin)
+
+
+def test_a_16_bit_moment_decays_by_a_thousandth(kernels):
+    weight, grad, m = torch.zeros(3, 4000)
+    v = torch.ones(4000, dtype=torch.bfloat16)
+    for key in range(200):
+        NativeOps(kernels).adam_step(weight, grad, m, v, AdamStep(0, 1, 0.9, 0.999, 1e-6, 0, 0, 1, 1, 0, key * 7919))
+    assert float(v.float().mean()) == pytest.approx(0.999**200, abs=0.003)
+
+
+def test_dropout_has_its_rate_and_no_pattern():
+    keys = torch.arange(2000, dtype=torch.int32)
+    masks = [(dropout_scales(Dropout(0.1, keys, site), 256, heads=2) == 0).float() for site in (0, 1)]
+    mask = masks[0]
+    assert float(mask.mean()) == pytest.approx(0.1, abs=0.002)
+    for one, other in (mask[1:], mask[:-1]), (mask[..., 1:], mask[..., :-1]), (mask[:, 0], mask[:, 1]), masks:
+        assert float((one * other).mean()) == pytest.approx(0.01, abs=0.001)
+
+
+@pytest.mark.skipif(len(instruction_sets()) == 1, reason="this CPU has only the portable kernels")
+def test_kernels_that_fail_their_check_give_way(monkeypatch):
+    fastest, right = instruction_sets()[0], NativeOps.bias_activation
+    assert select.select_ops("auto", torch.float32).name == fastest
+    monkeypatch.setattr(
+        NativeOps,
+        "bias_activation",
+        lambda self, *a: right(self, *a) + 0.1 * right(self, *a) ** 2 * (self.name == fastest),
+    )
+    assert select.select_ops("auto", torch.float32).name == instruction_sets()[1]
