@@ -39,6 +39,7 @@ class Task {
     for (Index row = 0; row < length; ++row) {
       const T* from = tensor + (start + row) * columns + column;
       for_lanes(size, [&](Index at, int count) LAMBDA_INLINE {
+        __builtin_prefetch(from + at + min<Index>(8, length - 1 - row) * columns);
         const Floats value = load(from + at, count);
         store(to + row * width + at, (bias ? value + load(bias + column + at, count) : value) * factor);
       });

@@ -3,23 +3,27 @@
 namespace ISA {
 namespace {
 
-using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-
 // The mathematics of `round_inputs` in briskbert/ops/quantization.py.
 void round_to_int8(const float* x, const float* factors, Index size, uint8_t* to, float& low, float& step) {
   const auto input = [=](Index at, int count) LAMBDA_INLINE { return load(x + at, count) * load(factors + at, count); };
   Floats least{}, most{};
-  for_lanes(size, [&](Index at, int count) LAMBDA_INLINE {
-    const Floats value = input(at, count);
-    least = min(least, value);
-    most = max(most, value);
+  Index done = 0;
+  for (; done + 4 * kLanes <= size; done += 4 * kLanes) {  // four at a time, as each comparison waits for the last
+    const Floats a = input(done, kLanes), b = input(done + kLanes, kLanes);
+    const Floats c = input(done + 2 * kLanes, kLanes), d = input(done + 3 * kLanes, kLanes);
+    least = min(least, min(min(a, b), min(c, d)));
+    most = max(most, max(max(a, b), max(c, d)));
+  }
+  for_lanes(size - done, [&](Index at, int count) LAMBDA_INLINE {
+    least = min(least, input(done + at, count));
+    most = max(most, input(done + at, count));
   });
   const float lowest = low = -max_of(-least);
   step = max((max_of(most) - lowest) / 255, 1e-20f);
   const float inverse = 1 / step;
   for_lanes(size, [=](Index at, int count) LAMBDA_INLINE {
     const Floats shifted = (input(at, count) - lowest) * inverse + kRoundingShift;
-    store_lanes(to + at, __builtin_convertvector((Bits)shifted, Bytes), count);
+    store_lanes(to + at, low_bytes((Bits)shifted), count);
   });
 }
 
@@ -39,20 +43,15 @@ void prepare_row(const Dense& dense, const float* x, Index row, const Operand& o
   });
 }
 
-void multiply_block(const Dense& dense, Index rows, Index depth, LeftMatrix a, const float* panel, float* sums,
-                    Index stride, bool add) {
+void multiply_block(const Dense& dense, Index rows, Index depth, LeftMatrix a, const float* panel, float* sums, bool add) {
   const bool int8 = dense.precision == kInt8Words;
   auto product = dense.precision == kFloatWords ? multiply<FloatDot> : int8 ? multiply<Int8Dot> : multiply<BFloat16Dot>;
 #if defined(__AVX512F__)
   if (dense.hardware_dot) product = int8 ? multiply<HardwareInt8Dot> : multiply<HardwareBFloat16Dot>;
 #endif
-  product(rows, kPanel, depth, a, panel, kPanel, sums, stride, add, panel + depth * kPanel);
+  product(rows, kPanel, depth, a, panel, kPanel, sums, kPanel, add, panel + depth * kPanel);
 }
 
-// What the packing must know of this instruction set.
-KERNEL(void, dense_layout)(int64_t* layout) {
-  layout[0] = kPanel;
-  layout[1] = kBlockDepth;
-}
+KERNEL(void, panel_width)(int64_t* width) { *width = kPanel; }
 
 }  // namespace ISA

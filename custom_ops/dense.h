@@ -6,13 +6,13 @@
 
 namespace ISA {
 
-// A block of A and one panel of B stay in a core's L2 cache: at least 1 MB where there is AVX-512, else 256 KB.
-constexpr Index kBlockDepth = kLanes == 16 ? 768 : 256, kBlockRows = kLanes == 16 ? 192 : 144;
+// So many words of a panel, and the next so many, stay in a core's L2 cache while a block of rows streams past them.
+constexpr Index kBlockDepth = 768, kBlockRows = 144;
 
 // The number of values in a 32-bit word.
 enum Precision : int64_t { kFloatWords = 1, kBFloat16Words = 2, kInt8Words = 4 };
 
-// Packed by briskbert/backends/engine/packing.py, as [depth blocks][panels][words of the block][kPanel].
+// Packed by briskbert/backends/engine/packing.py, as [panels][words][kPanel].
 // The vectors over outputs are padded to whole panels.
 struct Dense {
   Index inputs, outputs;
@@ -37,51 +37,43 @@ struct Operand {
 void prepare_row(const Dense& dense, const float* x, Index row, const Operand& operand);
 
 // The raw sums of one block, by the instruction that suits the layer.
-void multiply_block(const Dense& dense, Index rows, Index depth, LeftMatrix a, const float* panel, float* sums,
-                    Index stride, bool add);
+void multiply_block(const Dense& dense, Index rows, Index depth, LeftMatrix a, const float* panel, float* sums, bool add);
 
-// Calls finish(row, column, count, value) on this thread's share of x * weights + bias, while the sums are in the cache.
-// Threads share out the columns, so that each weight comes from memory once.
-template <class Finish>
-void apply(const Dense& dense, Index rows, const float* x, const Operand& operand, Finish finish) {
-  static thread_local Scratch scratch;
-  const Index words = dense.words(), panels = divide_up(dense.outputs, kPanel);
-  const Index thread = omp_get_thread_num(), threads = omp_get_num_threads();
-  const Index across = min(threads, panels), down = threads / across;
-  if (thread >= across * down) return;
-  const Range own_panels{panels * (thread % across) / across, panels * (thread % across + 1) / across};
-  const Range own_rows{rows * (thread / across) / down, rows * (thread / across + 1) / down};
+// y [rows, outputs] = function(x * weights + bias), applied while the sums are in the cache. A task is one panel on
+// one block of rows, and its result does not depend on who runs it.
+template <class Function>
+void apply(Team team, Cursor* cursors, const Dense& dense, Index rows, const float* x, const Operand& operand, float* y,
+           Function function) {
+  const Index words = dense.words(), outputs = dense.outputs, panels = divide_up(outputs, kPanel);
+  const Index blocks = max(divide_up(rows, kBlockRows), min(divide_up(team.size, panels), divide_up(rows, kTileRows)));
+  const bool int8 = dense.precision == kInt8Words;
   const float* const left = dense.precision == kFloatWords ? x : operand.words;
-  const Index kept_panels = words > kBlockDepth ? own_panels.end - own_panels.begin : 1;
-  float* const all_sums = scratch.get(kept_panels * kBlockRows * kPanel);
+  const float *bias = dense.bias, *steps = dense.steps, *weight_sums = dense.weight_sums;
 
-  for (Index row = own_rows.begin, height; row < own_rows.end; row += height) {
-    height = divide_up(own_rows.end - row, divide_up(own_rows.end - row, kBlockRows));
+  share_tasks(team, cursors, blocks * panels, [&](Index task) {
+    alignas(64) float sums[kBlockRows * kPanel];
+    const Range block = Team{task / panels, blocks}.share(rows);
+    const Index column = task % panels * kPanel;
     for (Index word = 0; word < words; word += kBlockDepth) {
-      const Index depth = min(kBlockDepth, words - word);
-      for (Index panel = own_panels.begin; panel < own_panels.end; ++panel) {
-        float* const sums = all_sums + (panel - own_panels.begin) % kept_panels * kBlockRows * kPanel;
-        const float* weights = dense.packed + (word * panels + panel * depth) * kPanel;
-        multiply_block(dense, height, depth, {left + row * words + word, words, 1}, weights, sums, kPanel, word > 0);
-        if (word + depth < words) continue;
-
-        for_lanes(min<Index>(kPanel, dense.outputs - panel * kPanel), [&](Index at, int count) LAMBDA_INLINE {
-          const Index column = panel * kPanel + at;
-          const Floats bias = load(dense.bias + column);
-          if (dense.precision != kInt8Words) {
-            for (Index i = 0; i < height; ++i) finish(row + i, column, count, load(sums + i * kPanel + at) + bias);
-            return;
-          }
-          const Floats steps = load(dense.steps + column), weight_sums = load(dense.weight_sums + column);
-          const float *row_steps = operand.steps + row, *row_lows = operand.lows + row;
-          for (Index i = 0; i < height; ++i) {
-            const Floats sum = __builtin_convertvector((Ints)load(sums + i * kPanel + at), Floats);
-            finish(row + i, column, count, (sum * row_steps[i] + weight_sums * row_lows[i]) * steps + bias);
-          }
-        });
-      }
+      multiply_block(dense, block.end - block.begin, min(kBlockDepth, words - word),
+                     {left + block.begin * words + word, words, 1}, dense.packed + column * words + word * kPanel, sums,
+                     word > 0);
     }
-  }
+    for (Index row = block.begin; row < block.end; ++row) {
+      const float* from = sums + (row - block.begin) * kPanel;
+      float* const to = y + row * outputs + column;
+      const float step = int8 ? operand.steps[row] : 0, low = int8 ? operand.lows[row] : 0;
+      for_lanes(min<Index>(kPanel, outputs - column), [=](Index at, int count) LAMBDA_INLINE {
+        Floats value = load(from + at);
+        if (int8) {
+          value = __builtin_convertvector((Ints)value, Floats) * step + load(weight_sums + column + at) * low;
+          value *= load(steps + column + at);
+        }
+        store(to + at, function(value + load(bias + column + at)), count);
+        __builtin_prefetch(to + at + kPanel, 1, 2);  // rows lie too far apart for the hardware to see this coming
+      });
+    }
+  });
 }
 
 }  // namespace ISA

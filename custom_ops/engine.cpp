@@ -66,29 +66,37 @@ bool is_sound(const Model& model, Request& request) {
   return true;
 }
 
-// Each thread of the region has a copy. Every step ends at a barrier.
+// With so many rows for each thread, the rounded types go through all between two attentions on rows of their own, in
+// parts that stay in a core's cache. Each thread then reads every weight, which costs less than trading activations.
+constexpr Index kLeastOwnRows = 48, kMostOwnRows = 72;
+
+// Each thread of the region has a copy. Its team meets after every step.
 class Pass {
  public:
   Pass(const Model& model, const Request& request)
       : model_(model),
         request_(request),
         hidden_(model.hidden),
+        inner_size_(model.layers[0].ff_in.outputs),
+        words_(divide_up(max(hidden_, inner_size_), model.layers[0].qkv.precision)),
         masked_(model.decoder.outputs ? request.masked_count : 0),
         pooled_(model.pooler.outputs ? request.sequences : 0) {
-    static thread_local Scratch scratch;  // the caller's, so that callers do not share memory
-    const Index rows = round_up(max(request.tokens, masked_ + pooled_), 16);
-    const Index widest = max(3 * hidden_, model.layers[0].ff_in.outputs);
-    const Index words = divide_up(widest, model.layers[0].qkv.precision);
-    x_ = scratch.get(rows * (3 * hidden_ + widest + words + 2));
+    static thread_local Scratch scratch, for_cursors;  // the caller's, so that callers do not share memory
+    cursors_ = for_cursors.get<Cursor>(2 * request.threads);
+    std::memset(cursors_, 0, 2 * request.threads * sizeof(Cursor));
+    const Index rows = round_up(max(request.tokens, masked_ + pooled_) + request.threads, 16);
+    x_ = scratch.get(rows * (6 * hidden_ + inner_size_ + words_ + 2) + kPanel);
     context_ = x_ + rows * hidden_;
     summed_ = context_ + rows * hidden_;
-    wide_ = summed_ + rows * hidden_;
-    operand_.words = wide_ + rows * widest;
-    operand_.lows = operand_.words + rows * words;
+    qkv_ = summed_ + rows * hidden_;
+    inner_ = qkv_ + rows * 3 * hidden_;
+    operand_.words = inner_ + rows * inner_size_;
+    operand_.lows = operand_.words + rows * words_;
     operand_.steps = operand_.lows + rows;
   }
 
   void run() {
+    team_ = Team::everyone();
     embed();
     for (Index index = 0; index < model_.layer_count; ++index) layer(index);
     if (model_.span.outputs) {
@@ -102,10 +110,10 @@ class Pass {
 
  private:
   template <class Body>
-  static void each_row(Index rows, Body body) {
-    const Range share = own_share(rows);
+  void each_row(Index rows, Body body) const {
+    const Range share = team_.share(rows);
     for (Index row = share.begin; row < share.end; ++row) body(row);
-#pragma omp barrier
+    team_.meet();
   }
 
   void copy_row(const float* from, Index from_row, float* to, Index to_row) const {
@@ -130,11 +138,14 @@ class Pass {
   // y = function(x * weights + bias), where `x` is prepared.
   template <class Function>
   void project(const Dense& dense, Index rows, const float* x, float* y, Function function) const {
-    const Index stride = dense.outputs;
-    apply(dense, rows, x, operand_, [=](Index row, Index column, int count, Floats value) LAMBDA_INLINE {
-      store(y + row * stride + column, function(value), count);
-    });
-#pragma omp barrier
+    Cursor own{};
+    Cursor* cursors = &own;
+    if (team_.size > 1) {  // two sets take turns, so that one can be cleared while the other is in use
+      cursors = cursors_ + products_ % 2 * team_.size;
+      cursors_[++products_ % 2 * team_.size + team_.member].taken = 0;
+    }
+    apply(team_, cursors, dense, rows, x, operand_, y, function);
+    team_.meet();
   }
 
   void project(const Dense& dense, Index rows, const float* x, float* y) const {
@@ -169,34 +180,62 @@ class Pass {
         return load(word + at, count) + load(position + at, count) + load(segment + at, count);
       });
     });
+    project(model_.layers[0].qkv, request_.tokens, x_, qkv_);
   }
 
   void layer(Index index) {
-    const Layer& own = model_.layers[index];
-    const bool last = index + 1 == model_.layer_count;
-    Index rows = request_.tokens;
-    project(own.qkv, rows, x_, wide_);
     const Attention shape{request_.sequences, model_.heads, hidden_ / model_.heads, request_.offsets, nullptr};
 #pragma omp for schedule(dynamic)
     for (Index task = 0; task < shape.sequences * shape.heads; ++task) {
-      attend(shape, task, Dropout{}, wide_, context_, nullptr);
+      attend(shape, task, Dropout{}, qkv_, context_, nullptr);
     }
-    const float* attended = context_;
-    if (last && !request_.token_logits) {  // go on with the masked tokens and each [CLS] alone
-      rows = masked_ + pooled_;
-      each_row(rows, [&](Index row) {
-        const Index token = row < masked_ ? request_.masked[row] : request_.offsets[row - masked_];
-        copy_row(context_, token, wide_, row);
-        copy_row(x_, token, summed_, row);
-      });
-      float* const kept = summed_;
-      summed_ = x_;
-      x_ = kept;
-      attended = wide_;
+    const bool last = index + 1 == model_.layer_count;
+    const Index rows = last && !request_.token_logits ? keep_rows_read() : request_.tokens;
+    const Layer& own = model_.layers[index];
+    const Dense* next = last ? nullptr : &model_.layers[index + 1].qkv;
+    if (own.qkv.precision == kFloatWords || rows < kLeastOwnRows * team_.size) return after_attention(own, rows, next);
+
+    const Index parts = round_up(divide_up(rows, kMostOwnRows), team_.size);
+#pragma omp for schedule(dynamic)
+    for (Index part = 0; part < parts; ++part) {
+      const Range share = Team{part, parts}.share(rows);
+      alone(share.begin, team_.member * divide_up(rows, parts)).after_attention(own, share.end - share.begin, next);
     }
-    add_norm(own.attention_out, own.attention_norm, rows, attended, &own.ff_in);
-    activate(own.ff_in, rows, x_, wide_);
-    add_norm(own.ff_out, own.ff_norm, rows, wide_, last ? nullptr : &model_.layers[index + 1].qkv);
+  }
+
+  // Up to the next layer's queries, keys and values, no row depends on another.
+  void after_attention(const Layer& own, Index rows, const Dense* next) const {
+    add_norm(own.attention_out, own.attention_norm, rows, context_, &own.ff_in);
+    activate(own.ff_in, rows, x_, inner_);
+    add_norm(own.ff_out, own.ff_norm, rows, inner_, next);
+    if (next) project(*next, rows, x_, qkv_);
+  }
+
+  // This thread by itself, on the rows from `row` on, with the temporaries of those from `spare` on.
+  Pass alone(Index row, Index spare) const {
+    Pass part = *this;
+    part.team_ = Team::alone();
+    part.x_ += row * hidden_;
+    part.context_ += row * hidden_;
+    part.qkv_ += row * 3 * hidden_;
+    part.summed_ += spare * hidden_;
+    part.inner_ += spare * inner_size_;
+    part.operand_ = {operand_.words + spare * words_, operand_.lows + spare, operand_.steps + spare};
+    return part;
+  }
+
+  // Go on with just the masked tokens and each [CLS], copied into two buffers that the last attention has freed.
+  Index keep_rows_read() {
+    each_row(masked_ + pooled_, [&](Index row) {
+      const Index token = row < masked_ ? request_.masked[row] : request_.offsets[row - masked_];
+      copy_row(context_, token, qkv_, row);
+      copy_row(x_, token, summed_, row);
+    });
+    float* const freed = x_;
+    x_ = summed_;
+    summed_ = freed;
+    context_ = qkv_;
+    return masked_ + pooled_;
   }
 
   // The heads are fp32 in every engine, so their inputs need no preparing.
@@ -220,9 +259,12 @@ class Pass {
 
   const Model& model_;
   const Request& request_;
-  const Index hidden_, masked_, pooled_;
+  const Index hidden_, inner_size_, words_, masked_, pooled_;
+  Team team_ = Team::alone();
+  Cursor* cursors_;
+  mutable Index products_ = 0;  // that the whole team has shared
   float *x_, *context_, *summed_;  // each [rows, hidden]
-  float* wide_;  // queries, keys and values, and later the feed-forward layer's inner activations
+  float *qkv_, *inner_;  // [rows, 3 * hidden] and [rows, inner size]
   Operand operand_;
 };
 

@@ -55,10 +55,36 @@ struct Range {
   Index begin, end;
 };
 
-// The calling thread's part of `count` items.
-INLINE Range own_share(Index count) {
-  const Index thread = omp_get_thread_num(), threads = omp_get_num_threads();
-  return {count * thread / threads, count * (thread + 1) / threads};
+// Threads that share some work, as one of them sees it: all those of the parallel region, or just itself.
+struct Team {
+  Index member, size;
+
+  static Team everyone() { return {omp_get_thread_num(), omp_get_num_threads()}; }
+  static Team alone() { return {0, 1}; }
+
+  Range share(Index count) const { return {count * member / size, count * (member + 1) / size}; }
+  void meet() const {
+    if (size > 1) {
+#pragma omp barrier
+    }
+  }
+};
+
+// How far a member's share of some tasks has been taken. Each has a cache line of its own.
+struct alignas(64) Cursor {
+  Index taken;
+};
+
+// Calls body(task) for each task once. A member works through its own share in order and then helps the others, as
+// cores seldom run at one speed. `cursors` has one for each member, all 0.
+template <class Body>
+void share_tasks(Team team, Cursor* cursors, Index tasks, Body body) {
+  for (Index turn = 0; turn < min<Index>(team.size, 4); ++turn) {
+    const Index owner = (team.member + turn) % team.size;
+    const Range share = Team{owner, team.size}.share(tasks);
+    Index task;
+    while ((task = share.begin + __atomic_fetch_add(&cursors[owner].taken, 1, __ATOMIC_RELAXED)) < share.end) body(task);
+  }
 }
 
 template <class Body>
@@ -74,7 +100,7 @@ void in_parallel(Index elements, Body body) {
 template <class Body>
 void for_rows(Index rows, Index columns, Body body) {
   in_parallel(rows * columns, [&] {
-    const Range share = own_share(rows);
+    const Range share = Team::everyone().share(rows);
     for (Index row = share.begin; row < share.end; ++row) body(row);
   });
 }
@@ -89,10 +115,10 @@ void for_rows_summing(Index rows, Index columns, float* const (&totals)[Count], 
   in_parallel(rows * columns, [&] {
     float* const own = sums + omp_get_thread_num() * stride;
     std::memset(own, 0, stride * sizeof(float));
-    const Range share = own_share(rows);
+    const Range share = Team::everyone().share(rows);
     for (Index row = share.begin; row < share.end; ++row) body(row, own);
 #pragma omp barrier
-    const Range part = own_share(columns);
+    const Range part = Team::everyone().share(columns);
     for (int total = 0; total < Count; ++total) {
       for (int thread = 0; totals[total] && thread < omp_get_num_threads(); ++thread) {
         const float* from = sums + thread * stride + total * columns + part.begin;

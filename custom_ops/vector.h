@@ -36,6 +36,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 struct BFloat16 {
   uint16_t bits;
@@ -164,6 +165,24 @@ INLINE float sum_of(Floats value) {
 }
 INLINE float max_of(Floats value) {
   return reduce(value, [](Floats a, Floats b) LAMBDA_INLINE { return max(a, b); });
+}
+
+#if defined(__AVX512F__)
+// The compiler would compare and blend. Like the templates, these give `a` if either is NaN.
+INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xFFFF, b, a); }
+INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, b, a); }
+#endif
+
+// The compiler would take the lanes out one by one.
+INLINE Bytes low_bytes(Bits bits) {
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)bits);
+#elif defined(__AVX2__)
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi32(0x0C080400));
+  return (Bytes)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#else
+  return __builtin_convertvector(bits, Bytes);
+#endif
 }
 
 INLINE Floats abs(Floats value) { return (Floats)((Bits)value & 0x7FFFFFFF); }

@@ -14,7 +14,7 @@ from briskbert.tasks.classification import scores
 from tests.helpers import SHAPE, in_transformers, write
 
 NOUNS = ["river", "town", "train", "boat", "water", "school", "market", "island"]
-LABELS = {"warm": "Summer", "cold": "winter", "wet": "spring"}
+LABELS = {"warm": "Summer", "cold": "winter", "small": "spring"}
 
 
 def table(name="a.csv", labels=LABELS):
@@ -57,7 +57,7 @@ def test_correlations_equal_scipys():
 
 
 def test_a_table_is_learned_and_the_model_serves_everywhere(cli, pretrained, monkeypatch):
-    run = fine_tune(cli, pretrained, f"--validation-files {table()} --batch-size 24 --lr-schedule constant --training-steps 200")
+    run = fine_tune(cli, pretrained, f"--validation-files {table()} --batch-size 24 --learning-rate 1e-3 --training-steps 300")
     assert (
         run.scores["accuracy"] == 1
         and run.scores["confusion"] == (8 * np.eye(3)).tolist()
@@ -77,12 +77,12 @@ def test_a_table_is_learned_and_the_model_serves_everywhere(cli, pretrained, mon
     assert line["labels"] == pytest.approx({model.config.id2label[i]: float(p) for i, p in enumerate(theirs)}, abs=1e-5)
 
     assert [
-        answer["label"] for answer in briskbert.load(run.folder).predict(["the boat is wet", "the boat is warm"])
+        answer["label"] for answer in briskbert.load(run.folder).predict(["the boat is small", "the boat is warm"])
     ] == ["spring", "Summer"]
     assert {
         line["id"]: line["label"] for line in cli(f"predict --init-from {run.folder} --input-files a.csv").lines
     } == run.json("predictions.json")
-    monkeypatch.setattr("sys.stdin", io.StringIO('the boat is wet\n\n{"id": "x", "text": "the boat is cold"}\n'))
+    monkeypatch.setattr("sys.stdin", io.StringIO('the boat is small\n\n{"id": "x", "text": "the boat is cold"}\n'))
     assert [(line["id"], line["label"]) for line in cli(f"predict --init-from {run.folder}").lines] == [
         ("0", "spring"),
         ("x", "winter"),

@@ -45,9 +45,9 @@ class _Arena:
         self._blocks: list[Tensor] = []
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def add(self, *parts: Tensor) -> int:
-        """The address of a copy of these 32-bit tensors."""
-        size = -(-sum(4 * part.numel() for part in parts) // 64) * 64
+    def add(self, tensor: Tensor) -> int:
+        """The address of a copy of this tensor."""
+        size = -(-tensor.nbytes // 64) * 64
         if size > len(self._free):
             pages = mmap.mmap(-1, max(size, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # not Linux, or no huge pages
@@ -55,10 +55,7 @@ class _Arena:
             self._free = torch.frombuffer(pages, dtype=torch.uint8)
             self._blocks.append(self._free)
         space, self._free = self._free[:size], self._free[size:]
-        start = 0
-        for part in parts:
-            space.view(part.dtype)[start : start + part.numel()].view(part.shape).copy_(part)
-            start += part.numel()
+        space[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         return space.data_ptr()
 
 
@@ -66,9 +63,9 @@ class PackedModel:
     """`structure` is valid for as long as this object lives."""
 
     def __init__(self, kernels: Kernels, config: BertConfig, weights: Weights, dtype: str, hardware_dot: bool) -> None:
-        layout = (c_int64 * 2)()
-        kernels.dense_layout(layout)
-        self._panel, self._block_depth = layout
+        width = c_int64()
+        kernels.panel_width(width)
+        self._panel = width.value
         self._arena, self._weights, self._hardware_dot = _Arena(), weights, hardware_dot
         layers = (_Layer * config.num_layers)(*(self._layer(f"layers.{i}", dtype) for i in range(config.num_layers)))
         self.structure = model = _Model(
@@ -120,8 +117,8 @@ class PackedModel:
         outputs, inputs = weight.shape
         in_a_word = 4 // weight.itemsize
         words = pad(weight, (0, -inputs % in_a_word, 0, -outputs % self._panel)).view(torch.int32)
-        blocks = [block.unflatten(0, (-1, self._panel)).mT for block in words.split(self._block_depth, dim=1)]
+        panels = words.unflatten(0, (-1, self._panel)).mT
         bias_address = self._by_output(torch.zeros(outputs) if bias is None else bias)
         return _Dense(
-            inputs, outputs, in_a_word, self._hardware_dot and in_a_word > 1, self._arena.add(*blocks), bias_address
+            inputs, outputs, in_a_word, self._hardware_dot and in_a_word > 1, self._arena.add(panels), bias_address
         )
