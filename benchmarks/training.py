@@ -1,5 +1,6 @@
 """BERT-base pretraining on full rows with dropout, clipping and AdamW: the median update after the first."""
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -44,7 +45,7 @@ def hugging_face(autocast: bool) -> tuple[float, float]:
         optimizer.step()
         model.zero_grad()
         marks.append(time.perf_counter())
-    return BATCH / statistics.median(b - a for a, b in zip(marks, marks[1:], strict=False)), peak_memory_gb()
+    return BATCH / statistics.median(b - a for a, b in itertools.pairwise(marks)), peak_memory_gb()
 
 
 def main() -> None:

@@ -17,4 +17,5 @@ def load(model: "str | os.PathLike[str]", **options: Any) -> "Predictor":
     from briskbert.config.resolve import make_options
     from briskbert.job.predictor import Predictor
 
-    return Predictor(make_options(init_from=os.fspath(model), **options | {"inference": True}))
+    options |= {"init_from": os.fspath(model), "inference": True}
+    return Predictor(make_options(**options))

@@ -24,7 +24,8 @@ def table(name="a.csv", labels=LABELS):
 
 def fine_tune(cli, pretrained, flags="", task="classification"):
     return cli(
-        f"--task {task} --init-from {pretrained} --input-files a.csv --epochs 25 --batch-size 8 --learning-rate 3e-3 --no-dropout {flags}"
+        f"--task {task} --init-from {pretrained} --input-files a.csv --epochs 25 --batch-size 8 --learning-rate "
+        f"3e-3 --no-dropout {flags}"
     )
 
 
@@ -56,8 +57,9 @@ def test_correlations_equal_scipys():
     assert scores.value_scores(one, np.ones(100))["pearson"] == 0
 
 
-def test_a_table_is_learned_and_the_model_serves_everywhere(cli, pretrained, monkeypatch):
-    run = fine_tune(cli, pretrained, f"--validation-files {table()} --batch-size 24 --learning-rate 1e-3 --training-steps 300")
+def test_a_table_is_learned_and_the_model_serves_everywhere(cli, monkeypatch):
+    shape = "--num-layers 1 --hidden-size 64 --attention-heads 2 --epochs 200 --learning-rate 3e-3 --no-dropout"
+    run = cli(f"--task classification --input-files {table()} --validation-files a.csv {shape} --lr-schedule constant")
     assert (
         run.scores["accuracy"] == 1
         and run.scores["confusion"] == (8 * np.eye(3)).tolist()

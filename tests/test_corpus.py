@@ -42,7 +42,9 @@ FORMS = {
     "a.zst": text._zstd().compress(CLEAN[:9].encode()) + text._zstd().compress(CLEAN[9:].encode()),
     "a.jsonl": JSON_LINES,
     "a.json": json.dumps(DOCUMENTS, indent=1),
-    "wiki_00": '<doc id="1" title="A">\nOne café. Two &amp; three.\n\nThrees one.\n</doc>\n<doc id="2">\nTwo two.\n</doc>\n',
+    "wiki_00": (
+        '<doc id="1" title="A">\nOne café. Two &amp; three.\n\nThrees one.\n</doc>\n<doc id="2">\nTwo two.\n</doc>\n'
+    ),
     "wiki_01": "".join(
         json.dumps({"url": "?curid=1", "text": d["text"].replace("&", "&amp;")}) + "\n" for d in DOCUMENTS
     ),

@@ -55,7 +55,8 @@ def test_the_engine_matches_transformers_from_1_to_512_tokens(head, variant):
 @pytest.mark.parametrize("data", ["", "--synthetic-data", f"--input-files {SAMPLES}/squad/dev.json"])
 def test_the_2020_columns_and_the_summary(cli, data):
     run = cli(
-        f"--config configs/squad_base_inference.json --low-latency-inference {SHAPE} --device cpu --epochs-inference 2 {data}"
+        f"--config configs/squad_base_inference.json --low-latency-inference {SHAPE} --device cpu "
+        f"--epochs-inference 2 {data}"
     )
     summary = run.json("summary.json")
     latency = summary["latency_ms"]

@@ -17,8 +17,10 @@ from briskbert.checkpoint import store
 from tests.helpers import SAMPLES, SHAPE, TINY, command_line, in_new_process, in_transformers, write
 
 LINE = re.compile(
-    r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d INFO Iteration: +(\d+) Epoch: +\d+\.\d\d/\d+ Loss \(MLM NSP\): (\d+\.\d{3}) \d\.\d{3} "
-    r"Accuracy \(MLM NSP\): \d\.\d{3} \d\.\d{3} Learning Rate: \d\.\d{5} Duration: +\d+\.\d{4} s Throughput: +\d+\.\d samples/s"
+    r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d INFO Iteration: +(\d+) Epoch: +\d+\.\d\d/\d+ Loss \(MLM NSP\): "
+    r"(\d+\.\d{3}) \d\.\d{3} "
+    r"Accuracy \(MLM NSP\): \d\.\d{3} \d\.\d{3} Learning Rate: \d\.\d{5} Duration: +\d+\.\d{4} s Throughput: "
+    r"+\d+\.\d samples/s"
 )
 
 
@@ -96,7 +98,8 @@ def test_without_pairs_the_model_has_no_pair_head(cli):
 
 def test_generated_rows_are_full_and_need_no_files(cli):
     run = cli(
-        f"{SHAPE} --generated-data --input-files absent.bin --vocab-length 99 --batch-size 3 --batches-per-step 2 --epochs 2"
+        f"{SHAPE} --generated-data --input-files absent.bin --vocab-length 99 --batch-size 3 --batches-per-step 2 "
+        "--epochs 2"
     )
     assert [(line["samples"], line["tokens"]) for line in run.metrics] == [(6, 6 * 128)] * 2
 
@@ -193,7 +196,8 @@ def test_a_terminal_gets_progress_bars(cli, monkeypatch):
 def test_continued_pretraining_keeps_the_vocabulary_and_what_was_learned(cli, pretrained):
     own = write("own.txt", "The river is wide. The boats are small.\n\nThe train is late. It is night.\n")
     run = cli(
-        f"--init-from {pretrained} --input-files {own} --validation-files {SAMPLES}/corpus/validation.txt --training-steps 1"
+        f"--init-from {pretrained} --input-files {own} --validation-files {SAMPLES}/corpus/validation.txt "
+        "--training-steps 1"
     )
     assert (run.folder / "model/vocab.txt").read_text() == (pretrained / "model/vocab.txt").read_text()
     assert run.scores["mlm_loss"] < np.log(600) - 0.3

@@ -116,7 +116,9 @@ def test_a_misplaced_answer_is_repaired_or_skipped_and_named(cli, pretrained):
 
 def test_the_best_span_lies_inside_the_context():
     """Pitfall 4: [CLS] in [SEP] w1 w2 w3 [SEP], with the top start in the question and the top end on [SEP]."""
-    assert answer_with(Question("1", "in", "w1 w2 w3", []), [0, 9, 0, 0, 2, 1, 0], [0, 0, 0, 2.5, 0, 1, 9]).text == "w2 w3"
+    assert (
+        answer_with(Question("1", "in", "w1 w2 w3", []), [0, 9, 0, 0, 2, 1, 0], [0, 0, 0, 2.5, 0, 1, 9]).text == "w2 w3"
+    )
 
 
 def test_best_spans_agree_with_trying_every_one():
@@ -187,7 +189,8 @@ def test_training_scoring_alone_and_predicting_agree(cli, pretrained):
     cli.refuses(f"--task squad --no-training --init-from {pretrained} --input-files v2.json", "qa_outputs", "Fine-tune")
 
     run = cli(
-        f"--task squad --init-from {pretrained} --input-files v2.json --validation-files v2.json --epochs 40 --learning-rate 5e-3 --no-dropout"
+        f"--task squad --init-from {pretrained} --input-files v2.json --validation-files v2.json --epochs 40 "
+        "--learning-rate 5e-3 --no-dropout"
     )
     assert (
         run.scores["examples"] == 32

@@ -14,8 +14,14 @@ from briskbert.tasks.classification.labels import parse_numbers
 from tests.helpers import write
 
 TEXTS = ["Good café, very good", 'He said "bad" twice', "It is good; it is fine", "A bad day out"]
-CSV = 'text,label\n"Good café, very good",pos\n"He said ""bad"" twice",neg\nIt is good; it is fine,pos\nA bad day out,neg\n'
-SEMICOLONS = 'Text;Label\nGood café, very good;pos\n"He said ""bad"" twice";neg\n"It is good; it is fine";pos\nA bad day out;neg\n'
+CSV = (
+    'text,label\n"Good café, very good",pos\n"He said ""bad"" twice",neg\n'
+    "It is good; it is fine,pos\nA bad day out,neg\n"
+)
+SEMICOLONS = (
+    'Text;Label\nGood café, very good;pos\n"He said ""bad"" twice";neg\n'
+    '"It is good; it is fine";pos\nA bad day out;neg\n'
+)
 TSV = "sentence\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in zip(TEXTS, ["pos", "neg"] * 2, strict=True))
 RECORDS = [{"label": label, "review": text} for text, label in zip(TEXTS, ["pos", "neg"] * 2, strict=True)]
 FORMS = {
@@ -90,7 +96,8 @@ GLUE = {
     ),
     "WNLI": ("index\tsentence1\tsentence2\tlabel\n0\tA b\tE\t1\n1\tC d\tF\t0\n", 2, [1, 0]),
     "MNLI": (
-        "index\tsentence1_parse\tsentence1\tsentence2\tlabel1\tgold_label\n0\t(\tA b\tE\tx\tcontradiction\n1\t(\tC d\tF\tx\tneutral\n",
+        "index\tsentence1_parse\tsentence1\tsentence2\tlabel1\tgold_label\n0\t(\tA b\tE\tx\tcontradiction\n1\t(\tC "
+        "d\tF\tx\tneutral\n",
         2,
         [2, 1],
     ),

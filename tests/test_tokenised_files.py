@@ -89,12 +89,10 @@ def test_damage_gives_a_sound_example_or_a_message():
         row[rng.integers(len(row))] = rng.choice([0, 1, 5, 9, 2**32 - 1])
         values = record[rng.choice(list(record))]
         values[rng.integers(len(values)) :] = rng.choice([-1, 0, 1, 50], size=rng.integers(3)).tolist()
-        for read in (
-            lambda: PopartRows(rows_file([row]), 8, 2),
-            lambda: records_of(write("r", framed(record_bytes(record)))),
-        ):  # noqa: B023
+        files = rows_file([row]), write("r", framed(record_bytes(record)))
+        for file in files:
             try:
-                example = read().example(0, 0)
+                example = (PopartRows(file, 8, 2) if file is files[0] else records_of(file)).example(0, 0)
             except InputError:
                 continue
             sound += 1

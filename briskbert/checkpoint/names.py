@@ -47,7 +47,7 @@ def their_names(name: str) -> tuple[str, ...]:
 
 
 def to_transformers(weights: Weights) -> Weights:
-    tensors = {}
+    tensors: Weights = {}
     for name, tensor in weights.items():
         if names := their_names(name):
             tensors.update(zip(names, tensor.chunk(len(names)), strict=True))

@@ -78,7 +78,7 @@ def _in_save(folder: Path) -> Path | None:
 
 
 def _translate(tensors: Weights, checkpoint: Checkpoint) -> Weights:
-    renamed = {}
+    renamed: Weights = {}
     for name, tensor in tensors.items():
         if _PRE_NORM.search(name):
             raise InputError(

@@ -29,7 +29,11 @@ from briskbert.model.weights import Weights
 log = logging.getLogger(__name__)
 
 _TOKENIZER_KEY = "tokenizer.json"
-_FLOATS = {onnx.TensorProto.FLOAT: "<f4", onnx.TensorProto.FLOAT16: "<f2", onnx.TensorProto.DOUBLE: "<f8"}
+_FLOATS: dict[int, str] = {
+    onnx.TensorProto.FLOAT: "<f4",
+    onnx.TensorProto.FLOAT16: "<f2",
+    onnx.TensorProto.DOUBLE: "<f8",
+}
 _WORDS = "Embedding/Embedding_Dict"
 _SLICE = re.compile(r"/[sS]plit(\d+)")
 # From a PHASED name, with its slice numbers taken out, to the default one. Each rule is applied in turn.

@@ -65,7 +65,7 @@ class Store:
         write_text(self.run_folder / BEST, f"{step}\n")
 
     def prune(self, keep: int, newest: int, best: int | None) -> None:
-        """Keep the last so many up to `newest`, and the best. Later ones are damaged saves that resuming passed over."""
+        """Keep the last so many up to `newest`, and the best. Later ones are damaged, and were passed over."""
         for step in [step for step in self.steps() if step <= newest][:-keep] if keep else []:
             if step != best:
                 doomed = self.path(step).with_name(f".old-{step}{PARTIAL}")

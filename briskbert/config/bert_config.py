@@ -59,7 +59,7 @@ class BertConfig:
         dropout = 0.0 if model.no_dropout else model.dropout_prob
         attention_dropout = dropout if model.attn_dropout_prob is None else model.attn_dropout_prob
         shared = {key: value for key, value in dataclasses.asdict(model).items() if key in FIELDS}
-        derived = {
+        derived: dict[str, Any] = {
             "vocab_length": model.vocab_length or GOOGLE_VOCAB_LENGTH,
             "ff_size": model.ff_size or 4 * model.hidden_size,
             "dropout_prob": dropout,

@@ -115,7 +115,7 @@ def flag(key: str) -> str:
 def option(default: T, help: str, **details: Any) -> T:
     """Declare a field of a section. `details` are the further fields of `Option`."""
     metadata = {"help": help, **details}
-    return typing.cast(T, dataclasses.field(default=default, metadata=metadata))
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def _folded(choice: str) -> str:

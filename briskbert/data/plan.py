@@ -35,7 +35,8 @@ class Plan:
             log.warning(
                 f"A step takes {step_size:,} examples but there are {examples:,}, so an epoch is one smaller step."
                 if keep
-                else f"Each epoch leaves out the last {remainder:,} of {examples:,} examples; --no-drop-remainder keeps them."
+                else f"Each epoch leaves out the last {remainder:,} of {examples:,} examples; "
+                "--no-drop-remainder keeps them."
             )
         steps_per_epoch = whole + bool(remainder and keep)
         steps = options.run.training_steps or options.run.epochs * steps_per_epoch
@@ -55,6 +56,10 @@ class Plan:
     @property
     def step_size(self) -> int:
         return self.update_size * self.updates_per_step
+
+    @property
+    def epochs(self) -> int:
+        return -(-self.steps // self.steps_per_epoch)
 
     def examples_before(self, step: int) -> int:
         epochs, steps = divmod(step, self.steps_per_epoch)

@@ -82,7 +82,8 @@ class Tokenizer:
         if rows >= len(self):
             return self
         added = [token for token in self._details["added"] if self.ids[token.content] < rows]
-        return Tokenizer(self.tokens[:rows], self.lower_case, self.source, **self._details | {"added": added})
+        details: dict[str, Any] = self._details | {"added": added}
+        return Tokenizer(self.tokens[:rows], self.lower_case, self.source, **details)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -54,8 +54,9 @@ def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path
     assert job.evaluation is not None
     options = job.options if job.options.run.inference else job.options.for_validation()
     plan = Plan.for_inference(options, len(job.evaluation), options.run.epochs_inference)
+    passes = "one pass" if plan.passes == 1 else f"{plan.passes:,.0f} passes"
     log.info(
-        f"Inference, with no updates: {'one pass' if plan.passes == 1 else f'{plan.passes:,.0f} passes'} over {plan.examples:,} examples, "
+        f"Inference, with no updates: {passes} over {plan.examples:,} examples, "
         f"{min(plan.update_size, plan.examples):,} at a time. The run folder is {folder}."
     )
     write_config(folder, job.options)
@@ -69,7 +70,8 @@ def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path
             results = evaluate(session, job.task, job.evaluation, plan, job.scorer(), report)
     milliseconds = latencies.milliseconds()
     log.info(
-        f"Latency of {len(latencies.seconds):,} requests after a warm-up of {warmup}, from host memory to host memory, in ms: "
+        f"Latency of {len(latencies.seconds):,} requests after a warm-up of {warmup}, "
+        "from host memory to host memory, in ms: "
         + ", ".join(f"{name} {value:.2f}" for name, value in milliseconds.items())
     )
     figures = {"steps": plan.steps, **speed.figures(), "train_seconds": 0.0, "latency_ms": milliseconds}

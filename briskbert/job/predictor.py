@@ -52,7 +52,8 @@ class Predictor:
         config = self.config
         if tokens.ndim != 1 or not 0 < len(tokens) <= config.max_positional_length or parts.shape != tokens.shape:
             raise InputError(
-                f"A sequence needs 1 to {config.max_positional_length} ids and as many segments, not {len(tokens)} and {len(parts)}."
+                f"A sequence needs 1 to {config.max_positional_length} ids and as many segments, "
+                f"not {len(tokens)} and {len(parts)}."
             )
         limits = (
             ("id", tokens, config.vocab_length),

@@ -58,6 +58,7 @@ def check_resumable(progress: Progress, recipe: dict[str, Any], planned_steps: i
         )
     if planned_steps != progress.planned_steps:
         log.warning(
-            f"The run was {progress.planned_steps:,} steps long and is now {planned_steps:,} (--training-steps, --epochs). "
+            f"The run was {progress.planned_steps:,} steps long and is now {planned_steps:,} (--training-steps, "
+            "--epochs). "
             "A warm-up or decay follows the new length."
         )

@@ -154,6 +154,7 @@ def refuse_untrained(checkpoint: Checkpoint, fresh: list[str]) -> None:
     if untrained:
         name = untrained[-1]
         raise InputError(
-            f"{checkpoint.source}: it has no trained {part_of(name)} head ({their_names(name)[0]}) for this task, so its "
+            f"{checkpoint.source}: it has no trained {part_of(name)} head ({their_names(name)[0]}) for this task, "
+            "so its "
             "answers would be random. Fine-tune it first, or choose a checkpoint that is fine-tuned."
         )

@@ -68,7 +68,8 @@ class Training:
         """Train, and give the figures for summary.json."""
         plan, progress = self.plan, self.progress
         log.info(
-            f"Training for {plan.updates_before(plan.steps):,} updates of {min(plan.update_size, plan.examples):,} examples"
+            f"Training for {plan.updates_before(plan.steps):,} updates of {min(plan.update_size, plan.examples):,} "
+            "examples"
             + f" in {plan.steps:,} steps" * (plan.updates_per_step > 1)
             + f": {plan.passes:,.2f} passes over {plan.examples:,} examples. The run folder is {self.folder}."
         )

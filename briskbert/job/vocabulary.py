@@ -87,8 +87,10 @@ def word_table_rows(options: Options, tokenizer: Tokenizer | None, checkpoint: C
     too_few = rows - len(tokenizer) >= _MOST_PADDING_ROWS and checkpoint and tokenizer is not checkpoint.tokenizer
     if checkpoint and not asked and (len(tokenizer) > rows or too_few):
         raise InputError(
-            f"{tokenizer.source} has {len(tokenizer):,} tokens, but {checkpoint.source} has {rows:,} embedding rows, so the "
-            "vocabulary does not fit. Give the checkpoint's own in --vocab-file, or resize the table with --vocab-length."
+            f"{tokenizer.source} has {len(tokenizer):,} tokens, "
+            f"but {checkpoint.source} has {rows:,} embedding rows, so the "
+            "vocabulary does not fit. Give the checkpoint's own in --vocab-file, "
+            "or resize the table with --vocab-length."
         )
     if len(tokenizer) > rows:
         if max(tokenizer.ids.get(token, 0) for token in SPECIAL_TOKENS) >= rows:

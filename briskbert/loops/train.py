@@ -38,7 +38,8 @@ class TrainingLoop:
             self.report.step(record)
             if self._skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.plan.updates_before(self.plan.steps)):
                 raise RunError(
-                    f"Step {step + 1}: the loss or the gradient was not finite in {self._skips_in_a_row} updates in a row. "
+                    f"Step {step + 1}: "
+                    f"the loss or the gradient was not finite in {self._skips_in_a_row} updates in a row. "
                     "None of them reached the weights or a checkpoint. Lower --learning-rate or --loss-scaling."
                 )
             if not after_step(record):

@@ -6,6 +6,7 @@ the rows that the head reads.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ class Dense(nn.Module):
         super().__init__()
         self.ops = ops
         self.weight = _parameter(outputs, inputs)
-        self.bias = _parameter(outputs) if bias else None
+        self.bias: Any = _parameter(outputs) if bias else None  # only attention goes without
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.weight)

@@ -93,7 +93,7 @@ class Console(Report):
         losses = _figures("Loss", columns, [tally.mean_loss for tally in columns.values()])
         accuracies = _figures("Accuracy", columns, [tally.accuracy for tally in columns.values()])
         return (
-            f"Iteration: {record.step:6} Epoch: {record.step / plan.steps_per_epoch:6.2f}/{-(-plan.steps // plan.steps_per_epoch)} "
+            f"Iteration: {record.step:6} Epoch: {record.step / plan.steps_per_epoch:6.2f}/{plan.epochs} "
             f"{losses} {accuracies} Learning Rate: {record.learning_rate:.5f} {self._speed()}"
         )
 

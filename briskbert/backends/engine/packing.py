@@ -1,4 +1,4 @@
-"""A model's weights, laid out once as the engine reads them. The structures mirror custom_ops/dense.h and engine.cpp."""
+"""A model's weights, laid out once as the engine reads them. The structures mirror dense.h and engine.cpp."""
 
 import contextlib
 import mmap

@@ -30,7 +30,8 @@ def _quoted(lines: Iterable[str], delimiter: str, path: Path, strict: bool = Tru
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f'{path}, line {start}: a quote is not closed as CSV needs ({error}). Write a quote inside a quoted cell as "".'
+            f"{path}, line {start}: a quote is not closed as CSV needs ({error}). "
+            'Write a quote inside a quoted cell as "".'
         ) from None
 
 

@@ -38,7 +38,8 @@ def parse_numbers(cells: Sequence[str], place: Callable[[int], str]) -> Array:
     if with_comma and not decimal_comma and not any("." in cell or cell.count(",") > 1 for cell in cells):
         row = with_comma[0]
         raise InputError(
-            f"{place(row)}: the comma of {cells[row]!r} may mark decimals or thousands. Write it with a point, or without."
+            f"{place(row)}: the comma of {cells[row]!r} may mark decimals or thousands. Write it with a point, "
+            "or without."
         )
     grouping, point = (".", ",") if decimal_comma else (",", ".")
     numbers = np.full(len(cells), np.nan, np.float32)

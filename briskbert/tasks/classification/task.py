@@ -81,7 +81,8 @@ class TableTask(Task):
                 self._label_column = table.columns[columns.label]
             labelled = "no label column" if columns.label is None else f"the label in {self._label_column!r}"
             log.info(
-                f"{path}: {len(table.rows):,} rows, with the text in {' and '.join(map(repr, self._text_columns))} and {labelled}."
+                f"{path}: {len(table.rows):,} rows, "
+                f"with the text in {' and '.join(map(repr, self._text_columns))} and {labelled}."
             )
             rows.add(table, columns)
         return self._rows.setdefault(tuple(files), rows)
@@ -99,7 +100,8 @@ class TableTask(Task):
         if labelled.any() and not usable.all():
             fate = "a label or a text, and are skipped" if options.trains else "a label, and are not scored"
             log.warning(
-                f"{name}: {np.count_nonzero(~usable):,} rows lack {fate}. The first is {rows.place(int(usable.argmin()))}."
+                f"{name}: {np.count_nonzero(~usable):,} rows lack {fate}. "
+                f"The first is {rows.place(int(usable.argmin()))}."
             )
 
         def examples(chosen: Array) -> TextExamples:
@@ -247,7 +249,8 @@ class Classification(TableTask):
             )
         if len(names) > max(_MOST_CLASSES_SHOWN, len(cells) / 2):
             raise InputError(
-                f"{rows.place(0)} and below: {self._label_column!r} has {len(names):,} different values in {len(cells):,} "
+                f"{rows.place(0)} and below: "
+                f"{self._label_column!r} has {len(names):,} different values in {len(cells):,} "
                 "rows. Name the right --label-column, or use --task regression for numbers."
             )
         log.info(f"{len(names)} labels: {some_of(names, 10)}.")
