@@ -1,14 +1,17 @@
 """The interface between the loops and a back end."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from briskbert.config.bert_config import BertConfig
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
-from briskbert.data.examples import Batch, Example
+from briskbert.data.examples import Batch, Dataset, Example
+from briskbert.data.plan import Plan
 from briskbert.model.weights import Weights
 from briskbert.optim.groups import TensorSettings
 from briskbert.tasks.objectives import Objective, Tallies
@@ -25,6 +28,8 @@ class Blueprint:
     objectives: Sequence[Objective] = ()
     trained: dict[str, TensorSettings] = field(default_factory=dict)  # empty for inference
     watched: Sequence[str] = ()  # logits that training hands back
+    plan: Plan | None = None  # with `dataset`, for a back end that sizes fixed shapes by the data
+    dataset: Dataset | None = None
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,21 @@ class Anchors:
     """What an update hands back."""
 
     tallies: Tallies
-    grad_norm: float  # before clipping
+    grad_norm: float | None  # before clipping; an IPU does not report it
     applied: bool  # false if the loss or a gradient was not finite
     logits: Logits = field(default_factory=dict)
+    cycles: int | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a batch of inference hands back."""
+
+    batch: Batch
+    logits: Logits
+    latency: float
+    seconds: float  # its share of the step's time, which is less than its latency in a pipeline
+    cycles: int | None = None  # of the whole step
 
 
 @dataclass
@@ -60,6 +77,17 @@ class Session(ABC):
     @abstractmethod
     def infer(self, batch: Batch) -> Logits:
         """One forward pass without dropout, from host memory to host memory."""
+
+    def infer_step(self, batches: Iterable[Batch]) -> Iterator[Answer]:
+        """A step's batches, each timed."""
+        for batch in batches:
+            started = time.perf_counter()
+            logits = self.infer(batch)
+            seconds = time.perf_counter() - started
+            yield Answer(batch, logits, seconds, seconds)
+
+    def compile_only(self, folder: Path) -> None:  # noqa: B027 (most are ready once they exist)
+        """Do all that comes before the first step, and leave what it makes in the folder."""
 
     def close(self) -> None:  # noqa: B027 (only some hold a device)
         pass

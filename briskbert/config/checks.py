@@ -1,6 +1,7 @@
 """Checks across options, and notices about those that have no effect."""
 
 import logging
+import os
 from collections.abc import Collection
 
 from briskbert.base.errors import InputError
@@ -34,6 +35,14 @@ def check_options(options: Options) -> None:
         raise InputError("--dtype INT8 is for inference. Add --inference, or train for it with --quantization-aware.")
     if options.hardware.dtype == "INT8" and options.hardware.backend not in ("auto", "engine"):
         raise InputError("--dtype INT8 runs on the engine alone. Leave out --backend.")
+    if options.placement.squeeze_model:
+        raise InputError("--squeeze-model was withdrawn. Use --encoder-start-ipu 0 or 1.")
+    if options.data.mpi_rank >= options.data.mpi_size:
+        raise InputError(f"--mpi-rank {options.data.mpi_rank} must be below --mpi-size {options.data.mpi_size}.")
+    if options.data.mpi_distributed and os.environ.get("OMPI_COMM_WORLD_SIZE", os.environ.get("PMI_SIZE", "1")) != "1":
+        raise InputError(
+            "--mpi-distributed: the ranks would never combine their gradients. Start one process, without mpirun."
+        )
     if len(options.fine_tuning.text_columns) > 2:
         raise InputError("--text-columns takes one column, or two for a pair. Join the others in the file.")
     if options.checkpoint.resume and not options.checkpoint.run_dir:
@@ -45,7 +54,10 @@ def check_options(options: Options) -> None:
 
 def _scopes_of(options: Options) -> set[Scope]:
     """The scopes that follow from the options alone."""
+    pipelined, scaling = options.placement.execution_mode == "PIPELINE" and options.trains, options.pipeline_scaling
     holds = {
+        Scope.PIPELINE: pipelined,
+        Scope.PLACEMENT: pipelined and (scaling.pipeline_lr_scaling or scaling.pipeline_momentum_scaling),
         Scope.SGD: options.optim.optimizer == "SGD",
         Scope.ADAM: options.optim.optimizer != "SGD",
         Scope.LAMB: options.optim.optimizer == "LAMB",

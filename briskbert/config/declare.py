@@ -22,6 +22,12 @@ _TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 class Scope(Enum):
     """Where an option has an effect. The value completes the sentence "It applies to …"."""
 
+    IPU = "the PopART back end"
+    PLACEMENT = "the PopART back end, and pipeline scaling"
+    PIPELINE = "training with --execution-mode PIPELINE"
+    PHASED = "PHASED execution on IPUs"
+    PHASED_DECODER = "PHASED pretraining on IPUs"
+    CPU_OR_GPU = "CPUs and GPUs"
     PYTORCH = "the PyTorch back end"
     PRETRAINING = "pretraining"
     TEXT = "pretraining on text, where pairs and masks are drawn at load time"

@@ -25,6 +25,7 @@ DEFAULTS_2020: Values = {
     "loss_scaling": 4.0,
     "keep_checkpoints": 0,
     "dtype": "FLOAT16",
+    "projection_serialization_steps": 5,
 }
 
 LOW_LATENCY: Values = {"batch_size": 1, "batches_per_step": 100, "steps_per_log": 1}

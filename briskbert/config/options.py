@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from briskbert.base.errors import InputError, did_you_mean
-from briskbert.config import sections
+from briskbert.config import ipu, sections
 from briskbert.config.declare import Option
 
 Values = dict[str, Any]
@@ -23,6 +23,9 @@ class Options:
     checkpoint: sections.CheckpointOptions
     hardware: sections.DeviceOptions
     report: sections.ReportOptions
+    placement: ipu.PlacementOptions
+    pipeline_scaling: ipu.PipelineScalingOptions
+    popart: ipu.PopartOptions
     given: frozenset[str] = frozenset()  # the keys that a flag or a preset set
     flagged: frozenset[str] = frozenset()  # those that a flag set
 
@@ -76,6 +79,7 @@ class Options:
     def for_validation(self) -> "Options":
         """The options of the forward passes that score the model."""
         changes = dict(self.validation.validation_config or {})
+        changes = with_execution_mode(changes, self.placement.execution_mode)
         if "input_files" in changes:
             changes.setdefault("validation_files", self.data.validation_files or changes["input_files"])
         return self.replace(**changes | {"inference": True})
@@ -92,6 +96,22 @@ OPTIONS = {
 _BY_NAME = {name: option for option in OPTIONS.values() for name in (option.key, *option.aliases)}
 
 
+MODE_SWITCHES = {"virtual_graph": "DEFAULT", "pipeline": "PIPELINE", "ping_pong": "PHASED"}
+
+
+def with_execution_mode(values: Values, mode: str) -> Values:
+    """With 2020's three switches turned into the `execution_mode` that they select, starting from `mode`."""
+    switches = {key: values[key] for key in MODE_SWITCHES if values.get(key) is not None}
+    if sum(switches.values()) > 1:
+        raise InputError("--virtual-graph, --pipeline and --ping-pong exclude each other. Keep one.")
+    mode = values.get("execution_mode", mode)
+    for key, on in switches.items():
+        mode = MODE_SWITCHES[key] if on else "DEFAULT" if mode == MODE_SWITCHES[key] else mode
+    return {key: value for key, value in values.items() if key not in switches} | (
+        {"execution_mode": mode} if switches else {}
+    )
+
+
 def find_option(name: object) -> Option | None:
     return _BY_NAME.get(str(name).strip().lower().lstrip("-").replace("-", "_"))
 
@@ -101,6 +121,12 @@ def typed_values(raw: Values, place: str) -> Values:
     values = {}
     for name, value in raw.items():
         option = find_option(name)
+        if (
+            name == "activation_type"
+            and "popart_dtype" in raw
+            and str(value).lower() not in map(str.lower, sections.ACTIVATIONS)
+        ):
+            value = "Relu"  # what 2020 made of any other word
         if option is None:
             advice = did_you_mean(str(name), OPTIONS) or " --help lists the options."
             raise InputError(f"{place}: {name!r} is not an option.{advice}")

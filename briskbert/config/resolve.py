@@ -4,7 +4,7 @@ from typing import Any
 
 from briskbert.config.checks import check_options
 from briskbert.config.defaults import LOW_LATENCY, default_values
-from briskbert.config.options import Options, Values, typed_values
+from briskbert.config.options import Options, Values, typed_values, with_execution_mode
 from briskbert.config.presets import load_preset
 
 # Setting one of a group drops the others from the layers below.
@@ -18,6 +18,7 @@ _RIVALS = (
 
 
 def _lay_over(below: Values, above: Values) -> Values:
+    above = with_execution_mode(above, below.get("execution_mode", "DEFAULT"))
     dropped = {key for group in _RIVALS if any(above.get(rival) for rival in group) for key in group}
     return {key: value for key, value in below.items() if key not in dropped} | above
 

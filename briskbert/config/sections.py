@@ -91,9 +91,13 @@ class ModelOptions:
 class DataOptions:
     """Data"""
 
-    input_files: tuple[str, ...] = option((), "Files, folders or globs. Default: the shipped sample data.")
+    input_files: tuple[str, ...] = option(
+        (), "Files, folders or globs. Default: the shipped sample data.", aliases=("input_file",)
+    )
     validation_files: tuple[str, ...] = option((), "Scored at the end, and every `steps_per_validation`.")
-    max_examples: int | None = option(None, "Use only the first so many examples or questions of each set.", least=1)
+    max_examples: int | None = option(
+        None, "Use only the first so many examples or questions of each set.", least=1, aliases=("max_samples",)
+    )
     sequence_length: int = option(128, "Most tokens in a sequence.", least=5)
     vocab_file: str | None = option(
         None, "A vocab.txt, tokenizer.json, model folder or hub name. Default: the checkpoint's, or one learned."
@@ -111,6 +115,9 @@ class DataOptions:
     cache_dir: str | None = option(None, "Where prepared data is kept. Default: ~/.cache/briskbert.")
     overwrite_cache: bool = option(False, "Prepare the data again.")
     sample_config: Overrides | None = option(None, "Options that shorten a preset when it runs on the sample data.")
+    mpi_size: int = option(1, "Train on one of so many shards of the data.", least=1)
+    mpi_rank: int = option(0, "Which shard.", least=0)
+    mpi_distributed: bool = option(False, "A run is one process, so more MPI ranks are refused.", scope=Scope.NOTHING)
     epochs_to_cache: int = option(0, "Data is memory-mapped, and shuffled across files.", scope=Scope.NOTHING)
 
 
@@ -262,8 +269,8 @@ class CheckpointOptions:
 class DeviceOptions:
     """Device"""
 
-    backend: str = option("auto", "What runs the model.", choices=("auto", "pytorch", "engine"))
-    device: str = option("auto", "Where it runs.", choices=("auto", "cpu", "cuda"))
+    backend: str = option("auto", "What runs the model.", choices=("auto", "pytorch", "popart", "engine"))
+    device: str = option("auto", "Where it runs.", choices=("auto", "cpu", "cuda"), scope=Scope.CPU_OR_GPU)
     dtype: str = option(
         "AUTO",
         "Compute type; INT8 is for inference on a CPU. One that the device only emulates gives way to its fastest.",
@@ -274,6 +281,7 @@ class DeviceOptions:
         "auto",
         "The CPU kernels; `reference` is plain PyTorch.",
         choices=("auto", "reference", "portable", "avx2", "avx512"),
+        scope=Scope.CPU_OR_GPU,
     )
     threads: int | None = option(None, "CPU threads. Default: the cores that this process may use.", least=1)
     micro_batch_tokens: int | None = option(

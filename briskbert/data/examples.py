@@ -75,6 +75,21 @@ class First:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """Every so many examples of a set. A set with fewer examples than shards is shared."""
+
+    whole: Dataset
+    rank: int
+    shards: int
+
+    def __len__(self) -> int:
+        return max(1, len(range(self.rank, len(self.whole), self.shards)))
+
+    def example(self, index: int, epoch: int) -> Example:
+        return self.whole.example((self.rank + index * self.shards) % len(self.whole), epoch)
+
+
+@dataclass(frozen=True)
 class Batch:
     """T tokens in B sequences, M of them masked."""
 

@@ -23,11 +23,25 @@ class Masker:
             chosen = rng.permutation(candidates)[:count]
         else:
             chosen = self._whole_words(candidates, self._continues_word[ids[candidates]], count, rng)
-        example.masked = np.sort(chosen)
-        example.labels["mlm"] = ids[example.masked]
+        example.labels["mlm"] = np.empty(0, np.int64)
+        self._hide(example, np.sort(chosen), rng)
+
+    def add(self, example: Example, count: int, rng: np.random.Generator) -> None:
+        """Mask so many more tokens of a masked example: words first, then any but its [CLS]."""
+        if count > 0:
+            others = rng.permutation(np.setdiff1d(np.arange(1, len(example)), example.masked))
+            self._hide(example, others[np.argsort(~self._is_word[example.ids[others]], kind="stable")[:count]], rng)
+
+    def _hide(self, example: Example, chosen: Array, rng: np.random.Generator) -> None:
+        ids, masked = example.ids, np.concatenate([example.masked, chosen])
+        order = np.argsort(masked)
+        example.masked, example.labels["mlm"] = (
+            masked[order],
+            np.concatenate([example.labels["mlm"], ids[chosen]])[order],
+        )
         fate = rng.random(len(chosen))
-        ids[example.masked[fate < 0.8]] = self._mask
-        swapped = example.masked[fate >= 0.9]
+        ids[chosen[fate < 0.8]] = self._mask
+        swapped = chosen[fate >= 0.9]
         ids[swapped] = self._words[rng.integers(max(1, len(self._words)), size=len(swapped))]
 
     def _whole_words(self, candidates: Array, continues: Array, count: int, rng: np.random.Generator) -> Array:

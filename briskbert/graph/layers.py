@@ -22,8 +22,11 @@ class Layers:
         self.b.initializers[popart_name(name)] = array.astype(self.b.dtype, copy=False)
         return popart_name(name)
 
+    def matmul(self, x: str, matrix: str, module: str) -> str:
+        return self.b.node("MatMul", x, matrix)
+
     def product(self, x: str, module: str) -> str:
-        return self.b.node("MatMul", x, self.weight(f"{module}.weight"))
+        return self.matmul(x, self.weight(f"{module}.weight"), module)
 
     def dense(self, x: str, module: str) -> str:
         y = self.product(x, module)
@@ -68,11 +71,11 @@ class Layers:
             "Gather", self.b.node("Transpose", table, perm=[1, 0]) if self.words_by_column else table, ids
         )
 
-    def embeddings(self, words: str, positions: str, segments: str) -> str:
-        """`words` are looked up already."""
-        b = self.b
-        x = b.node("Add", words, b.node("Gather", self.weight(POSITION_TABLE), positions))
-        x = b.node("Add", x, b.node("Gather", self.weight("embeddings.segment"), segments))
+    def add_positions(self, words: str, positions: str) -> str:
+        return self.b.node("Add", words, self.b.node("Gather", self.weight(POSITION_TABLE), positions))
+
+    def embeddings(self, words_and_positions: str, segments: str) -> str:
+        x = self.b.node("Add", words_and_positions, self.b.node("Gather", self.weight("embeddings.segment"), segments))
         return self.dropout(self.norm(x, "embeddings.norm"), self.config.dropout_prob)
 
     def mask(self, attended: str) -> str:
@@ -90,7 +93,7 @@ class Layers:
         )
         return self.mask(self.b.node("Equal", queries, keys))
 
-    def layer(self, x: str, mask: str, index: int) -> str:
+    def attention(self, x: str, mask: str, index: int) -> str:
         b, config, name = self.b, self.config, f"layers.{index}"
         size = config.hidden_size // config.attention_heads
         rows, length = self.shape or (0, 0)  # in a Reshape, 0 keeps a dimension
@@ -104,16 +107,27 @@ class Layers:
         tokens = [rows * length] if self.shape else [0, 0]
         context = b.reshape(b.node("Transpose", context, perm=[0, 2, 1, 3]), *tokens, config.hidden_size)
         attended = self.dropout(self.dense(context, f"{name}.attention_out"), config.dropout_prob)
-        x = self.norm(b.node("Add", attended, x), f"{name}.attention_norm")
+        return self.norm(b.node("Add", attended, x), f"{name}.attention_norm")
+
+    def feed_forward(self, x: str, index: int) -> str:
+        b, config, name = self.b, self.config, f"layers.{index}"
         fed = self.dense(self.activation(self.dense(x, f"{name}.ff_in")), f"{name}.ff_out")
         return self.norm(b.node("Add", self.dropout(fed, config.dropout_prob), x), f"{name}.ff_norm")
+
+    def encoder(self, ids: str, positions: str, segments: str, mask: str) -> str:
+        with self.b.scope("Embedding"):
+            x = self.embeddings(self.add_positions(self.look_up_words(ids), positions), segments)
+        for index in range(self.config.num_layers):
+            with self.b.scope(f"Layer{index}"):
+                x = self.feed_forward(self.attention(x, mask, index), index)
+        return x
 
     def transform_words(self, x: str) -> str:
         return x if self.config.no_cls_layer else self.norm(self.activation(self.dense(x, "mlm.transform")), "mlm.norm")
 
     def decode_words(self, x: str) -> str:
         b, table = self.b, self.weight(WORD_TABLE)
-        logits = b.node("MatMul", x, table if self.words_by_column else b.node("Transpose", table, perm=[1, 0]))
+        logits = self.matmul(x, table if self.words_by_column else b.node("Transpose", table, perm=[1, 0]), "decoder")
         return b.node("Add", logits, self.weight("mlm.bias")) if self.config.projection_bias else logits
 
     def classify(self, first_tokens: str) -> str:

@@ -10,15 +10,6 @@ from briskbert.model.weights import Weights
 POPART_OPSET, SERVING_OPSET = 11, 17
 
 
-def _encoder(layers: Layers, ids: str, positions: str, segments: str, mask: str) -> str:
-    with layers.b.scope("Embedding"):
-        x = layers.embeddings(layers.look_up_words(ids), positions, segments)
-    for index in range(layers.config.num_layers):
-        with layers.b.scope(f"Layer{index}"):
-            x = layers.layer(x, mask, index)
-    return x
-
-
 def fixed_graph(config: BertConfig, weights: Weights, rows: int, length: int, mask_slots: int) -> Builder:
     """Within PopART's rules: opset 11, static shapes, int32 inputs. docs/formats.md lists the inputs."""
     b = Builder(POPART_OPSET)
@@ -26,7 +17,7 @@ def fixed_graph(config: BertConfig, weights: Weights, rows: int, length: int, ma
     ids, positions, segments, sequence_ids = (
         b.input(name, np.int32, [rows * length]) for name in ("indices", "positions", "segments", "sequence_ids")
     )
-    x = _encoder(layers, ids, positions, segments, layers.mask_by_sequence(sequence_ids))
+    x = layers.encoder(ids, positions, segments, layers.mask_by_sequence(sequence_ids))
     if config.predicts_words:
         masked = b.node("Gather", x, b.input("masked_slots", np.int32, [rows * mask_slots]))
         b.output("mlm", layers.decode_words(layers.transform_words(masked)), [rows * mask_slots, config.vocab_length])
@@ -51,7 +42,7 @@ def serving_graph(config: BertConfig, weights: Weights, layers_type: type[Layers
     )
     length = b.node("Gather", b.node("Shape", ids), layers.index(1))
     positions = b.node("Range", layers.index(0), length, layers.index(1))
-    x = _encoder(layers, ids, positions, segments, layers.mask(b.reshape(attended, 0, 1, 1, -1)))
+    x = layers.encoder(ids, positions, segments, layers.mask(b.reshape(attended, 0, 1, 1, -1)))
     if config.predicts_words:
         name = "prediction_logits" if config.pools else "logits"
         b.output(name, layers.decode_words(layers.transform_words(x)), [*tokens, config.vocab_length])

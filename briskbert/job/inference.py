@@ -74,7 +74,8 @@ def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path
         "from host memory to host memory, in ms: "
         + ", ".join(f"{name} {value:.2f}" for name, value in milliseconds.items())
     )
-    figures = {"steps": plan.steps, **speed.figures(), "train_seconds": 0.0, "latency_ms": milliseconds}
+    figures = {"steps": plan.steps, "steps_per_epoch": plan.steps_per_epoch, **speed.figures()}
+    figures |= {"train_seconds": 0.0, "latency_ms": milliseconds}
     figures |= {"requests": len(latencies.seconds), "warmup_requests": warmup, "scores": results.scores}
     if job.task.best_score[0] in results.scores:
         log.info(f"Scores: {describe_scores(results.scores)}")

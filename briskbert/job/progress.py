@@ -13,10 +13,10 @@ from briskbert.job.setup import Job
 
 log = logging.getLogger(__name__)
 
-_DECISIVE_SECTIONS = ("model", "optim", "pretraining")
+_DECISIVE_SECTIONS = ("model", "optim", "pretraining", "pipeline_scaling")
 _DECISIVE_KEYS = (
     *("task", "seed", "batches_per_step", "sequence_length", "shuffle", "no_drop_remainder", "do_lower_case"),
-    *("doc_stride", "max_query_length", "freeze", "head_lr_scale", "layerwise_lr_decay"),
+    *("doc_stride", "max_query_length", "freeze", "head_lr_scale", "layerwise_lr_decay", "host_embedding"),
 )
 _PROBED_EXAMPLES = 64
 

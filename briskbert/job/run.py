@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack, closing
 from typing import Any
 
-from briskbert.backends import compile_session
+from briskbert.backends import choose_backend, compile_session
 from briskbert.backends.session import Blueprint, Session, TrainingSession
 from briskbert.base.errors import InputError
 from briskbert.base.files import write_json
@@ -16,7 +16,8 @@ from briskbert.checkpoint.store import Store
 from briskbert.config.checks import note_idle_options
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
-from briskbert.job.folder import chosen_folder, locked_folder
+from briskbert.data.plan import Plan
+from briskbert.job.folder import chosen_folder, locked_folder, write_config
 from briskbert.job.inference import run_inference
 from briskbert.job.setup import Job, set_up, starting_checkpoint, starting_weights
 from briskbert.job.training import Training
@@ -28,7 +29,19 @@ log = logging.getLogger(__name__)
 
 def run(options: Options) -> dict[str, Any]:
     """Train or infer as the options say. Returns the content of summary.json, with the `run_dir`."""
-    with ExitStack() as stack:
+    summary, session = run_keeping_session(options)
+    session.close()
+    return summary
+
+
+def run_keeping_session(options: Options) -> tuple[dict[str, Any], Session]:
+    """For a caller that goes on using the model, and closes the session itself."""
+    if (options.popart.execution_report or options.popart.gc_profile) and choose_backend(options) == "popart":
+        step_size = options.update_size * options.run.batches_per_step  # a profile holds one step
+        options = options.replace(
+            training_steps=1, max_examples=step_size, epochs_inference=1, warmup_requests=0, no_validation=True
+        )
+    with ExitStack() as stack, ExitStack() as on_failure:
         # A folder that exists is locked before it is read. A new one is made only once the input has proved sound.
         folder = chosen_folder(options)
         folder = stack.enter_context(locked_folder(options)) if folder and folder.exists() else None
@@ -37,22 +50,39 @@ def run(options: Options) -> dict[str, Any]:
             job = set_up(options, open_checkpoint(str(Store(folder).path(resumed))))
         else:
             job = set_up(options, starting_checkpoint(options))
-        trained = tensor_settings(job.options, job.config, their_names) if options.trains else {}
-        blueprint = Blueprint(
-            job.options, job.config, starting_weights(job), job.task.objectives, trained, job.task.watched
-        )
-        session = stack.enter_context(closing(compile_session(blueprint)))
+        blueprint = blueprint_of(job)
+        session = on_failure.enter_context(closing(compile_session(blueprint)))
         _describe(job, blueprint, session)
         folder = folder or stack.enter_context(locked_folder(options))
-        if options.trains:
+        if options.popart.compile_only and Scope.IPU in session.scopes:
+            write_config(folder, job.options)
+            session.compile_only(folder)
+            figures: dict[str, Any] = {"steps": 0, "scores": {"examples": 0}}
+        elif blueprint.plan:
             assert isinstance(session, TrainingSession)
-            figures = Training(job, session, folder, resumed).run()
+            figures = Training(job, blueprint.plan, session, folder, resumed).run()
         else:
             figures = run_inference(job, blueprint, session, folder)
         summary = {"format_version": 1, "version": __version__, **session.description, **figures}
         summary |= {"peak_memory_gb": peak_memory_gb(), "run_dir": str(folder)}
         write_json(folder / "summary.json", summary)
-        return summary
+        on_failure.pop_all()
+        return summary, session
+
+
+def blueprint_of(job: Job) -> Blueprint:
+    trained = tensor_settings(job.options, job.config, their_names) if job.training else {}
+    plan = Plan.for_training(job.options, len(job.training)) if job.training else None
+    return Blueprint(
+        job.options,
+        job.config,
+        starting_weights(job),
+        job.task.objectives,
+        trained,
+        job.task.watched,
+        plan,
+        job.training,
+    )
 
 
 def _newest_step(store: Store, options: Options) -> int | None:

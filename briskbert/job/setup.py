@@ -13,7 +13,7 @@ from briskbert.checkpoint.names import their_names
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.defaults import task_defaults
 from briskbert.config.options import Options
-from briskbert.data.examples import Dataset
+from briskbert.data.examples import Dataset, Shard
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.job.architecture import adopt_architecture, fit_length
 from briskbert.job.vocabulary import WithinTables, choose_tokenizer, word_table_rows
@@ -109,6 +109,8 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
     training = evaluation = None
     if options.trains:
         training = task.load(training_files, tokenizer, options) if training_files else generated(options)
+        if options.data.mpi_size > 1:
+            training = Shard(training, options.data.mpi_rank, options.data.mpi_size)
     if evaluation_files:
         evaluation = task.load(evaluation_files, tokenizer, scoring)
     elif not options.trains:

@@ -12,7 +12,7 @@ from briskbert.base.errors import InputError, RunError
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.store import Store
 from briskbert.data.plan import Plan
-from briskbert.job.folder import write_config, write_final_model, write_model, write_results
+from briskbert.job.folder import write_config, write_final_model, write_model, write_onnx, write_results
 from briskbert.job.inference import validate
 from briskbert.job.progress import Progress, check_resumable, recipe_of
 from briskbert.job.setup import Job
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class Training:
-    def __init__(self, job: Job, session: TrainingSession, folder: Path, resumed_step: int | None) -> None:
+    def __init__(self, job: Job, plan: Plan, session: TrainingSession, folder: Path, resumed_step: int | None) -> None:
         assert job.training is not None
         self.job, self.options, self.session, self.folder, self.dataset = (
             job,
@@ -40,7 +40,7 @@ class Training:
             folder,
             job.training,
         )
-        self.plan = Plan.for_training(job.options, len(job.training))
+        self.plan = plan
         self.store = Store(folder)
         self.progress = self._fresh() if resumed_step is None else self._resumed(resumed_step)
         self.report: Report = Report()
@@ -83,6 +83,8 @@ class Training:
             ]
         )
         write_config(self.folder, self.options)
+        if self._saved_step is None:
+            self._save_as_in_2020("0")
         with closing(self.report):
             schedules = Schedules(self.options.optim, plan.steps, plan.steps_per_epoch)
             with self._stop:
@@ -91,7 +93,8 @@ class Training:
                         progress.step, self._after_step
                     )
             results = None if self._stop.received and progress.step < plan.steps else self._finish()
-        figures = {"steps": progress.step, **speed.figures(), "train_seconds": progress.train_seconds}
+        figures = {"steps": progress.step, "steps_per_epoch": plan.steps_per_epoch, **speed.figures()}
+        figures["train_seconds"] = progress.train_seconds
         best = {} if progress.best_step is None else {"best_step": progress.best_step}
         return figures | best | {"scores": results.scores if results else {"examples": 0}}
 
@@ -121,6 +124,11 @@ class Training:
         due = every(saving.steps_per_save) or every(saving.epochs_per_save * self.plan.steps_per_epoch)
         if due or stopping or progress.best_step == progress.step:
             self._save()
+        epochs = progress.step // self.plan.steps_per_epoch
+        if every(saving.steps_per_save):
+            self._save_as_in_2020(f"{record.step // self.plan.steps_per_epoch}:{progress.step}")
+        if every(saving.epochs_per_save * self.plan.steps_per_epoch):
+            self._save_as_in_2020(str(epochs))
         if stopping:
             log.info(f"Stopped after step {progress.step:,}. To continue, add --run-dir {self.folder} --resume.")
         return not stopping and not self._out_of_patience()
@@ -177,6 +185,11 @@ class Training:
         self.store.prune(self.options.checkpoint.keep_checkpoints, progress.step, progress.best_step)
         self._saved_step = progress.step
         log.info(f"Saved {self.store.path(progress.step)}.")
+
+    def _save_as_in_2020(self, mark: str) -> None:
+        """Scripts of that time look for these files."""
+        if self.options.as_in_2020 and not self.options.checkpoint.no_model_save:
+            write_onnx(self.folder / f"model_{mark}.onnx", self.job, self._finite_weights())
 
     def _finish(self) -> Results | None:
         results = self._validate() if self.job.evaluation else None

@@ -35,6 +35,8 @@ def given_tokenizer(options: Options, checkpoint: Checkpoint | None) -> Tokenize
 
 def choose_tokenizer(task: Task, checkpoint: Checkpoint | None, files: Sequence[Path]) -> Tokenizer | None:
     """None where the data is ids already and no vocabulary is at hand."""
+    if task.options.random_data and "vocab_file" not in task.options.flagged:  # which needs none of a preset's files
+        return checkpoint.tokenizer if checkpoint else None
     if tokenizer := given_tokenizer(task.options, checkpoint):
         return tokenizer
     if not files or not task.needs_tokenizer(files):

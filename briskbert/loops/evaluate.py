@@ -1,7 +1,5 @@
 """Forward passes over a set: timed one by one, and scored."""
 
-import time
-
 from briskbert.backends.session import Session
 from briskbert.data.examples import Dataset, collate
 from briskbert.data.plan import Plan
@@ -15,21 +13,20 @@ def evaluate(session: Session, task: Task, dataset: Dataset, plan: Plan, scorer:
     scored: Tallies = {}
     for step in range(plan.steps):
         tallies: Tallies = {}
-        latencies, samples, tokens = [], 0, 0
-        for examples in plan.updates(dataset, step):
-            batch = collate(examples)
-            started = time.perf_counter()
-            logits = session.infer(batch)
-            latencies.append(time.perf_counter() - started)
-            samples, tokens = samples + len(examples), tokens + len(batch.ids)
-            tallies = total([tallies, tally_logits(task.objectives, batch, logits)])
+        latencies, seconds, samples, tokens, extra = [], 0.0, 0, 0, {}
+        for answer in session.infer_step(map(collate, plan.updates(dataset, step))):
+            batch = answer.batch
+            latencies.append(answer.latency)
+            seconds, samples, tokens = seconds + answer.seconds, samples + len(batch.examples), tokens + len(batch.ids)
+            extra = {"cycles": answer.cycles} if answer.cycles else {}
+            tallies = total([tallies, tally_logits(task.objectives, batch, answer.logits)])
             if step < plan.steps_per_epoch:
-                scorer.add(batch, logits)
-            report.progress(len(examples))
+                scorer.add(batch, answer.logits)
+            report.progress(len(batch.examples))
         if step < plan.steps_per_epoch:
             scored = total([scored, tallies])
         columns, loss = (task.columns(tallies), task.loss(tallies)) if tallies else ({}, None)
-        report.step(StepRecord(step, samples, tokens, sum(latencies), columns, loss, latencies=latencies))
+        report.step(StepRecord(step, samples, tokens, seconds, columns, loss, latencies=latencies, extra=extra))
     results = scorer.finish(scored)
     results.scores = {"examples": len(dataset)} | results.scores
     return results

@@ -68,6 +68,8 @@ class TrainingLoop:
         )
         for update in anchors:
             self._skips_in_a_row = 0 if update.applied else self._skips_in_a_row + 1
+        if cycles := sum(update.cycles or 0 for update in anchors):
+            extra["cycles"] = cycles
         if skipped := sum(not update.applied for update in anchors):
             log.warning(
                 f"Step {step + 1}: {skipped} of {len(anchors)} updates skipped, as the loss or gradient is not finite."

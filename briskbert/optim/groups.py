@@ -1,5 +1,6 @@
 """Which tensors train, and with what share of the rate, decay and momentum."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 from briskbert.base.errors import InputError, did_you_mean
 from briskbert.config.bert_config import BertConfig
 from briskbert.config.options import Options
-from briskbert.model.weights import WORD_TABLE, in_encoder, is_int8_scale, layer_of, weight_shapes
+from briskbert.config.placement import Placement
+from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, in_encoder, is_int8_scale, layer_of, weight_shapes
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ def tensor_settings(
     frozen = {name for pattern in tuning.freeze for name in _matching(pattern, list(shapes), aliases)}
     if not config.update_embedding_dict and not config.predicts_words:
         frozen.add(WORD_TABLE)
+    frozen |= set(
+        {"NONE": (), "WORD": (WORD_TABLE,)}.get(options.placement.host_embedding, (WORD_TABLE, POSITION_TABLE))
+    )
     if optim.fq_tune_only and config.quantization_aware:
         frozen |= {name for name in shapes if not is_int8_scale(name)}
     if len(frozen) == len(shapes):
@@ -46,7 +51,32 @@ def tensor_settings(
             dampening=optim.dampening or optim.momentum,
         )
 
-    return {name: settings(name, len(shape) > 1) for name, shape in shapes.items() if name not in frozen}
+    trained = {name: settings(name, len(shape) > 1) for name, shape in shapes.items() if name not in frozen}
+    return _scaled_by_stage(trained, options, config) if options.placement.execution_mode == "PIPELINE" else trained
+
+
+def _scaled_by_stage(
+    trained: dict[str, TensorSettings], options: Options, config: BertConfig
+) -> dict[str, TensorSettings]:
+    """2020's answer to the stale gradients of early stages. Its presets' rates assume it, on any back end."""
+    own, placement = options.pipeline_scaling, Placement.of(options.placement, config, training=True)
+    last = max(map(placement.stage_of, weight_shapes(config)))
+
+    def scaled(name: str, settings: TensorSettings) -> TensorSettings:
+        def share(offset: float, enabled: bool) -> float:
+            return offset + (1 - offset) * placement.stage_of(name) / last if enabled else 1.0
+
+        tied, span = name == WORD_TABLE and config.predicts_words, name.startswith("span.")
+        part = own.projection_lr_scale if tied else own.squad_lr_scale if span else 1.0
+        offset, enabled = own.pipeline_momentum_scaling_offset, own.pipeline_momentum_scaling
+        return dataclasses.replace(
+            settings,
+            rate_scale=settings.rate_scale * part * share(own.pipeline_lr_scaling_offset, own.pipeline_lr_scaling),
+            momentum=1 - (1 - settings.momentum) * share(offset, enabled),
+            dampening=1 - (1 - settings.dampening) * share(own.pipeline_dampening_scaling_offset or offset, enabled),
+        )
+
+    return {name: scaled(name, settings) for name, settings in trained.items()}
 
 
 def _scales_share(options: Options) -> float:

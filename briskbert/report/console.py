@@ -78,7 +78,8 @@ class Console(Report):
         last = self._step == self._plan.steps and not self._options.as_in_2020
         if record.step % self._options.report.steps_per_log == 0 or last:
             self._last_line = time.monotonic()
-            log.info(self._inference_line(record) if record.learning_rate is None else self._training_line(record))
+            line = self._inference_line(record) if record.learning_rate is None else self._training_line(record)
+            log.info(line + (f" Cycles: {record.extra['cycles']}" if "cycles" in record.extra else ""))
         if record.loss is not None:
             self._bar.set_postfix_str(f"loss {record.loss:.3f}", refresh=False)
 

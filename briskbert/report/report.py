@@ -1,6 +1,6 @@
 """What the loops tell the reports."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ class StepRecord:
     learning_rate: float | None = None  # None in inference
     grad_norm: float | None = None
     latencies: Sequence[float] = ()  # seconds for each forward pass of inference
-    extra: dict[str, float] = field(default_factory=dict)
+    extra: Mapping[str, float] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, Any]:
         """A line of metrics.jsonl."""
@@ -30,7 +30,7 @@ class StepRecord:
                 prefix = f"{title.lower()}_" if title else ""
                 values |= {f"{prefix}loss": tally.mean_loss} if title else {}
                 values |= {f"{prefix}accuracy": tally.accuracy} if tally.right_or_wrong else {}
-        return values | self.extra
+        return {**values, **self.extra}
 
 
 class Report:

@@ -20,7 +20,7 @@ class TensorBoard(Report):
         self._writer = SummaryWriter(str(folder), purge_step=first_step)
 
     def step(self, record: StepRecord) -> None:
-        scalars = {"defaultLearningRate": record.learning_rate, "grad_norm": record.grad_norm} | record.extra
+        scalars = {"defaultLearningRate": record.learning_rate, "grad_norm": record.grad_norm, **record.extra}
         scalars["throughput"] = record.samples / record.seconds
         for title, tally in record.columns.items():
             suffix = f"/{title}" if title else ""

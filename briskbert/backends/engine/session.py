@@ -11,6 +11,7 @@ from briskbert.backends.session import Blueprint, Session
 from briskbert.base.errors import InputError
 from briskbert.base.machine import thread_count
 from briskbert.config.bert_config import BertConfig, Head
+from briskbert.config.declare import Scope
 from briskbert.data.examples import Batch, Example, collate
 from briskbert.model.weights import Weights, initial_weights
 from briskbert.ops.library import Kernels, Unavailable, cpu_features, instruction_sets, structure
@@ -93,6 +94,8 @@ def _agrees_with_portable(kernels: Kernels, dtype: str) -> bool:
 
 
 class EngineSession(Session):
+    scopes = frozenset({Scope.CPU_OR_GPU})
+
     def __init__(
         self, kernels: Kernels, config: BertConfig, weights: Weights, dtype: str, threads: int, extensions: bool = True
     ) -> None:

@@ -34,7 +34,7 @@ def _joined(parts: Sequence[dict[str, Tensor]]) -> Logits:
 
 
 class PyTorchSession(TrainingSession):
-    scopes = frozenset({Scope.PYTORCH})
+    scopes = frozenset({Scope.PYTORCH, Scope.CPU_OR_GPU})
 
     def __init__(self, blueprint: Blueprint, ops: Ops, device: torch.device) -> None:
         options = blueprint.options

@@ -44,6 +44,18 @@ def decode_row(row: Array, length: int, mask_slots: int) -> Example | None:
     )
 
 
+def encode_row(example: Example, length: int, mask_slots: int, pad_position: int) -> Array:
+    """At most `length - mask_slots` of the example's tokens may be unmasked."""
+    others = np.setdiff1d(np.arange(len(example)), example.masked)
+    predicted, end = len(example.masked), mask_slots + len(others)
+    order, fields = np.r_[example.masked, others], np.zeros((3, length), np.int64)
+    fields[1] = pad_position
+    fields[:, np.r_[:predicted, mask_slots:end]] = example.ids[order], order, example.segments[order]
+    labels = np.pad(np.maximum(example.labels["mlm"], 0), (0, mask_slots - predicted))
+    (next_sentence,) = example.labels.get("nsp", [IGNORED])
+    return np.r_[fields.ravel(), predicted, end, labels, 2 if next_sentence == IGNORED else next_sentence].astype("<u4")
+
+
 def guess_shape(words: Array) -> tuple[int, int] | None:
     """The sequence length and mask slots under which the first row makes sense."""
     for length in range(4, min(_LONGEST_GUESS, len(words) // 3 - 1) + 1):

@@ -1,0 +1,107 @@
+"""Examples as rows of a fixed shape, and the device's outputs back as those of the examples."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from briskbert.backends.popart.layout import Layout
+from briskbert.base.errors import InputError
+from briskbert.data.examples import IGNORED, Array, Example
+from briskbert.tasks.objectives import Kind, Objective
+
+
+@dataclass
+class Row:
+    members: list[int] = field(default_factory=list)  # indices of its examples
+    masks: int = 0
+
+
+def pack_rows(examples: Sequence[Example], layout: Layout) -> list[Row]:
+    """Best fit, the longest first."""
+    for example in examples:
+        if len(example) > layout.length or len(example.masked) > layout.mask_slots:
+            raise InputError(
+                f"An example has {len(example)} tokens, {len(example.masked)} of them masked, but an IPU's rows take "
+                f"{layout.length} and {layout.mask_slots}. Raise --sequence-length or --mask-tokens."
+            )
+    if layout.pack == 1:
+        return [Row([index], len(example.masked)) for index, example in enumerate(examples)]
+    rows: list[Row] = []
+    by_room: dict[int, list[Row]] = defaultdict(list)
+    for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
+        length, masks = len(examples[index]), len(examples[index].masked)
+        fits = (
+            r for r in range(length, layout.length) if by_room[r] and by_room[r][-1].masks + masks <= layout.mask_slots
+        )
+        room = next(fits, layout.length)
+        if room == layout.length:
+            rows.append(Row())
+        row = rows[-1] if room == layout.length else by_room[room].pop()
+        row.members.append(index)
+        row.masks += masks
+        if len(row.members) < layout.pack:
+            by_room[room - length].append(row)
+    return rows
+
+
+class Packed:
+    """One update or inference batch. Each array covers all its micro-batches, and unused slots have no weight."""
+
+    def __init__(self, examples: Sequence[Example], rows: Sequence[Row], layout: Layout) -> None:
+        self._examples, self._layout = examples, layout
+        self._rows = count = layout.micro_batches * layout.rows
+        self.inputs = {
+            name: np.zeros(count * layout.length, np.int32)
+            for name in ("indices", "positions", "segments", "sequence_ids")
+        }
+        self.inputs["masked_slots"] = np.zeros(count * layout.mask_slots, np.int32)
+        self.inputs["first_slots"] = np.zeros(count * layout.pack, np.int32)
+        # For each example, in their order: where its tokens, its masked words and the sequence itself lie.
+        tokens, words, sequences = ([np.empty(0, np.int64)] * len(examples) for _ in range(3))
+        for number, row in enumerate(rows):
+            token, word = number * layout.length, number * layout.mask_slots
+            for place, index in enumerate(row.members):
+                example = examples[index]
+                tokens[index], words[index] = token + np.arange(len(example)), word + np.arange(len(example.masked))
+                sequences[index] = np.array([number * layout.pack + place])
+                own = {"indices": example.ids, "positions": np.arange(len(example)), "segments": example.segments}
+                for name, values in (*own.items(), ("sequence_ids", place + 1)):
+                    self.inputs[name][tokens[index]] = values
+                start = token % (layout.rows * layout.length)  # within its micro-batch
+                self.inputs["masked_slots"][words[index]] = start + example.masked
+                self.inputs["first_slots"][sequences[index]] = start
+                token, word = token + len(example), word + len(example.masked)
+        self._columns = np.array([own[0] % layout.length for own in tokens], np.int64)  # where each starts in its row
+        self._tokens, self._words, self._sequences = (
+            np.concatenate([np.empty(0, np.int64), *p]) for p in (tokens, words, sequences)
+        )
+
+    def _slots(self, name: str) -> tuple[Array, int]:
+        """Where an objective's labels lie, and how many slots it has."""
+        return (
+            (self._words, self._rows * self._layout.mask_slots)
+            if name == "mlm"
+            else (self._sequences, self._rows * self._layout.pack)
+        )
+
+    def add_labels(self, objective: Objective, reduction: str) -> None:
+        labels = np.concatenate([example.labels[objective.name] for example in self._examples])
+        counted = ~np.isnan(labels) if objective.kind is Kind.VALUE else labels != IGNORED
+        slots, size = self._slots(objective.name)
+        values, weights = (
+            np.zeros(size, np.float32 if objective.kind is Kind.VALUE else np.int32),
+            np.zeros(size, np.float32),
+        )
+        values[slots[counted]] = (labels + self._columns if objective.kind is Kind.POSITION else labels)[counted]
+        weights[slots[counted]] = objective.weight(int(counted.sum()), reduction)
+        self.inputs |= {f"{objective.name}_labels": values, f"{objective.name}_weights": weights}
+
+    def logits(self, name: str, output: Array) -> Array:
+        """In the layout of the other back ends."""
+        if name in ("start", "end", "hidden"):
+            values = output.reshape(self._rows * self._layout.length, -1)[self._tokens].astype(np.float32)
+            return values if name == "hidden" else values[:, 0]
+        slots, size = self._slots(name)
+        return output.reshape(size, -1)[slots].astype(np.float32)

@@ -1,0 +1,298 @@
+"""Training and inference through PopART.
+
+The IPUs hold one program at a time. Whenever another is needed, weights and optimizer state pass through the host.
+"""
+
+import dataclasses
+import itertools
+import logging
+import math
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from briskbert.backends.popart import settings
+from briskbert.backends.popart.graph import LOSS, PopartGraph
+from briskbert.backends.popart.layout import Layout
+from briskbert.backends.popart.optimizer import PopartOptimizer
+from briskbert.backends.popart.process import MissingSdk, WorkerProcess
+from briskbert.backends.popart.rows import Packed, Row, pack_rows
+from briskbert.backends.session import Anchors, Answer, Blueprint, OptimizerState, Session, Step, TrainingSession
+from briskbert.base.errors import InputError, RunError
+from briskbert.base.randomness import Stream, random_key
+from briskbert.config.declare import Scope
+from briskbert.data.examples import Array, Batch
+from briskbert.model.weights import Weights
+from briskbert.optim.optimizer import slot_types
+from briskbert.tasks.task import Logits
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_UPDATES = 16
+_PACKING_MARGIN = 1.03
+
+
+def compile_session(blueprint: Blueprint) -> Session:
+    return PopartSession(blueprint)
+
+
+def finds_ipus(python: str | None) -> bool:
+    try:
+        worker = WorkerProcess(python)
+    except MissingSdk:
+        return False
+    try:
+        return bool(worker.call("probe")[0]["ipus"])
+    finally:
+        worker.close()
+
+
+class PopartSession(TrainingSession):
+    def __init__(self, blueprint: Blueprint) -> None:
+        options, config = blueprint.options, blueprint.config
+        if config.quantization_aware:
+            raise InputError("--quantization-aware has no PopART graph. Use --backend pytorch.")
+        if options.hardware.dtype == "BFLOAT16":
+            log.warning("An IPU has no BFLOAT16, so the run uses FLOAT16.")
+        dtype = "FLOAT" if options.hardware.dtype == "FLOAT" else "FLOAT16"
+        self._blueprint, self._weights, self._dtype = (
+            blueprint,
+            blueprint.weights,
+            np.float32 if dtype == "FLOAT" else np.float16,
+        )
+        self._optimizer = PopartOptimizer(options, blueprint.trained, self._dtype, config.predicts_words)
+        slots = {
+            f"{slot}/{name}": torch.zeros_like(self._weights[name])
+            for name in blueprint.trained
+            for slot in slot_types(options.optim)
+        }
+        self._state = OptimizerState(slots, 0)
+
+        scoring = options if options.run.inference else options.for_validation()
+        self._inference = Layout(scoring, config, False, scoring.run.batches_per_step)
+        if blueprint.trained or not options.as_in_2020:  # empty batches fill the pipeline of a short step
+            self._inference = dataclasses.replace(
+                self._inference, batches=max(self._inference.batches, self._inference.pipeline_depth)
+            )
+        self._training = self._training_layout() if blueprint.trained else None
+        first = self._training or self._inference
+        first.check()
+        if self._training and not options.validation.no_validation:
+            self._inference.check()
+        for line in first.describe():
+            log.info(line)
+
+        phased = first.placement.mode == "PHASED"
+        held = {Scope.PHASED: phased, Scope.PHASED_DECODER: phased and config.predicts_words}
+        self.scopes = frozenset({Scope.IPU, Scope.PLACEMENT, *(scope for scope, holds in held.items() if holds)})
+        device = "ipu-model" if options.popart.use_ipu_model else "ipu"
+        self.description = {
+            "backend": "popart",
+            "device": device,
+            "dtype": dtype,
+            "kernels": "poplar",
+            "ipus": first.ipus,
+        }
+        self._loaded: PopartGraph | None = None
+        self._ahead_of_host = False
+        self._turn = threading.Lock()
+        self._worker = None if options.popart.compile_only else WorkerProcess(options.popart.popart_python)
+
+    def _training_layout(self) -> Layout:
+        options, plan, dataset = self._blueprint.options, self._blueprint.plan, self._blueprint.dataset
+        layout = Layout(
+            options,
+            self._blueprint.config,
+            True,
+            options.run.batches_per_step,
+            options.run.gradient_accumulation_factor,
+        )
+        if plan is None or dataset is None:
+            return layout
+        if layout.pack > 1:  # an update keeps its examples, and so needs fewer rows
+            updates = (update for step in range(plan.steps) for update in plan.updates(dataset, step))
+            rows = max(
+                (len(pack_rows(update, layout)) for update in itertools.islice(updates, _SAMPLED_UPDATES)), default=1
+            )
+            layout = self._with_rows(layout, rows)
+        # A program makes a fixed number of updates, which must divide an epoch's last, shorter step too.
+        last = plan.updates_before(plan.steps_per_epoch) - plan.updates_before(plan.steps_per_epoch - 1)
+        batches = math.gcd(layout.batches, last)
+        if layout.accumulation > 1 or batches >= layout.pipeline_depth or batches == layout.batches:
+            return dataclasses.replace(layout, batches=batches)
+        log.warning(
+            "A pipeline without accumulation cannot run a short step, "
+            f"so an epoch's last {last} updates repeat to fill it."
+        )
+        return layout
+
+    def _with_rows(self, layout: Layout, rows: int) -> Layout:
+        run = layout.options.run
+        needed = math.ceil(rows * _PACKING_MARGIN / (run.batch_size * run.replication_factor))
+        return dataclasses.replace(
+            layout, accumulation=min(run.gradient_accumulation_factor, max(needed, layout.pipeline_depth))
+        )
+
+    def _write_graph(self, layout: Layout, path: Path) -> tuple[PopartGraph, dict[str, Any]]:
+        """Also what the worker needs to compile it."""
+        blueprint = self._blueprint
+        graph = PopartGraph(layout, self._weights, blueprint.trained if layout.training else self._weights, self._dtype)
+        anchors = graph.build(blueprint.objectives, blueprint.watched)
+        if layout.training and self._state.updates:
+            graph.b.initializers |= self._optimizer.initializers(self._state, self._weights)
+        graph.b.save(path, {})
+        graph.b.initializers.clear()
+        request = {
+            "graph": str(path),
+            "device": settings.device_request(layout),
+            "options": settings.session_options(layout),
+            "patterns": settings.patterns(layout),
+            "anchors": anchors,
+            "batches": layout.batches,
+            "seed": random_key(blueprint.options.run.seed, Stream.DROPOUT, self._state.updates) >> 1,
+            "loss": LOSS if layout.training else None,
+            "optimizer": self._optimizer.describe(0.0, 1.0) if layout.training else None,
+        }
+        return graph, request
+
+    def compile_only(self, folder: Path) -> None:
+        _, request = self._write_graph(self._training or self._inference, folder / "graph.onnx")
+        log.info(f"The graph is in {request['graph']}.")
+        try:
+            self._worker = WorkerProcess(self._blueprint.options.popart.popart_python)
+        except MissingSdk:
+            log.warning("It passed briskbert's own checks, but was not compiled: the Poplar SDK is not here.")
+            return
+        self._call("compile", **request)
+        log.info("PopART compiled it.")
+
+    def _call(
+        self, name: str, arrays: dict[str, Array] | None = None, **fields: Any
+    ) -> tuple[dict[str, Any], dict[str, Array]]:
+        assert self._worker is not None
+        return self._worker.call(name, arrays, **fields)
+
+    def _load(self, layout: Layout) -> PopartGraph:
+        if self._loaded is None or self._loaded.layout != layout:
+            self._fetch()
+            log.info(f"Compiling for {'training' if layout.training else 'inference'} on {layout.ipus} IPUs.")
+            with tempfile.TemporaryDirectory() as folder:
+                self._loaded, request = self._write_graph(layout, Path(folder, "graph.onnx"))
+                self._call("compile", **request)
+        return self._loaded
+
+    def _fetch(self) -> None:
+        if self._ahead_of_host:
+            arrays = self._call("read", layout=self._optimizer.layout(self._weights))[1]
+            if broken := next((name for name, array in arrays.items() if not np.isfinite(array).all()), None):
+                raise RunError(f"{broken} is not finite on the IPU, or PopART does not hold it. Nothing more is saved.")
+            weights, self._state.tensors = self._optimizer.from_device(arrays)
+            self._weights, self._ahead_of_host = self._weights | weights, False
+
+    def _run(
+        self, layout: Layout, parts: Sequence[Packed], optimizer: dict[str, Any] | None
+    ) -> tuple[dict[str, Any], list[dict[str, Array]]]:
+        """One run of a program: its figures, and each part's anchors."""
+        graph, options = self._load(layout), layout.options
+        feeds = [graph.host_inputs(part.inputs) for part in parts]
+        inputs = {name: np.stack([feed[name] for feed in feeds]) for name in feeds[0]}
+        by_callback = options.run.low_latency_inference and not options.data.synthetic_data
+        figures, anchors = self._call(
+            "run",
+            inputs,
+            optimizer=optimizer,
+            cycles=options.popart.report_hw_cycle_count,
+            timed_parts=len(parts) * layout.micro_batches * by_callback,
+        )
+        return figures, [
+            {name: array.reshape(len(parts), -1)[index] for name, array in anchors.items()}
+            for index in range(len(parts))
+        ]
+
+    def run(self, step: Step) -> list[Anchors]:
+        assert self._training is not None
+        results: list[Anchors] = []
+        updates = list(step.updates)
+        for start in range(0, len(updates), self._training.batches):
+            group = updates[start : start + self._training.batches]
+            rows = [pack_rows(examples, self._training) for examples in group]
+            if (most := max(map(len, rows))) > self._training.micro_batches * self._training.rows:
+                log.warning(
+                    f"An update packs into {most} rows, more than any before it, so the program is compiled again."
+                )
+                self._training = self._with_rows(self._training, most)
+            parts = [self._labelled(examples, own, self._training) for examples, own in zip(group, rows, strict=True)]
+            filled = list(itertools.islice(itertools.cycle(parts), self._training.batches))
+            figures, outputs = self._run(
+                self._training, filled, self._optimizer.describe(step.learning_rate, step.loss_scale)
+            )
+            self._ahead_of_host = True
+            self._state.updates += len(filled)
+            results += [self._anchors(part, own) for part, own in zip(parts, outputs, strict=False)]
+            results[-1] = dataclasses.replace(results[-1], cycles=figures["cycles"])
+            step.progress(sum(map(len, group)))
+        return results
+
+    def _labelled(self, examples: Any, rows: Sequence[Row], layout: Layout) -> Packed:
+        part = Packed(examples, rows, layout)
+        for objective in self._blueprint.objectives:
+            part.add_labels(objective, layout.options.optim.loss_reduction)
+        return part
+
+    def _anchors(self, part: Packed, outputs: dict[str, Array]) -> Anchors:
+        tallies = {}
+        for objective in self._blueprint.objectives:
+            name = objective.name
+            counted = part.inputs[f"{name}_weights"] > 0
+            loss = float(outputs[f"{name}_losses"][counted].sum(dtype=np.float64))
+            if not math.isfinite(loss):
+                raise RunError(
+                    "The loss is not finite. An IPU cannot skip an update, so the run ends here, "
+                    "with its last checkpoint "
+                    "whole. Lower --learning-rate or --loss-scaling."
+                )
+            right = (
+                (outputs[f"{name}_predictions"] == part.inputs[f"{name}_labels"])[counted]
+                if f"{name}_predictions" in outputs
+                else []
+            )
+            tallies[name] = objective.tally(loss, np.count_nonzero(right), int(counted.sum()))
+        return Anchors(
+            tallies, None, True, {name: part.logits(name, outputs[name]) for name in self._blueprint.watched}
+        )
+
+    def infer(self, batch: Batch) -> Logits:
+        return next(self.infer_step([batch])).logits
+
+    def infer_step(self, batches: Iterable[Batch]) -> Iterator[Answer]:
+        layout, real = self._inference, list(batches)
+        parts = [Packed(batch.examples, pack_rows(batch.examples, layout), layout) for batch in real]
+        with self._turn:
+            figures, outputs = self._run(layout, parts + [Packed([], [], layout)] * (layout.batches - len(parts)), None)
+        latencies = np.reshape(figures["latencies"] or [figures["seconds"]] * layout.batches, (layout.batches, -1)).max(
+            1
+        )
+        for batch, part, own, latency in zip(real, parts, outputs, latencies.tolist(), strict=False):
+            logits = {name: part.logits(name, output) for name, output in own.items()}
+            yield Answer(batch, logits, latency, figures["seconds"] / len(real), figures["cycles"])
+
+    def weights(self) -> Weights:
+        self._fetch()
+        return self._weights
+
+    def optimizer_state(self) -> OptimizerState:
+        self._fetch()
+        return self._state
+
+    def restore(self, weights: Weights | None = None, state: OptimizerState | None = None) -> None:
+        self._fetch()
+        self._weights, self._state, self._loaded = weights or self._weights, state or self._state, None
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()

@@ -1,0 +1,89 @@
+"""Which IPU, pipeline stage or phase each part of the model gets. The numbering is the 2020 application's."""
+
+import itertools
+from dataclasses import dataclass
+
+from briskbert.base.errors import InputError
+from briskbert.config.bert_config import BertConfig, Head
+from briskbert.config.ipu import PlacementOptions
+
+
+@dataclass(frozen=True)
+class Place:
+    ipu: int
+    stage: int  # under PHASED, the phase
+
+
+@dataclass(frozen=True)
+class Placement:
+    mode: str
+    words: Place  # the lookup
+    embeddings: Place  # the other tables and the norm
+    layers: tuple[tuple[Place, Place], ...]  # attention, and feed-forward
+    head: Place
+    decoder: Place  # on the word table's IPU, since they are tied; without a decoder, the same as the head
+
+    @classmethod
+    def of(cls, options: PlacementOptions, config: BertConfig, training: bool) -> "Placement":
+        groups = _layer_groups(options.layers_per_ipu, config.num_layers)
+        if options.execution_mode == "PHASED":
+            return cls._phased(groups, options.split_transformer)
+        start = options.encoder_start_ipu
+        layers = tuple((Place(start + group, start + group),) * 2 for group in groups)
+        second, last = max(start - 1, 0), layers[-1][0]
+        if config.predicts_words:
+            head = Place(second, last.stage + 1)
+            decoder = Place(0, head.stage + (start != 1))
+        else:
+            head = decoder = Place(0, last.stage + 1) if training and config.head != Head.NONE else last
+        return cls(options.execution_mode, Place(0, 0), Place(second, second), layers, head, decoder)
+
+    @classmethod
+    def _phased(cls, groups: list[int], split: bool) -> "Placement":
+        """Two IPUs take the phases in turn: one computes while the other loads weights."""
+
+        def phase(number: int) -> Place:
+            return Place(number % 2, number)
+
+        layers = tuple(
+            (phase(1 + 2 * i), phase(2 + 2 * i)) if split else (phase(1 + g),) * 2 for i, g in enumerate(groups)
+        )
+        after = layers[-1][1].stage + 1
+        return cls("PHASED", phase(0), phase(0), layers, phase(after), phase(after + after % 2))
+
+    @property
+    def places(self) -> list[Place]:
+        return [self.words, self.embeddings, *itertools.chain(*self.layers), self.head, self.decoder]
+
+    @property
+    def ipus(self) -> int:
+        """For one replica."""
+        return 1 + max(place.ipu for place in self.places)
+
+    @property
+    def forward_stages(self) -> int:
+        """Neighbouring stages on one IPU count as one."""
+        return len(list(itertools.groupby(place.ipu for place in self.places)))
+
+    def stage_of(self, weight: str) -> int:
+        """The tied table counts with its decoder."""
+        parts = weight.split(".")
+        if parts[0] == "layers":
+            return self.layers[int(parts[1])][0].stage
+        if weight == "embeddings.word":
+            return self.words.stage if self.decoder is self.head else self.decoder.stage
+        return (
+            self.embeddings if parts[0] == "embeddings" else self.decoder if weight == "mlm.bias" else self.head
+        ).stage
+
+
+def _layer_groups(counts: tuple[int, ...], layers: int) -> list[int]:
+    if len(counts) == 1:
+        return [layer // counts[0] for layer in range(layers)]
+    if sum(counts) < layers:
+        enough = [*counts[:-1], counts[-1] + layers - sum(counts)] if counts else [layers]
+        raise InputError(
+            f"--layers-per-ipu names too few IPUs: it places {sum(counts)} of {layers} layers. "
+            f"Use --layers-per-ipu {' '.join(map(str, enough))}, or add an IPU's count."
+        )
+    return [group for group, count in enumerate(counts) for _ in range(count)][:layers]

@@ -1,0 +1,15 @@
+"""A strict stand-in for PopART 3.4, for Python 3.8 and numpy alone. It is not part of the product.
+
+It offers the part of PopART's interface that briskbert uses and refuses everything else. It enforces PopART's rules on
+graphs, and executes them, their gradients and PopART's update equations. It computes in fp32, rounding stored FLOAT16
+tensors, and runs a pipeline's micro-batches one after another. It knows nothing of an IPU's memory.
+"""
+
+import sys
+
+if "onnx" in sys.modules:
+    raise ImportError("popart cannot be imported after onnx")
+
+from .api import *  # noqa: F403
+from .optimizers import SGD, Adam  # noqa: F401
+from .sessions import InferenceSession, TrainingSession  # noqa: F401

@@ -1,0 +1,98 @@
+"""What PopART demands of a graph, its placement and its options."""
+
+import itertools
+from collections import defaultdict
+
+import numpy as np
+
+from .api import VirtualGraphMode, require
+from .ops import OPS
+
+SERIALISATION = {"__serialize_matmul_mode", "__serialize_matmul_factor", "__serialize_matmul_precision"}
+NODE_ATTRIBUTES = {"__ipu_number", "__pipeline_stage", "__execution_phase", "__available_memory", *SERIALISATION}
+
+
+def check_graph(model, training):
+    require(model.opsets["ai.onnx"] <= 11, f"opset {model.opsets['ai.onnx']} is above 11")
+    types = {name: np.dtype(dtype) for name, (dtype, _) in model.inputs.items()}
+    require(all(dtype.itemsize <= 4 for dtype in types.values()), "the device has no 64-bit inputs")
+    types.update((name, array.dtype) for name, array in model.initializers.items())
+    constants = set()
+    for node in model.nodes:
+        if node.op == "Constant":
+            constants.update(node.outputs)
+            types[node.outputs[0]] = node.attributes["value"].dtype
+            continue
+        require((node.domain, node.op) in OPS and node.domain in model.opsets, f"no op {node.domain}.{node.op}")
+        unknown = set(node.attributes) - OPS[node.domain, node.op][1] - NODE_ATTRIBUTES
+        require(not unknown, f"{node.op} has no attribute {unknown}")
+        require(not any("___" in name for name in node.inputs + node.outputs), f"{node.name} uses a reserved name")
+        require(node.op != "Reshape" or node.inputs[1] in constants, "Reshape's shape must be known at load")
+        require(node.op != "GroupNormalization" or len(node.outputs) == 3, "GroupNormalization has three outputs")
+        require(
+            len(SERIALISATION & set(node.attributes)) in (0, 3), "serialisation needs its mode, factor and precision"
+        )
+        for name in node.inputs:
+            require(name in types, f"{name} is used before it is made")
+            require(
+                not training or name not in model.initializers or types[name].kind == "f", f"{name} cannot be trained"
+            )
+        own = [types[name] for name in node.inputs[: 1 if node.op in ("Gather", "Reshape", "Nll") else None]]
+        require(len(set(own)) == 1, f"{node.name} mixes the types {own}")
+        made = {
+            "Equal": np.bool_,
+            "ArgMax": np.int32,
+            "Cast": {1: np.float32, 6: np.int32, 10: np.float16}.get(node.attributes.get("to")),
+        }
+        types.update(dict.fromkeys(node.outputs, np.dtype(made.get(node.op, own[0]))))
+    return types
+
+
+def check_serialisation(node, a, b):
+    sizes = {"input_channels": a.shape[-2], "reducing_dim": a.shape[-1], "output_channels": b.shape[-1]}
+    size, factor = sizes[node.attributes["__serialize_matmul_mode"]], node.attributes["__serialize_matmul_factor"]
+    require(size % factor == 0, f"the serialisation factor {factor} does not divide {size}")
+
+
+def check_placement(model, options, batches, device, training):
+    nodes = [node for node in model.nodes if node.op != "Constant"]
+    phased = options.virtualGraphMode == VirtualGraphMode.ExecutionPhases
+    needed = "__execution_phase" if phased else "__ipu_number"
+    for node in nodes if options.virtualGraphMode != VirtualGraphMode.Off else []:
+        require(needed in node.attributes, f"{node.name} has no {needed}")
+    accumulation = options.accumulationFactor
+    require(
+        accumulation == 1 or (training and options.enableGradientAccumulation),
+        "accumulation is for training, and must be enabled",
+    )
+    require(options.replicatedGraphCount == 1 or options.enableReplicatedGraphs, "replication must be enabled")
+    order, made_in = "__execution_phase" if phased else "__pipeline_stage", {}
+    for node in nodes:
+        own = node.attributes.get(order, 0)
+        require(all(made_in.get(name, 0) <= own for name in node.inputs), f"{node.name} reads from a later stage")
+        made_in.update(dict.fromkeys(node.outputs, own))
+    if phased:
+        phases = options.executionPhaseSettings.phases
+        require(phases >= 2 and max(made_in.values()) < phases, "too few phases")
+    ipu = {
+        n.name: n.attributes[needed] % options.executionPhaseSettings.stages if phased else n.attributes.get(needed, 0)
+        for n in nodes
+    }
+    require((max(ipu.values()) + 1) * options.replicatedGraphCount <= device.numIpus, "the device has too few IPUs")
+    if options.enablePipelining or phased:
+        users = defaultdict(set)
+        for node in nodes:
+            for name in node.inputs:
+                users[name].add(ipu[node.name])
+        for name in [*model.initializers, *model.inputs]:
+            require(len(users[name]) <= 1, f"{name} is used on more than one IPU")
+    if options.enablePipelining:
+        require(len({"__pipeline_stage" in node.attributes for node in nodes}) == 1, "all nodes need a stage, or none")
+        stages = sorted({(node.attributes.get("__pipeline_stage", ipu[node.name]), ipu[node.name]) for node in nodes})
+        require(
+            [stage for stage, _ in stages] == list(range(len(stages))), "stages go from 0 without gaps, on one IPU each"
+        )
+        require(len(set(ipu.values())) >= 2, "pipelining needs 2 IPUs")
+        forward = len(list(itertools.groupby(own for _, own in stages)))
+        depth = 2 * forward - 1 if training else forward
+        require((accumulation if accumulation > 1 else batches) >= depth, f"the pipeline needs a depth of {depth}")
