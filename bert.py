@@ -3,8 +3,10 @@
 
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 
 def _use_project_environment() -> None:
@@ -19,8 +21,13 @@ def _use_project_environment() -> None:
         sys.exit("briskbert's dependencies are not installed. Run `make install` first.")
 
 
+def __getattr__(name: str) -> Any:
+    """The 2020 names, such as `bert.main(args)`."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(import_module("bert_app"), name)
+
+
 if __name__ == "__main__":
     _use_project_environment()
-    from briskbert.cli import main
-
-    sys.exit(main())
+    sys.exit(import_module("briskbert.cli").main())

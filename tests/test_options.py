@@ -88,7 +88,7 @@ def test_an_option_without_effect_says_so_once(cli):
     assert "No effect" not in cli(f"{TINY} --training-steps 1").log
 
 
-@pytest.mark.parametrize("command", ["", "prepare", "predict", "convert"])
+@pytest.mark.parametrize("command", ["", "prepare", "predict", "convert", "schedule", "sweep"])
 def test_help_imports_nothing_heavy(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", ROOT / "bert.py", *command.split(), "--help"],

@@ -12,6 +12,8 @@ COMMANDS = {
     "prepare": "tokenise data ahead of training",
     "predict": "fill a mask, answer a question or label text",
     "convert": "write a checkpoint in another format",
+    "schedule": "write or plot a learning-rate schedule",
+    "sweep": "repeat a run over checkpoints or batch sizes",
 }
 
 

@@ -1,0 +1,115 @@
+"""The 2020 `bert_model` names, over briskbert. The builder is briskbert's, and writes a graph of standard ONNX ops."""
+
+from collections import defaultdict, namedtuple
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+from briskbert.config import bert_config
+from briskbert.config.defaults import default_values
+from briskbert.config.options import OPTIONS
+from briskbert.config.placement import Placement
+from briskbert.config.resolve import make_options
+from briskbert.data.examples import Array
+from briskbert.graph.builder import Builder
+from briskbert.graph.layers import Layers
+from briskbert.graph.models import POPART_OPSET
+from briskbert.graph.names import popart_name, relaid
+from briskbert.model.weights import WORD_TABLE, initial_weights
+from briskbert.tasks import TASKS
+
+
+class ExecutionMode(StrEnum):
+    DEFAULT = "DEFAULT"
+    PIPELINE = "PIPELINE"
+    PHASED = "PHASED"
+
+
+_DEFAULTS = {
+    {"dtype": "popart_dtype", "ff_size": "ff_size__"}.get(key, key): value
+    for key, value in default_values("2020", "PRETRAINING").items()
+    if OPTIONS[key].section in ("model", "placement")
+    or key in ("batch_size", "sequence_length", "mask_tokens", "inference", "task", "dtype")
+}
+_Fields: Any = namedtuple("_Fields", _DEFAULTS, defaults=_DEFAULTS.values())  # type: ignore[misc]
+
+
+class BertConfig(_Fields):
+    @property
+    def ff_size(self) -> int:
+        return self.ff_size__ or 4 * self.hidden_size
+
+    @property
+    def dtype(self) -> Any:
+        return np.float16 if self.popart_dtype == "FLOAT16" else np.float32
+
+    @property
+    def qkv_length(self) -> int:
+        return self.hidden_size // self.attention_heads
+
+    @property
+    def available_memory_proportion(self) -> float:
+        return self.max_matmul_memory / 2**18
+
+
+class Bert:
+    """`initializers` have PopART's names. `builder.save(path, {})` writes the graph."""
+
+    def __init__(
+        self,
+        config: BertConfig,
+        builder: Builder | None = None,
+        initializers: dict[str, Array] | None = None,
+        execution_mode: ExecutionMode = ExecutionMode.DEFAULT,
+    ) -> None:
+        self.config, self.execution_mode = config, ExecutionMode(execution_mode)
+        self.builder = builder or Builder(POPART_OPSET, config.dtype)
+        options = make_options(defaults="2020", **config._asdict() | {"execution_mode": self.execution_mode.value})
+        own = bert_config.BertConfig.from_options(options.model, TASKS[options.run.task](options).head)
+        self.weights = initial_weights(own, options.run.seed)
+        for name, fresh in self.weights.items():
+            if (given := (initializers or {}).get(popart_name(name))) is not None:
+                by_column = name == WORD_TABLE and given.shape != fresh.shape
+                self.weights[name] = relaid(name, torch.tensor(given, dtype=torch.float32), by_column)
+                if self.weights[name].shape != fresh.shape:
+                    raise ValueError(f"{popart_name(name)} has the shape {given.shape}, which does not fit the config.")
+        self._layers = Layers(self.builder, own, self.weights, (config.batch_size, config.sequence_length))
+        placement = Placement.of(options.placement, own, training=not config.inference)
+        self.total_ipus, self.tensors = placement.ipus, defaultdict(list)
+        for name in self.weights:
+            self.tensors[placement.stage_of(name) if self.execution_mode == "PIPELINE" else 0].append(popart_name(name))
+
+    def build_graph(
+        self, indices: str, positions: str, segments: str, masks: Sequence[str] | None = None
+    ) -> tuple[str, ...]:
+        """Over 2020's rows. Gives MLM logits [batch, mask tokens, vocabulary] and NSP's, or start and end logits."""
+        b, layers, rows, length = self.builder, self._layers, self.config.batch_size, self.config.sequence_length
+        pretraining, slots = layers.config.predicts_words, self.config.mask_tokens
+        attended = b.constant(np.ones((rows, length)), bool)
+        if masks:
+            before = [b.node("Less", b.constant(np.arange(length), np.int32), b.cast(mask, np.int32)) for mask in masks]
+            attended = before[-1]
+            if pretraining:  # the unused slots for predicted tokens lie in the middle of a row
+                attended = b.node(
+                    "And", attended, b.node("Or", before[0], b.constant(np.arange(length) >= slots, bool))
+                )
+        ids = (b.cast(name, np.int32) for name in (indices, positions, segments))
+        x = layers.encoder(*ids, mask=layers.mask(b.reshape(attended, rows, 1, 1, length)))
+        if not pretraining:
+            return tuple(layers.span(x))
+        starts = np.arange(rows)[:, None] * length
+        predicted = b.node("Gather", x, b.constant((starts + np.arange(slots)).ravel(), np.int32))
+        words = b.reshape(layers.decode_words(layers.transform_words(predicted)), rows, slots, self.config.vocab_length)
+        return words, layers.classify(b.node("Gather", x, b.constant(starts[:, 0] + slots, np.int32)))
+
+    __call__ = build_graph
+
+
+def get_model(
+    config: BertConfig, mode: ExecutionMode, block: str | None = None, initializers: dict[str, Array] | None = None
+) -> Bert:
+    """One model serves every mode, and has every block."""
+    return Bert(config, initializers=initializers, execution_mode=mode)

@@ -1,0 +1,87 @@
+"""Repeat a run over a folder of checkpoints or over batch sizes, and tabulate the results.
+
+  briskbert sweep finetune --checkpoints ckpts/pretrain --config squad_base --input-files train.json
+  briskbert sweep validate --checkpoints ckpts/squad --task squad --input-files dev.json
+  briskbert sweep latency --batch-sizes 1 2 4 8 --config squad_base_inference
+
+Each run gets a folder in --output-dir. The table is printed, and stored there as results.json.
+"""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from briskbert.base.errors import InputError, RunError
+from briskbert.base.files import natural_order, write_json
+from briskbert.cli.common import start
+from briskbert.config.flags import Parser, options_from
+
+log = logging.getLogger(__name__)
+
+_SHOWN = ("accuracy", "f1", "exact_match", "matthews", "pearson", "mlm_loss", "mlm_accuracy", "nsp_accuracy")
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("sweep", __doc__, usage="%(prog)s {finetune,validate,latency} [options]")
+    parser.add_argument("mode", choices=("finetune", "validate", "latency"))
+    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="Searched at any depth. [--checkpoint-dir]")
+    parser.add_argument("--model-search-string", metavar="GLOB", help="Default: step-* folders, else .onnx files.")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8], metavar="N", help="[1 2 4 8]")
+    parser.add_argument("--output-dir", type=Path, default=Path("sweep"), metavar="FOLDER", help="[sweep]")
+    parser.add_options()
+    parsed = parser.parse(arguments)
+    options = options_from(parsed)
+    start(options)
+    if parsed.mode == "latency":
+        if min(parsed.batch_sizes) < 1:
+            raise InputError("--batch-sizes must be at least 1.")
+        runs = {f"batch-{size}": {"batch_size": size, "low_latency_inference": True} for size in parsed.batch_sizes}
+    else:
+        folder = (parsed.checkpoints or Path(options.checkpoint.checkpoint_dir)).expanduser()
+        only_scores = {"no_training": True} if parsed.mode == "validate" else {}
+        found = _checkpoints(folder, parsed.model_search_string, parsed.output_dir)
+        runs = {str(path.relative_to(folder)): {"init_from": str(path), **only_scores} for path in found}
+
+    from briskbert.job.run import run
+
+    table: dict[str, dict[str, Any]] = {}
+    for name, changes in runs.items():
+        log.info(f"Run {len(table) + 1} of {len(runs)}: {name}")
+        own_folder = str(parsed.output_dir / name.replace("/", "_"))
+        try:
+            summary = run(options_from(parsed, run_dir=own_folder, squad_results_dir=None, **changes))
+        except (InputError, RunError) as error:  # one damaged checkpoint should not cost the others' results
+            log.error(f"{name}: {error}")
+            table[name] = {"error": str(error)}
+        else:
+            timing = {"samples_per_s": summary["samples_per_s"]} | {
+                f"{k}_ms": v for k, v in summary.get("latency_ms", {}).items()
+            }
+            table[name] = {key: summary["scores"][key] for key in _SHOWN if key in summary["scores"]}
+            table[name] |= timing if parsed.mode == "latency" else {}
+    failed = [name for name, row in table.items() if "error" in row]
+    if len(failed) == len(table):
+        raise InputError(table[failed[0]]["error"])
+    write_json(parsed.output_dir / "results.json", table)
+    _print(table)
+    if failed:
+        raise RunError(f"{len(failed)} of {len(table)} runs failed. Their messages are above, and in results.json.")
+
+
+def _checkpoints(folder: Path, pattern: str | None, output: Path) -> list[Path]:
+    for glob in [pattern] if pattern else ["step-*", "*.onnx"]:
+        if found := [path for path in folder.rglob(glob) if not path.resolve().is_relative_to(output.resolve())]:
+            return sorted(found, key=natural_order)
+    raise InputError(
+        f"{folder}: no checkpoints were found. Name their folder in --checkpoints, and see --model-search-string."
+    )
+
+
+def _print(table: dict[str, dict[str, Any]]) -> None:
+    columns = list(dict.fromkeys(key for row in table.values() for key in row if key != "error"))
+    lines = [["run", *columns]]
+    lines += [[name, *(f"{row[key]:.4f}" if key in row else "-" for key in columns)] for name, row in table.items()]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
