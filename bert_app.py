@@ -121,7 +121,7 @@ def get_bert_dataset(
     }
     names = [name for group in inputs for name in ([group] if isinstance(group, str) else group)]
     shared = ("sequence_length", "vocab_length", "batch_size", "batches_per_step", "replication_factor", "shuffle")
-    common = {name: getattr(args, name) for name in shared} | {
+    common: dict[str, Any] = {name: getattr(args, name) for name in shared} | {
         "tensor_shapes": [(name, shapes[name]) for name in names],
         "accumulation_factor": args.gradient_accumulation_factor,
         "generated_data": args.generated_data or args.synthetic_data,

@@ -45,7 +45,9 @@ class DataSet:
     def __init__(self, shapes: Shapes, options: Options, epoch: int = 0) -> None:
         self._shapes, self._epoch = shapes, epoch
         self._job = job = set_up(options, None)
-        self._examples: Any = job.training or job.evaluation
+        examples = job.training or job.evaluation
+        assert examples is not None
+        self._examples = examples
         self._plan = (Plan.for_training if options.trains else Plan.for_inference)(job.options, len(self._examples))
         self._real: list[Example] = []
 

@@ -3,7 +3,7 @@
 from collections import defaultdict, namedtuple
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -34,10 +34,10 @@ _DEFAULTS = {
     if OPTIONS[key].section in ("model", "placement")
     or key in ("batch_size", "sequence_length", "mask_tokens", "inference", "task", "dtype")
 }
-_Fields: Any = namedtuple("_Fields", _DEFAULTS, defaults=_DEFAULTS.values())  # type: ignore[misc]
+_Fields = cast(Any, namedtuple)("_Fields", _DEFAULTS, defaults=_DEFAULTS.values())  # fields that mypy cannot see
 
 
-class BertConfig(_Fields):
+class BertConfig(_Fields):  # type: ignore[misc, valid-type]
     @property
     def ff_size(self) -> int:
         return self.ff_size__ or 4 * self.hidden_size
@@ -96,8 +96,8 @@ class Bert:
                 attended = b.node(
                     "And", attended, b.node("Or", before[0], b.constant(np.arange(length) >= slots, bool))
                 )
-        ids = (b.cast(name, np.int32) for name in (indices, positions, segments))
-        x = layers.encoder(*ids, mask=layers.mask(b.reshape(attended, rows, 1, 1, length)))
+        indices, positions, segments = (b.cast(name, np.int32) for name in (indices, positions, segments))
+        x = layers.encoder(indices, positions, segments, layers.mask(b.reshape(attended, rows, 1, 1, length)))
         if not pretraining:
             return tuple(layers.span(x))
         starts = np.arange(rows)[:, None] * length

@@ -68,7 +68,7 @@ def _parse_yaml(text: str, path: Path) -> Any:
         """Leaves numbers as text for their options to convert: YAML 1.1 reads `010` as 8 and `0:0.1` in base 60."""
 
     for tag in ("int", "float", "timestamp"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", yaml.SafeLoader.construct_yaml_str)
+        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: node.value)
     try:
         content = yaml.load(text, Loader)
     except (yaml.YAMLError, RecursionError) as error:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class Packed:
     def __init__(self, examples: Sequence[Example], rows: Sequence[Row], layout: Layout) -> None:
         self._examples, self._layout = examples, layout
         self._rows = count = layout.micro_batches * layout.rows
-        self.inputs = {
+        self.inputs: dict[str, Array] = {
             name: np.zeros(count * layout.length, np.int32)
             for name in ("indices", "positions", "segments", "sequence_ids")
         }
@@ -66,7 +67,11 @@ class Packed:
                 example = examples[index]
                 tokens[index], words[index] = token + np.arange(len(example)), word + np.arange(len(example.masked))
                 sequences[index] = np.array([number * layout.pack + place])
-                own = {"indices": example.ids, "positions": np.arange(len(example)), "segments": example.segments}
+                own: dict[str, Any] = {
+                    "indices": example.ids,
+                    "positions": np.arange(len(example)),
+                    "segments": example.segments,
+                }
                 for name, values in (*own.items(), ("sequence_ids", place + 1)):
                     self.inputs[name][tokens[index]] = values
                 start = token % (layout.rows * layout.length)  # within its micro-batch

@@ -261,7 +261,7 @@ class PopartSession(TrainingSession):
                 if f"{name}_predictions" in outputs
                 else []
             )
-            tallies[name] = objective.tally(loss, np.count_nonzero(right), int(counted.sum()))
+            tallies[name] = objective.tally(loss, int(np.count_nonzero(right)), int(counted.sum()))
         return Anchors(
             tallies, None, True, {name: part.logits(name, outputs[name]) for name in self._blueprint.watched}
         )
