@@ -118,7 +118,8 @@ def test_the_best_weights_are_kept_and_training_stops_early(cli, pretrained):
     assert len(history) == len(run.metrics) == best + 30 < 50 and run.scores["accuracy"] == max(history) > history[-1]
     assert {path.name for path in (run.folder / "checkpoints").iterdir()} == {f"step-{best}", f"step-{best + 30}"}
     for model in run.folder, run.folder / "best":
-        assert cli(f"--inference --init-from {model} --input-files opposite.csv").scores == run.scores
+        scores = cli(f"--inference --init-from {model} --input-files opposite.csv").scores
+        assert scores == run.scores | {"loss": pytest.approx(run.scores["loss"])}  # its batches are of another size
 
 
 def test_the_moving_auc_forgets_old_examples(cli, pretrained):

@@ -10,18 +10,18 @@ from briskbert.config.bert_config import Head
 from briskbert.config.resolve import make_options
 from briskbert.ops.select import select_ops
 from briskbert.optim.groups import TensorSettings, tensor_settings
-from briskbert.optim.optimizer import Optimizer, clip_factors
+from briskbert.optim.optimizer import Optimizer, Update, clip_factors
 from briskbert.optim.schedules import Schedules
 from tests.helpers import KERNELS, lively_weights, random_examples, session_for, small_config
 
 
 def stepped(kernels, name, start, gradients, settings, rate):
     weight = torch.nn.Parameter(torch.tensor(start))
-    group = {"params": [weight], "name": "w", "settings": settings, "lr": rate, "grad_scale": 1.0}
+    group = {"params": [weight], "name": "w", "index": 0, "settings": settings}
     optimizer = Optimizer([group], select_ops(kernels, torch.float32), make_options(optimizer=name).optim)
-    for group["update"], gradient in enumerate(gradients, start=1):
+    for number, gradient in enumerate(gradients, start=1):
         weight.grad = torch.tensor(gradient)
-        optimizer.step()
+        optimizer.step(Update(number, rate, torch.ones(1), torch.tensor(True)))
     return weight.tolist()
 
 

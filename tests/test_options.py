@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from briskbert.cli import COMMANDS
 from briskbert.config.flags import Parser, options_from
 from briskbert.config.presets import shipped_presets
 from briskbert.config.reference import options_page
@@ -88,7 +89,7 @@ def test_an_option_without_effect_says_so_once(cli):
     assert "No effect" not in cli(f"{TINY} --training-steps 1").log
 
 
-@pytest.mark.parametrize("command", ["", "prepare", "predict", "convert", "schedule", "sweep"])
+@pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_help_imports_nothing_heavy(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", ROOT / "bert.py", *command.split(), "--help"],
@@ -96,7 +97,7 @@ def test_help_imports_nothing_heavy(command):
         text=True,
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and "--init-from" in done.stdout
+    assert done.returncode == 0 and "--help" in done.stdout
     assert "argparse" in imported and not imported & {"torch", "numpy", "tokenizers"}
 
 

@@ -14,6 +14,8 @@ from briskbert.data.examples import Batch, Dataset, Example
 from briskbert.data.plan import Plan
 from briskbert.model.weights import Weights
 from briskbert.optim.groups import TensorSettings
+from briskbert.parallel.group import Group
+from briskbert.parallel.world import World
 from briskbert.tasks.objectives import Objective, Tallies
 from briskbert.tasks.task import Logits
 
@@ -30,16 +32,18 @@ class Blueprint:
     watched: Sequence[str] = ()  # logits that training hands back
     plan: Plan | None = None  # with `dataset`, for a back end that sizes fixed shapes by the data
     dataset: Dataset | None = None
+    world: World = field(default_factory=World)
 
 
 @dataclass(frozen=True)
 class Step:
     """One or more updates under one learning rate."""
 
-    updates: Iterable[Sequence[Example]]
+    updates: Iterable[Sequence[Example]]  # this replica's share of each, which may be empty
     learning_rate: float
     loss_scale: float = 1.0
     progress: Callable[[int], None] = lambda examples: None  # told of examples as they are finished
+    meanwhile: Callable[[], None] = lambda: None  # work for the host while a device finishes an update
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Anchors:
     applied: bool  # false if the loss or a gradient was not finite
     logits: Logits = field(default_factory=dict)
     cycles: int | None = None
+    loss_scale: float | None = None  # if it is dynamic
+    rescaled: bool = False  # whether it was skipped only to find a lower scale
 
 
 @dataclass(frozen=True)
@@ -68,11 +74,13 @@ class Answer:
 class OptimizerState:
     tensors: Weights  # by `slot/weight name`, where the slots are m and v, or velocity
     updates: int  # those applied so far
+    loss_scale: dict[str, Any] | None = None  # if it is dynamic
 
 
 class Session(ABC):
     description: dict[str, Any]  # backend, device, dtype, kernels, and whatever else fixes the rounding
     scopes: frozenset[Scope] = frozenset()  # of the options that have an effect
+    replicas: Group = Group()  # the processes that share out the examples
 
     @abstractmethod
     def infer(self, batch: Batch) -> Logits:
@@ -100,11 +108,11 @@ class TrainingSession(Session):
 
     @abstractmethod
     def weights(self) -> Weights:
-        """On the host, and valid until the next step."""
+        """On the host, and valid until the next step. Every process asks, and the leader alone gets them."""
 
     @abstractmethod
     def optimizer_state(self) -> OptimizerState:
-        """On the host, and valid until the next step."""
+        """Like `weights`."""
 
     @abstractmethod
     def restore(self, weights: Weights | None = None, state: OptimizerState | None = None) -> None: ...

@@ -12,6 +12,13 @@ class RunError(Exception):
     """A run that cannot go on although its input is sound. Exit status 1."""
 
 
+class ReportedElsewhere(Exception):
+    """Another process of the job prints the message. This one only ends, with this status."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """' Did you mean X?' for the nearest known word, or nothing."""
     by_lower_case = {name.lower(): name for name in known}

@@ -22,6 +22,7 @@ class ModelFiles:
 
     def __init__(self, source: Path | str) -> None:
         self.source = source
+        self.excuse = ""  # a sentence on why a file that seems to be missing may exist after all
 
     def __str__(self) -> str:
         return str(self.source)
@@ -52,8 +53,9 @@ class ModelFiles:
             return None
         except Exception as error:  # the HTTP client's errors share no base with the hub's
             # Offline, or behind a mirror that reports a missing file as a failure, the cached files have to do.
-            if isinstance(huggingface_hub.try_to_load_from_cache(repository, "config.json"), str):
-                log.debug(f"{repository}: {name} could not be fetched ({first_line(error)}); using the cached files.")
+            if name != "config.json" and self._download("config.json"):
+                if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
+                    self.excuse = self.excuse or f" The hub did not serve its {name} ({first_line(error)})."
                 return None
             raise InputError(
                 f"{repository}: no such file or folder here, and the Hugging Face hub did not serve its {name} "

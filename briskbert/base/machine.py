@@ -9,9 +9,13 @@ import sys
 from pathlib import Path
 
 
+def allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The CPUs that this process may keep busy: its affinity, cut to its cgroup's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(allowed_cpus())
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1
         try:
             quota, period = (int(word) for name in names for word in (cgroup / name).read_text().split())
@@ -22,10 +26,10 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cores
 
 
-def thread_count(asked: int | None) -> int:
-    """--threads, else OMP_NUM_THREADS, else the usable cores."""
+def thread_count(asked: int | None, share: int | None = None) -> int:
+    """--threads, else OMP_NUM_THREADS, else the usable cores or this process's share of them."""
     by_environment = os.environ.get("OMP_NUM_THREADS", "")
-    return asked or (int(by_environment) if by_environment.isdecimal() else 0) or usable_cores()
+    return asked or (int(by_environment) if by_environment.isdecimal() else 0) or share or usable_cores()
 
 
 def cpu_name() -> str:

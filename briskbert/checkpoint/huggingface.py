@@ -58,7 +58,7 @@ def save_safetensors(tensors: Weights, path: Path) -> None:
     try:
         safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:  # how the library reports a full disk
-        raise OSError(first_line(error)) from None
+        raise OSError(f"{path}: {first_line(error)}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library's temporary file is private to its owner
 
 
@@ -68,7 +68,7 @@ def read(files: ModelFiles, weights_file: Path | None = None) -> Checkpoint:
     path = weights_file or files.first(*WEIGHT_FILES)
     if path is None:
         raise InputError(
-            f"{files}: holds no model.safetensors or pytorch_model.bin. Choose a model with PyTorch weights."
+            f"{files}: holds no model.safetensors or pytorch_model.bin.{files.excuse} Choose one with PyTorch weights."
         )
     tensors: Weights = {}
     for shard in _shards(files, path):

@@ -46,7 +46,7 @@ class Store:
         return sorted(int(match[1]) for match in matches if match)
 
     def save(self, step: int, write_model: Callable[[Path], None], optimizer: Weights, state: dict[str, Any]) -> None:
-        """The folder appears whole or not at all, and only then is it named as the latest."""
+        """The folder appears whole or not at all."""
         for leftover in self._folder.glob(f".*{PARTIAL}"):
             remove(leftover)
         with atomic(self.path(step)) as scratch:
@@ -59,10 +59,11 @@ class Store:
                 "crc32c": {file.name: _checksum(file) for file in sorted(scratch.iterdir())},
             }
             write_json(scratch / _STATE, content)
-        write_text(self.run_folder / LATEST, f"{step}\n")
 
-    def mark_best(self, step: int) -> None:
-        write_text(self.run_folder / BEST, f"{step}\n")
+    def point_to(self, latest: int, best: int | None) -> None:
+        write_text(self.run_folder / LATEST, f"{latest}\n")
+        if best is not None and self.path(best).is_dir():
+            write_text(self.run_folder / BEST, f"{best}\n")
 
     def prune(self, keep: int, newest: int, best: int | None) -> None:
         """Keep the last so many up to `newest`, and the best. Later ones are damaged, and were passed over."""

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from briskbert.base.errors import InputError, RunError
+from briskbert.base.errors import InputError, ReportedElsewhere, RunError
 
 # Each is a module here, with `main(arguments)`. With no command, `train` runs.
 COMMANDS = {
@@ -27,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error), 2)
     except RunError as error:
         return _fail(str(error), 1)
+    except ReportedElsewhere as error:
+        return error.status
     except BrokenPipeError:  # a reader such as `head` has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -1,7 +1,6 @@
 """Checks across options, and notices about those that have no effect."""
 
 import logging
-import os
 from collections.abc import Collection
 
 from briskbert.base.errors import InputError
@@ -39,10 +38,6 @@ def check_options(options: Options) -> None:
         raise InputError("--squeeze-model was withdrawn. Use --encoder-start-ipu 0 or 1.")
     if options.data.mpi_rank >= options.data.mpi_size:
         raise InputError(f"--mpi-rank {options.data.mpi_rank} must be below --mpi-size {options.data.mpi_size}.")
-    if options.data.mpi_distributed and os.environ.get("OMPI_COMM_WORLD_SIZE", os.environ.get("PMI_SIZE", "1")) != "1":
-        raise InputError(
-            "--mpi-distributed: the ranks would never combine their gradients. Start one process, without mpirun."
-        )
     if len(options.fine_tuning.text_columns) > 2:
         raise InputError("--text-columns takes one column, or two for a pair. Join the others in the file.")
     if options.checkpoint.resume and not options.checkpoint.run_dir:
@@ -64,6 +59,7 @@ def _scopes_of(options: Options) -> set[Scope]:
         Scope.LRELU: options.model.activation_type == "LRelu",
         Scope.QUANTIZATION: options.model.quantization_aware and options.trains,
         Scope.INFERENCE: not options.trains,
+        Scope.TRAINING: options.trains,
     }
     return {scope for scope, active in holds.items() if active}
 
@@ -72,6 +68,8 @@ def note_idle_options(options: Options, scopes: Collection[Scope]) -> None:
     """Name, once, each option that was set but changes nothing in a run that has these scopes."""
     defaults = default_values(options.run.defaults, options.run.task)
     changed = [key for key in OPTIONS if key in options.given and options[key] != defaults[key]]
+    if options.placement.execution_mode == "PHASED" and options.trains:  # every back end recomputes
+        changed = [key for key in changed if key != "execution_mode"]
     active = {*scopes, *_scopes_of(options)}
     for scope in Scope:
         idle = [flag(key) for key in changed if OPTIONS[key].scope is scope and scope not in active]

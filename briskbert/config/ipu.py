@@ -16,7 +16,7 @@ class PlacementOptions:
 
     execution_mode: str = option(
         "DEFAULT",
-        "Sharded, pipelined or phased execution.",
+        "Sharded, pipelined or phased execution. On PyTorch, PHASED means `recompute`.",
         choices=("DEFAULT", "PIPELINE", "PHASED"),
         scope=Scope.PLACEMENT,
     )
@@ -47,11 +47,7 @@ class PlacementOptions:
     projection_serialization_steps: int = _ipu(1, "Vocabulary slices of the MLM decoder.", least=1)
     max_matmul_memory: int = _ipu(40000, "Scratch bytes for a product on each tile, of 262,144.", least=1, below=262145)
     use_default_available_memory_proportion: bool = _ipu(False, "Let PopLibs choose instead.")
-    replicated_weight_sharding: bool | None = _ipu(
-        None, "Spread optimizer state, and PHASED weights, over the replicas."
-    )
     optimizer_state_offchip: bool = _ipu(False, "Keep optimizer state in streaming memory. PHASED always does.")
-    recompute: bool = _ipu(False, "Recompute activations in the backward pass. PIPELINE and PHASED always do.")
 
 
 @dataclass(frozen=True)

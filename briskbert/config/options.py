@@ -22,6 +22,7 @@ class Options:
     validation: sections.ValidationOptions
     checkpoint: sections.CheckpointOptions
     hardware: sections.DeviceOptions
+    parallel: sections.ParallelOptions
     report: sections.ReportOptions
     placement: ipu.PlacementOptions
     pipeline_scaling: ipu.PipelineScalingOptions
@@ -63,6 +64,10 @@ class Options:
     @property
     def random_data(self) -> bool:
         return self.data.generated_data or self.data.synthetic_data
+
+    @property
+    def recomputes(self) -> bool:
+        return self.trains and (self.parallel.recompute or self.placement.execution_mode == "PHASED")
 
     @property
     def update_size(self) -> int:

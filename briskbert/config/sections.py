@@ -25,7 +25,11 @@ class RunOptions:
     training_steps: int | None = option(None, "Length of the run in steps, over any `epochs`.", least=1)
     batch_size: int = option(32, "An update is batch size x accumulation x replicas examples.", least=1)
     gradient_accumulation_factor: int = option(1, "Multiplies the examples of an update.", least=1)
-    replication_factor: int = option(1, "Data-parallel copies. Multiplies the examples of an update.", least=1)
+    replication_factor: int = option(
+        1,
+        "Data-parallel copies, a process each. Multiplies the examples of an update. Default: the launcher's.",
+        least=1,
+    )
     batches_per_step: int = option(1, "Updates in a step, the unit of schedules, logs and saves.", least=1)
     continue_training_from_epoch: int = option(
         0, "Start the counters, schedules and data at this epoch. Loads no weights.", least=0
@@ -117,7 +121,7 @@ class DataOptions:
     sample_config: Overrides | None = option(None, "Options that shorten a preset when it runs on the sample data.")
     mpi_size: int = option(1, "Train on one of so many shards of the data.", least=1)
     mpi_rank: int = option(0, "Which shard.", least=0)
-    mpi_distributed: bool = option(False, "A run is one process, so more MPI ranks are refused.", scope=Scope.NOTHING)
+    mpi_distributed: bool = option(False, "The ranks of mpirun always join one job.", scope=Scope.NOTHING)
     epochs_to_cache: int = option(0, "Data is memory-mapped, and shuffled across files.", scope=Scope.NOTHING)
 
 
@@ -259,6 +263,8 @@ class CheckpointOptions:
     checkpoint_dir: str = option("ckpts", "Parent of the time-stamped run folder.")
     run_dir: str | None = option(None, "Exactly this run folder. Refused if it holds a run, unless resuming.")
     resume: bool = option(False, "Continue from the run folder's newest whole checkpoint, or start if there is none.")
+    no_load_optim: bool = option(False, "Resume with a fresh optimizer, whose options may differ.", scope=Scope.RESUME)
+    no_load_rng: bool = option(False, "Resume with new dropout masks. The data goes on in order.", scope=Scope.RESUME)
     steps_per_save: int = option(-1, "Save every so many steps; 0 or less for never.", aliases=("checkpoint_steps",))
     epochs_per_save: int = option(-1, "Save every so many epochs; 0 or less for never.")
     keep_checkpoints: int = option(3, "Keep the last so many checkpoints, and the best; 0 for all.", least=0)
@@ -283,12 +289,32 @@ class DeviceOptions:
         choices=("auto", "reference", "portable", "avx2", "avx512"),
         scope=Scope.CPU_OR_GPU,
     )
-    threads: int | None = option(None, "CPU threads. Default: the cores that this process may use.", least=1)
+    threads: int | None = option(None, "CPU threads of each process. Default: its share of the usable cores.", least=1)
     micro_batch_tokens: int | None = option(
         None,
         "Most tokens in one forward pass. Changes speed and memory, and results only by rounding.",
         least=1,
         scope=Scope.PYTORCH,
+    )
+
+
+@dataclass(frozen=True)
+class ParallelOptions:
+    """Large models"""
+
+    pipeline_stages: int = option(
+        1, "Spread the layers of each replica over so many processes.", least=1, scope=Scope.PYTORCH
+    )
+    replicated_weight_sharding: bool | None = option(
+        None,
+        "Spread the optimizer's state over the replicas; on IPUs, PHASED weights too.",
+        scope=Scope.REPLICAS,
+        aliases=("shard_optimizer",),
+    )
+    recompute: bool = option(
+        False,
+        "Keep only each layer's input, and compute the rest again in the backward pass. PHASED always does.",
+        scope=Scope.TRAINING,
     )
 
 
@@ -305,3 +331,6 @@ class ReportOptions:
         None, "Steps averaged in a line. Default: those since the last line.", least=1
     )
     disable_progress_bar: bool = option(False, "Print plain lines on a terminal too.")
+    profile: bool = option(
+        False, "Print where training's time goes, and write trace.json for Perfetto.", scope=Scope.PYTORCH_TRAINING
+    )

@@ -1,7 +1,7 @@
 """How long a run is, and which examples each of its steps takes. Any step can be reached without the earlier ones."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -25,6 +25,7 @@ class Plan:
     steps: int
     seed: int = 0
     shuffle: bool = False
+    dropout_seed: int | None = None  # if it is not `seed`
 
     @classmethod
     def for_training(cls, options: Options, examples: int) -> "Plan":
@@ -74,17 +75,19 @@ class Plan:
     def passes(self) -> float:
         return self.examples_before(self.steps) / self.examples
 
-    def updates(self, dataset: Dataset, step: int) -> Iterator[list[Example]]:
-        """The examples of each of a step's updates, made when they are asked for."""
+    def updates(self, dataset: Dataset, step: int, share: Callable[[int], slice] = slice) -> Iterator[list[Example]]:
+        """The examples of each of a step's updates, or a share of each, made when they are asked for."""
+        dropout_seed = self.seed if self.dropout_seed is None else self.dropout_seed
         epoch, place = divmod(step, self.steps_per_epoch)
         end = min(self.examples, (place + 1) * self.step_size)
         for start in range(place * self.step_size, end, self.update_size):
             indices = np.arange(start, min(start + self.update_size, end))
+            indices = indices[share(len(indices))]
             if self.shuffle:
                 indices = _order(self.seed, epoch, self.examples)[indices]
             examples = [dataset.example(index, epoch) for index in indices.tolist()]
             for example, index in zip(examples, indices.tolist(), strict=True):
-                example.key = random_key(self.seed, Stream.DROPOUT, epoch, index)
+                example.key = random_key(dropout_seed, Stream.DROPOUT, epoch, index)
             yield examples
 
 

@@ -10,6 +10,7 @@ from briskbert.backends import compile_session
 from briskbert.backends.session import Blueprint, Session
 from briskbert.base.progress import progress_bar
 from briskbert.base.realtime import realtime_priority
+from briskbert.base.timeline import turn_to
 from briskbert.data.plan import Plan
 from briskbert.job.folder import write_config, write_results
 from briskbert.job.setup import Job
@@ -43,6 +44,7 @@ def _score(job: Job, session: Session, report: Report) -> Results:
 
 
 def validate(job: Job, session: Session) -> Results:
+    turn_to("validation")
     options, examples = job.options.for_validation(), len(job.evaluation or ())
     return _score(
         job, session, Console(options, Plan.for_inference(options, examples)) if options.as_in_2020 else _Bar(examples)
@@ -59,14 +61,16 @@ def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path
         f"Inference, with no updates: {passes} over {plan.examples:,} examples, "
         f"{min(plan.update_size, plan.examples):,} at a time. The run folder is {folder}."
     )
-    write_config(folder, job.options)
+    if job.world.leads:
+        write_config(folder, job.options)
     warmup = (
         10 * options.run.low_latency_inference if options.run.warmup_requests is None else options.run.warmup_requests
     )
     speed, latencies = Speed(), Latencies()
     with realtime_priority() if options.run.realtime_scheduler else nullcontext():
         warm_up(session, job.evaluation, plan, warmup)
-        with closing(Reports([Console(options, plan), JsonLines(folder), speed, latencies])) as report:
+        destinations = [Console(options, plan), JsonLines(folder)] if job.world.leads else []
+        with closing(Reports([*destinations, speed, latencies])) as report:
             results = evaluate(session, job.task, job.evaluation, plan, job.scorer(), report)
     milliseconds = latencies.milliseconds()
     log.info(
@@ -81,7 +85,8 @@ def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path
         log.info(f"Scores: {describe_scores(results.scores)}")
         if session.description["dtype"] == "INT8":
             figures["fp32_scores"] = _fp32_scores(job, blueprint, results)
-    write_results(folder, job, results)
+    if job.world.leads:
+        write_results(folder, job, results)
     return figures
 
 

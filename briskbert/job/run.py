@@ -1,7 +1,9 @@
 """One run, from its options to its summary."""
 
+import dataclasses
 import logging
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from briskbert.backends import choose_backend, compile_session
@@ -19,9 +21,12 @@ from briskbert.config.options import Options
 from briskbert.data.plan import Plan
 from briskbert.job.folder import chosen_folder, locked_folder, write_config
 from briskbert.job.inference import run_inference
+from briskbert.job.processes import in_processes
+from briskbert.job.progress import check_same_run
 from briskbert.job.setup import Job, set_up, starting_checkpoint, starting_weights
 from briskbert.job.training import Training
 from briskbert.optim.groups import tensor_settings
+from briskbert.parallel.world import World
 from briskbert.report.summary import parameter_table
 
 log = logging.getLogger(__name__)
@@ -29,13 +34,21 @@ log = logging.getLogger(__name__)
 
 def run(options: Options) -> dict[str, Any]:
     """Train or infer as the options say. Returns the content of summary.json, with the `run_dir`."""
-    summary, session = run_keeping_session(options)
+    return in_processes(options, _run_in)
+
+
+def _run_in(options: Options, world: World) -> dict[str, Any]:
+    summary, session = run_keeping_session(options, world)
     session.close()
     return summary
 
 
-def run_keeping_session(options: Options) -> tuple[dict[str, Any], Session]:
-    """For a caller that goes on using the model, and closes the session itself."""
+def run_keeping_session(options: Options, world: World | None = None) -> tuple[dict[str, Any], Session]:
+    """For a caller that goes on using the model, and closes the session itself.
+
+    Every process of the world does the same, but only its leader touches the run folder.
+    """
+    world = world or World()
     if (options.popart.execution_report or options.popart.gc_profile) and choose_backend(options) == "popart":
         step_size = options.update_size * options.run.batches_per_step  # a profile holds one step
         options = options.replace(
@@ -43,17 +56,19 @@ def run_keeping_session(options: Options) -> tuple[dict[str, Any], Session]:
         )
     with ExitStack() as stack, ExitStack() as on_failure:
         # A folder that exists is locked before it is read. A new one is made only once the input has proved sound.
-        folder = chosen_folder(options)
-        folder = stack.enter_context(locked_folder(options)) if folder and folder.exists() else None
-        resumed = _newest_step(Store(folder), options) if folder and options.checkpoint.resume else None
-        if folder and resumed is not None:
-            job = set_up(options, open_checkpoint(str(Store(folder).path(resumed))))
-        else:
-            job = set_up(options, starting_checkpoint(options))
-        blueprint = blueprint_of(job)
-        session = on_failure.enter_context(closing(compile_session(blueprint)))
-        _describe(job, blueprint, session)
-        folder = folder or stack.enter_context(locked_folder(options))
+        folder = resumed = None
+        with world.starting.refusing_together():
+            if world.leads and (folder := chosen_folder(options)):
+                folder = stack.enter_context(locked_folder(options)) if folder.exists() else None
+                resumed = _newest_step(Store(folder), options) if folder and options.checkpoint.resume else None
+        resumed = world.starting.leaders(resumed)
+        job, blueprint = _set_up_in_turn(options, world, resumed)
+        with world.starting.refusing_together():
+            session = on_failure.enter_context(closing(compile_session(blueprint)))
+            _describe(job, blueprint, session, resumed is not None)
+            if world.leads:
+                folder = folder or stack.enter_context(locked_folder(options))
+        folder = Path(world.starting.leaders(str(folder)))
         if options.popart.compile_only and Scope.IPU in session.scopes:
             write_config(folder, job.options)
             session.compile_only(folder)
@@ -64,24 +79,37 @@ def run_keeping_session(options: Options) -> tuple[dict[str, Any], Session]:
         else:
             figures = run_inference(job, blueprint, session, folder)
         summary = {"format_version": 1, "version": __version__, **session.description, **figures}
-        summary |= {"peak_memory_gb": peak_memory_gb(), "run_dir": str(folder)}
-        write_json(folder / "summary.json", summary)
+        summary |= {"peak_memory_gb": max(world.everyone.gathered(peak_memory_gb())), "run_dir": str(folder)}
+        if world.leads:
+            write_json(folder / "summary.json", summary)
         on_failure.pop_all()
         return summary, session
+
+
+def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tuple[Job, Blueprint]:
+    """The first process of each machine prepares the data, and the others then find it in the cache."""
+    saved = None if resumed is None else Store(Path(options.checkpoint.run_dir or "").expanduser()).path(resumed)
+    for is_first in (True, False):
+        with world.starting.refusing_together():
+            if is_first == (world.leads or world.local_index == 0):
+                own = options if is_first else options.replace(overwrite_cache=False)
+                # Another machine need not see the run folder: it sets up as for a fresh run, and is sent the rest.
+                checkpoint = open_checkpoint(str(saved)) if saved and saved.is_dir() else starting_checkpoint(own)
+                job = dataclasses.replace(set_up(own, checkpoint), world=world)
+                blueprint = blueprint_of(job)
+    if world.everyone.size > 1:
+        check_same_run(job, blueprint.plan)
+    return job, dataclasses.replace(blueprint, weights=world.everyone.leaders_tensors(blueprint.weights))
 
 
 def blueprint_of(job: Job) -> Blueprint:
     trained = tensor_settings(job.options, job.config, their_names) if job.training else {}
     plan = Plan.for_training(job.options, len(job.training)) if job.training else None
+    weights, task = starting_weights(job) if job.world.leads else {}, job.task
+    if job.checkpoint and job.training:
+        job.checkpoint.weights.clear()  # so that the session alone decides what stays in memory
     return Blueprint(
-        job.options,
-        job.config,
-        starting_weights(job),
-        job.task.objectives,
-        trained,
-        job.task.watched,
-        plan,
-        job.training,
+        job.options, job.config, weights, task.objectives, trained, task.watched, plan, job.training, job.world
     )
 
 
@@ -96,10 +124,11 @@ def _newest_step(store: Store, options: Options) -> int | None:
     return step
 
 
-def _describe(job: Job, blueprint: Blueprint, session: Session) -> None:
+def _describe(job: Job, blueprint: Blueprint, session: Session, resumes: bool) -> None:
     options, config, task = job.options, job.config, job.task
     held = {
         Scope.CHECKPOINT: job.checkpoint is not None,
+        Scope.RESUME: resumes,
         Scope.VALIDATION: options.trains and job.evaluation is not None,
     }
     note_idle_options(options, {*task.scopes, *session.scopes, *(scope for scope, holds in held.items() if holds)})

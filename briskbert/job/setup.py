@@ -1,7 +1,7 @@
 """From options to a job: its task, data and starting model. Bad input shows here, before any training."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from briskbert.base.errors import InputError
@@ -18,6 +18,7 @@ from briskbert.data.tokenizer import Tokenizer
 from briskbert.job.architecture import adopt_architecture, fit_length
 from briskbert.job.vocabulary import WithinTables, choose_tokenizer, word_table_rows
 from briskbert.model.weights import Weights, initial_weights, part_of
+from briskbert.parallel.world import World
 from briskbert.tasks import TASKS
 from briskbert.tasks.generated import Generated, Unscored
 from briskbert.tasks.task import Scorer, Task
@@ -37,6 +38,7 @@ class Job:
     training_files: list[Path]
     training: Dataset | None
     evaluation: WithinTables | None  # for validation or inference
+    world: World = field(default_factory=World)
 
     def scorer(self) -> Scorer:
         assert self.evaluation is not None
@@ -130,7 +132,7 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
     options = options.replace(
         ff_size=config.ff_size, vocab_length=rows, do_lower_case=tokenizer.lower_case if tokenizer else None
     )
-    return Job(options, task, checkpoint, tokenizer, config, training_files, *sets)
+    return Job(options, task, checkpoint, tokenizer, config, training_files, sets[0], sets[1])
 
 
 def starting_weights(job: Job) -> Weights:

@@ -1,10 +1,14 @@
 """Forward passes over a set: timed one by one, and scored."""
 
-from briskbert.backends.session import Session
-from briskbert.data.examples import Dataset, collate
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
+
+from briskbert.backends.session import Answer, Session
+from briskbert.data.examples import Batch, Dataset, collate
 from briskbert.data.plan import Plan
 from briskbert.report.report import Report, StepRecord
-from briskbert.tasks.objectives import Tallies, tally_logits, total
+from briskbert.tasks.objectives import Tallies, Tally, tally_logits, total
 from briskbert.tasks.task import Results, Scorer, Task
 
 
@@ -14,12 +18,12 @@ def evaluate(session: Session, task: Task, dataset: Dataset, plan: Plan, scorer:
     for step in range(plan.steps):
         tallies: Tallies = {}
         latencies, seconds, samples, tokens, extra = [], 0.0, 0, 0, {}
-        for answer in session.infer_step(map(collate, plan.updates(dataset, step))):
+        for answer, own in _answers(session, task, scorer, map(collate, plan.updates(dataset, step))):
             batch = answer.batch
             latencies.append(answer.latency)
             seconds, samples, tokens = seconds + answer.seconds, samples + len(batch.examples), tokens + len(batch.ids)
             extra = {"cycles": answer.cycles} if answer.cycles else {}
-            tallies = total([tallies, tally_logits(task.objectives, batch, answer.logits)])
+            tallies = total([tallies, own])
             if step < plan.steps_per_epoch:
                 scorer.add(batch, answer.logits)
             report.progress(len(batch.examples))
@@ -30,3 +34,24 @@ def evaluate(session: Session, task: Task, dataset: Dataset, plan: Plan, scorer:
     results = scorer.finish(scored)
     results.scores = {"examples": len(dataset)} | results.scores
     return results
+
+
+def _answers(
+    session: Session, task: Task, scorer: Scorer, batches: Iterable[Batch]
+) -> Iterator[tuple[Answer, Tallies]]:
+    """Several replicas share each batch out, so no example is repeated to make their shares even."""
+    replicas = session.replicas
+    if replicas.size == 1:
+        for answer in session.infer_step(batches):
+            yield answer, tally_logits(task.objectives, answer.batch, answer.logits)
+        return
+    for batch in batches:
+        started, logits, tallies = time.perf_counter(), {}, {}
+        if examples := batch.examples[replicas.share(len(batch.examples))]:
+            logits = session.infer(own := collate(examples))
+            tallies = tally_logits(task.objectives, own, logits)
+        logits = replicas.joined(logits) if scorer.reads_logits else {}
+        parts = replicas.gathered({name: astuple(tally) for name, tally in tallies.items()})
+        seconds = time.perf_counter() - started
+        tallies = total({name: Tally(*fields) for name, fields in part.items()} for part in parts)
+        yield Answer(batch, logits, seconds, seconds), tallies

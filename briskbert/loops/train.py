@@ -1,5 +1,6 @@
 """Fetch, step, report; then validate and save."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -7,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from briskbert.backends.session import Step, TrainingSession
+from briskbert.backends.session import Anchors, Step, TrainingSession
 from briskbert.base.errors import RunError
+from briskbert.base.timeline import turn_to
 from briskbert.data.examples import Array, Dataset, Example
 from briskbert.data.plan import Plan
 from briskbert.optim.schedules import Schedules
@@ -19,6 +21,21 @@ from briskbert.tasks.task import Task
 log = logging.getLogger(__name__)
 
 _MOST_SKIPS_IN_A_ROW = 10
+
+
+class _Ahead:
+    """Updates, of which the next can be made before it is asked for."""
+
+    def __init__(self, updates: Iterator[list[Example]]) -> None:
+        self._updates = updates
+        self._ready: list[list[Example]] = []
+
+    def prepare(self) -> None:
+        self._ready = self._ready or list(itertools.islice(self._updates, 1))
+
+    def take(self) -> list[Example]:
+        self.prepare()
+        return self._ready.pop()
 
 
 @dataclass
@@ -33,8 +50,10 @@ class TrainingLoop:
 
     def run(self, first_step: int, after_step: Callable[[StepRecord], bool]) -> None:
         """Train to the end of the plan, or until `after_step` returns false."""
-        for step in range(first_step, self.plan.steps):
-            record = self._step(step)
+        steps, share = range(first_step, self.plan.steps), self.session.replicas.share
+        ahead = _Ahead(examples for step in steps for examples in self.plan.updates(self.dataset, step, share))
+        for step in steps:
+            record = self._step(step, ahead)
             self.report.step(record)
             if self._skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.plan.updates_before(self.plan.steps)):
                 raise RunError(
@@ -45,44 +64,48 @@ class TrainingLoop:
             if not after_step(record):
                 break
 
-    def _step(self, step: int) -> StepRecord:
-        started = time.perf_counter()
+    def _step(self, step: int, ahead: _Ahead) -> StepRecord:
+        started, replicas = time.perf_counter(), self.session.replicas
         lengths: list[int] = []
-        labels: dict[str, list[Array]] = {name: [] for name in self.task.watched}
+        labels: list[dict[str, Array]] = []
 
         def updates() -> Iterator[list[Example]]:
-            for examples in self.plan.updates(self.dataset, step):
+            for _ in range(self.plan.updates_before(step), self.plan.updates_before(step + 1)):
+                turn_to("data")
+                examples = ahead.take()
                 lengths.extend(map(len, examples))
-                for name, seen in labels.items():
-                    seen += [example.labels[name] for example in examples]
+                names = self.task.watched if examples else ()
+                labels.append({name: np.concatenate([each.labels[name] for each in examples]) for name in names})
                 yield examples
 
-        rate = self.schedules.learning_rate(step)
-        anchors = self.session.run(Step(updates(), rate, self.schedules.loss_scale(step), self.report.progress))
+        rate, scale = self.schedules.learning_rate(step), self.schedules.loss_scale(step)
+        anchors = self.session.run(Step(updates(), rate, scale, self.report.progress, ahead.prepare))
+        samples, tokens = replicas.totals([len(lengths), sum(lengths)])
         seconds = time.perf_counter() - started
 
         tallies = total(update.tallies for update in anchors)
+        labels = [replicas.joined(own) for own in labels if self.task.watched]
         extra = self.task.step_metrics(
-            {name: np.concatenate([update.logits[name] for update in anchors]) for name in labels},
-            {name: np.concatenate(seen) for name, seen in labels.items()},
+            {name: np.concatenate([update.logits[name] for update in anchors]) for name in self.task.watched},
+            {name: np.concatenate([update[name] for update in labels]) for name in self.task.watched},
         )
-        for update in anchors:
-            self._skips_in_a_row = 0 if update.applied else self._skips_in_a_row + 1
         if cycles := sum(update.cycles or 0 for update in anchors):
             extra["cycles"] = cycles
-        if skipped := sum(not update.applied for update in anchors):
+        if anchors[-1].loss_scale:
+            extra["loss_scale"] = anchors[-1].loss_scale
+        if skipped := self._count_skips(step, anchors):
+            extra["skipped_updates"] = skipped
+        columns, loss = self.task.columns(tallies), self.task.loss(tallies)
+        return StepRecord(step, samples, tokens, seconds, columns, loss, rate, anchors[-1].grad_norm, extra=extra)
+
+    def _count_skips(self, step: int, anchors: list[Anchors]) -> int:
+        for update in anchors:
+            self._skips_in_a_row = 0 if update.applied or update.rescaled else self._skips_in_a_row + 1
+        skipped = sum(not update.applied for update in anchors)
+        if skipped > sum(update.rescaled for update in anchors):
             log.warning(
                 f"Step {step + 1}: {skipped} of {len(anchors)} updates skipped, as the loss or gradient is not finite."
             )
-            extra["skipped_updates"] = skipped
-        return StepRecord(
-            step,
-            len(lengths),
-            sum(lengths),
-            seconds,
-            self.task.columns(tallies),
-            loss=self.task.loss(tallies),
-            learning_rate=rate,
-            grad_norm=anchors[-1].grad_norm,
-            extra=extra,
-        )
+        elif skipped:
+            log.info(f"Step {step + 1}: {skipped} of {len(anchors)} updates skipped, to lower the loss scale.")
+        return skipped

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.ops.plain import Ops
@@ -145,6 +146,8 @@ class MaskedWords(_Block):
 
 
 class Bert(_Block):
+    recompute = False  # keep only each layer's input for the backward pass, which computes the rest again
+
     def __init__(self, ops: Ops, config: BertConfig) -> None:
         super().__init__(ops, config)
         hidden = config.hidden_size
@@ -162,10 +165,16 @@ class Bert(_Block):
             self.classifier = Dense(ops, hidden, len(config.labels))
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
-        x = self.embeddings(inputs)
-        for layer in self.layers:
-            x = layer(x, inputs, self.rows_read(inputs) if layer is self.layers[-1] else None)
-        return self.head(x, inputs)
+        return self.head(self.encode(self.embeddings(inputs), inputs, range(len(self.layers))), inputs)
+
+    def encode(self, x: Tensor, inputs: Inputs, layers: range) -> Tensor:
+        for index in layers:
+            layer, rows = self.layers[index], self.rows_read(inputs) if index == len(self.layers) - 1 else None
+            if self.recompute and self.training:
+                x = checkpoint(layer, x, inputs, rows, use_reentrant=False)
+            else:
+                x = layer(x, inputs, rows)
+        return x
 
     def rows_read(self, inputs: Inputs) -> Tensor | None:
         """The masked tokens, then each sequence's [CLS]; None if the head reads every token."""

@@ -23,9 +23,9 @@ def weight_shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
 
 
 def build_model(ops: Ops, config: BertConfig, weights: Weights) -> Bert:
-    """A model whose parameters are these very tensors."""
+    """A model whose parameters are these very tensors. A pipeline's stage leaves out the others, which stay empty."""
     model = Bert(ops, config)
-    model.load_state_dict(weights, assign=True)
+    model.load_state_dict(weights, assign=True, strict=False)
     return model
 
 

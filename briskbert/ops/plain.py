@@ -1,4 +1,4 @@
-"""Each operation in plain PyTorch: its definition, the twin that the kernels are tested against, and the GPU path.
+"""Each operation in plain PyTorch: its definition, and the twin that the kernels are tested against.
 
 Parameters are fp32. Activations have the compute type, and sums that need range are taken in fp32.
 """
@@ -25,6 +25,7 @@ def padded(x: Tensor, sequences: Sequences, fill: float = 0.0) -> tuple[Tensor, 
 
 class Ops:
     name = "reference"
+    queues_work = False  # whether reading a value back would stall a device
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype

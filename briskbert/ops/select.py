@@ -1,11 +1,12 @@
-"""Choosing the kernels, and checking them on this CPU before they are trusted."""
+"""Choosing the kernels, and checking them on this device before they are trusted."""
 
 import logging
 
 import torch
 from torch import Tensor
 
-from briskbert.base.errors import InputError
+from briskbert.base.errors import InputError, first_line
+from briskbert.ops.cuda import CudaOps
 from briskbert.ops.library import Kernels, Unavailable, instruction_sets
 from briskbert.ops.native import NativeOps
 from briskbert.ops.plain import Ops
@@ -36,23 +37,38 @@ def select_ops(name: str, dtype: torch.dtype) -> Ops:
     return portable
 
 
-def agree(one: Ops, other: Ops) -> bool:
+def select_cuda_ops(dtype: torch.dtype, device: torch.device, flash: bool, compiled: bool) -> Ops:
+    """What fails on this GPU, or disagrees there with plain PyTorch, is left out."""
+    for route in dict.fromkeys([(flash, compiled), (flash, False), (False, False)]):
+        ops = CudaOps(dtype, route[0], torch.compile if route[1] else None)
+        try:
+            if agree(ops, Ops(dtype), device):
+                return ops
+            reason = "they disagree with plain PyTorch"
+        except Exception as error:  # Triton, its C compiler and the driver each have errors of their own
+            reason = first_line(error)
+        log.warning(f"The {ops.name} kernels are not used: {reason}.")
+    return Ops(dtype)
+
+
+def agree(one: Ops, other: Ops, device: torch.device | None = None) -> bool:
     tolerance = 1e-4 if one.dtype == torch.float32 else 5e-2
-    pairs = zip(_exercise(one), _exercise(other), strict=True)
+    pairs = zip(_exercise(one, device), _exercise(other, device), strict=True)
     return all(bool((a - b).abs().max() <= tolerance * (1 + b.abs().max())) for a, b in pairs)
 
 
 @torch.enable_grad()
-def _exercise(ops: Ops) -> list[Tensor]:
-    """Every operation, forward and backward, on shapes with partial vectors. Takes about a millisecond."""
+def _exercise(ops: Ops, device: torch.device | None) -> list[Tensor]:
+    """Every operation, forward and backward. On the CPU that takes a millisecond, on shapes with partial vectors."""
+    width, rate = (32, 0.0) if device else (38, 0.2)  # a GPU's dropout does not repeat from one route to another
     generator = torch.Generator().manual_seed(0)
-    shapes = (23, 38), (114, 38), (114,), (38,), (38,), (38,)
+    shapes = (23, width), (3 * width, width), (3 * width,), (width,), (width,), (width,)
     table, weight, qkv_bias, bias, gamma, beta = parameters = [
-        (0.3 * torch.randn(shape, generator=generator)).requires_grad_() for shape in shapes
+        (0.3 * torch.randn(shape, generator=generator)).to(device).requires_grad_() for shape in shapes
     ]
-    tokens = torch.arange(22)
-    sequences = Sequences(torch.tensor([0, 19, 22]), tokens % 19, 19)
-    dropout = Dropout(0.2, tokens.int(), 0)
+    tokens = torch.arange(22, device=device)
+    sequences = Sequences(torch.tensor([0, 19, 22], device=device), tokens % 19, 19)
+    dropout = Dropout(rate, tokens.int(), 0)
     x = ops.dropout(ops.embed([table], [tokens]), dropout)
     context = ops.attention(ops.linear(x, weight), qkv_bias, sequences, 2, dropout)
     y = ops.add_norm(ops.bias_activation(context, bias, Activation("Gelu")), bias, dropout, x, gamma, beta, 1e-5)
@@ -61,5 +77,5 @@ def _exercise(ops: Ops) -> list[Tensor]:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     results = [loss.detach(), ops.squared_norms(gradients), *(gradient.clone() for gradient in gradients)]
     step = AdamStep(0.1, 1.0, 0.9, 0.999, 0.1, 0.0, 0.01, 0.1, 0.001, 0.0, 0)
-    ops.adam_step(table.detach(), gradients[0], torch.zeros(shapes[0]), torch.zeros(shapes[0]), step)
+    ops.adam_step(table.detach(), gradients[0], table.new_zeros(shapes[0]), table.new_zeros(shapes[0]), step)
     return [*results, table.detach()]

@@ -1,7 +1,7 @@
 """AdamW, Adam with L2, LAMB and PopART's SGD, over fp32 weights. The arithmetic is in `ops`."""
 
 import zlib
-from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from briskbert.base.randomness import random_key
 from briskbert.config.sections import OptimizerOptions
 from briskbert.ops.plain import Ops
 from briskbert.ops.settings import AdamStep, SgdStep
+
+Group = dict[str, Any]
 
 
 def clip_factors(squared_norms: Tensor, options: OptimizerOptions) -> Tensor:
@@ -30,41 +32,50 @@ def slot_types(options: OptimizerOptions) -> dict[str, torch.dtype]:
     return {slot: torch.float32 if name == "FLOAT" else torch.bfloat16 for slot, name in chosen.items()}
 
 
-class Optimizer(torch.optim.Optimizer):
-    """Each group is one tensor, with its `name` and `settings`; `lr`, `grad_scale` and `update` are set for each step.
+@dataclass(frozen=True)
+class Update:
+    number: int  # from 1, among those applied
+    learning_rate: float
+    factors: Tensor  # [tensors], which clip each gradient and undo the loss scale
+    finite: Tensor  # if false, the weights and the state stay as they are
 
+
+class Optimizer:
+    """A group holds one tensor, or none if another replica keeps its state; with its `name`, `index` and `settings`.
+
+    That is all that ZeroRedundancyOptimizer needs, and torch.optim.Optimizer would add seconds of imports to the start.
     A step zeroes the gradients, while they are in the cache.
     """
 
-    def __init__(self, params: Iterable[dict[str, Any]], ops: Ops, options: OptimizerOptions) -> None:
-        super().__init__(params, {})
-        self.ops, self.options = ops, options
-        for group in self.param_groups:
-            for weight in group["params"]:
-                self.state[weight] = {
-                    slot: torch.zeros_like(weight, dtype=kind) for slot, kind in slot_types(options).items()
-                }
+    def __init__(self, param_groups: list[Group], ops: Ops, options: OptimizerOptions) -> None:
+        self.param_groups, self.ops, self.options = param_groups, ops, options
+        self.held = [(group, weight) for group in param_groups for weight in group["params"]]
+        self.state = {
+            group["name"]: {slot: torch.zeros_like(weight, dtype=kind) for slot, kind in slot_types(options).items()}
+            for group, weight in self.held
+        }
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                state = self.state[weight]
-                if self.options.optimizer == "SGD":
-                    self.ops.sgd_step(weight, weight.grad, state["velocity"], self._sgd(group))
-                else:
-                    self.ops.adam_step(weight, weight.grad, state["m"], state["v"], self._adam(group))
+    def step(self, update: Update) -> None:
+        finite, factors = bool(update.finite), update.factors.tolist()
+        for group, weight in self.held:
+            state, own = self.state[group["name"]], group["settings"]
+            rate, factor = update.learning_rate * own.rate_scale, factors[group["index"]]
+            if not finite:
+                weight.grad.zero_()
+            elif self.options.optimizer == "SGD":
+                step = SgdStep(rate, factor, own.momentum, own.dampening, own.weight_decay)
+                self.ops.sgd_step(weight, weight.grad, state["velocity"], step)
+            else:
+                adam = self._adam(group, update.number, rate, factor)
+                self.ops.adam_step(weight, weight.grad, state["m"], state["v"], adam)
 
-    def _sgd(self, group: dict[str, Any]) -> SgdStep:
-        own = group["settings"]
-        return SgdStep(group["lr"], group["grad_scale"], own.momentum, own.dampening, own.weight_decay)
-
-    def _adam(self, group: dict[str, Any]) -> AdamStep:
-        options, own, update = self.options, group["settings"], group["update"]
+    def _adam(self, group: Group, update: int, rate: float, factor: float) -> AdamStep:
+        options, own = self.options, group["settings"]
         coupled = options.optimizer == "ADAM"
         return AdamStep(
-            rate=group["lr"],
-            grad_scale=group["grad_scale"],
+            rate=rate,
+            grad_scale=factor,
             beta1=options.beta1,
             beta2=options.beta2,
             eps=options.adam_eps,

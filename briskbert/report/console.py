@@ -56,6 +56,8 @@ class Console(Report):
         self._bar = progress_bar("Training" if options.trains else "Inference", self._to_do, " examples")
 
     def progress(self, examples: int) -> None:
+        if not examples:
+            return
         self._done += examples
         self._bar.update(examples)
         now = time.monotonic()

@@ -26,7 +26,7 @@ class Objective:
     share: float = 1.0  # of a mean loss
 
     def count(self, examples: Sequence[Example]) -> int:
-        labels = np.concatenate([example.labels.get(self.name, np.empty(0)) for example in examples])
+        labels = np.concatenate([np.empty(0), *(example.labels.get(self.name, np.empty(0)) for example in examples)])
         return int(np.count_nonzero(~np.isnan(labels) if self.kind is Kind.VALUE else labels != IGNORED))
 
     def weight(self, count: int, reduction: str) -> float:

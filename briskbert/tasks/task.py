@@ -41,6 +41,10 @@ class Scorer(ABC):
     def add(self, batch: Batch, logits: Logits) -> None:  # noqa: B027 (the tallies are enough for some)
         pass
 
+    @property
+    def reads_logits(self) -> bool:
+        return type(self).add is not Scorer.add
+
     @abstractmethod
     def finish(self, tallies: Tallies) -> Results: ...
 

@@ -89,6 +89,7 @@ class PopartSession(TrainingSession):
 
         phased = first.placement.mode == "PHASED"
         held = {Scope.PHASED: phased, Scope.PHASED_DECODER: phased and config.predicts_words}
+        held[Scope.REPLICAS] = options.run.replication_factor > 1
         self.scopes = frozenset({Scope.IPU, Scope.PLACEMENT, *(scope for scope, holds in held.items() if holds)})
         device = "ipu-model" if options.popart.use_ipu_model else "ipu"
         self.description = {

@@ -59,7 +59,7 @@ def session_options(layout: Layout) -> dict[str, Any]:
         settings["cachePath"] = str(Path(own.engine_cache or "").expanduser())
     if not layout.training:  # a cached program with its weights compiled in would ignore the checkpoint
         settings["constantWeights"] = not (own.variable_weights_inference or cached or mode == "PHASED")
-    elif mode != "DEFAULT" or options.placement.recompute:
+    elif mode != "DEFAULT" or options.parallel.recompute:
         settings["autoRecomputation"] = enum(
             "RecomputationType.Pipeline" if mode == "PIPELINE" else "RecomputationType.Standard"
         )
@@ -87,7 +87,7 @@ def _phases(layout: Layout) -> dict[str, Any]:
 def _locations(layout: Layout) -> dict[str, Any]:
     own, phased = layout.options.placement, layout.placement.mode == "PHASED"
     fields = {"storage": "TensorStorage.OffChip"} if phased or own.optimizer_state_offchip else {}
-    if own.replicated_weight_sharding:
+    if layout.options.parallel.replicated_weight_sharding:
         fields["replicatedTensorSharding"] = "ReplicatedTensorSharding.On"
     if phased and own.num_io_tiles:
         fields |= {"loadTileSet": "TileSet.IO", "storageTileSet": "TileSet.IO"}

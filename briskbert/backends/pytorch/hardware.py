@@ -4,12 +4,12 @@ import logging
 
 import torch
 
+from briskbert.backends.session import Blueprint
 from briskbert.base.errors import InputError
 from briskbert.base.machine import keep_freed_pages
-from briskbert.config.bert_config import BertConfig
 from briskbert.config.sections import DeviceOptions
 from briskbert.ops.plain import Ops
-from briskbert.ops.select import select_ops
+from briskbert.ops.select import select_cuda_ops, select_ops
 
 log = logging.getLogger(__name__)
 
@@ -32,29 +32,32 @@ def choose_dtype(asked: str, device: torch.device) -> str:
     return asked if asked in native else native[0]
 
 
-def choose_ops(options: DeviceOptions, device: torch.device, dtype: torch.dtype) -> Ops:
+def choose_ops(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> Ops:
+    kernels = blueprint.options.hardware.kernels
     if device.type == "cpu":
         keep_freed_pages()
-        return select_ops(options.kernels, dtype)
-    if options.kernels not in ("auto", "reference"):
-        log.warning("No effect here: --kernels (for CPUs).")
-    return Ops(dtype)
+        return select_ops(kernels, dtype)
+    if kernels == "reference":
+        return Ops(dtype)
+    if kernels != "auto":
+        log.warning(f"No effect here: --kernels {kernels} (for CPUs).")
+    flash = dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
+    return select_cuda_ops(dtype, device, flash, compiled=bool(blueprint.trained))
 
 
-def choose_micro_batch_tokens(
-    options: DeviceOptions, config: BertConfig, device: torch.device, dtype: torch.dtype
-) -> int:
+def choose_micro_batch_tokens(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> int:
     """On a CPU, enough rows for matrix products to run at full rate. On a GPU, what half of the memory holds.
 
     A token of BERT-base keeps 0.6 MB of fp32 activations for the backward pass, so its 1,536 tokens take 0.9 GB.
     """
-    if options.micro_batch_tokens:
-        return options.micro_batch_tokens
+    options, config = blueprint.options, blueprint.config
+    if options.hardware.micro_batch_tokens:
+        return options.hardware.micro_batch_tokens
     if device.type == "cpu":
         return max(min(4096, 1536 * 768 // config.hidden_size), 64 * torch.get_num_threads())
     memory = torch.cuda.get_device_properties(device).total_memory
     weights = config.hidden_size * (config.vocab_length + 12 * config.hidden_size * config.num_layers)
-    per_token = (
-        config.num_layers * (24 * config.hidden_size + 4 * config.ff_size) * dtype.itemsize + 2 * config.vocab_length
-    )
-    return max(512, (memory - 20 * weights) // 2 // per_token // 512 * 512)
+    layer = 24 * config.hidden_size + 4 * config.ff_size
+    kept = layer + config.num_layers * config.hidden_size if options.recomputes else config.num_layers * layer
+    per_token = kept * dtype.itemsize + 2 * config.vocab_length
+    return max(512, (memory - 20 * weights // blueprint.world.stages.size) // 2 // per_token // 512 * 512)

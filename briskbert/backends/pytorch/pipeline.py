@@ -1,0 +1,131 @@
+"""A model whose layers are spread over several processes, on torch.distributed.pipelining's 1F1B schedule.
+
+Every stage cuts the same examples into the same micro-batches, so only activations travel. They travel in a buffer of
+one fixed size, which the schedule requires; the stages compute on the real tokens alone.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+from briskbert.backends.pytorch.passes import Loss, Passes
+from briskbert.backends.session import Blueprint
+from briskbert.base.errors import InputError
+from briskbert.base.timeline import turn_to
+from briskbert.data.examples import Batch, Example, collate, micro_batches
+from briskbert.model.bert import Inputs
+from briskbert.model.weights import WORD_TABLE, layer_of
+from briskbert.ops.plain import Ops
+from briskbert.tasks.task import Logits
+
+# A round of the schedule has up to so many micro-batches for each stage. More would idle less, but each has buffers.
+_DEPTH = 8
+
+
+class _Call(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+class Stage(Passes):
+    def __init__(self, blueprint: Blueprint, ops: Ops, device: torch.device, most_tokens: int) -> None:
+        self.stages, layers = blueprint.world.stages, blueprint.config.num_layers
+        if self.stages.size > layers:
+            raise InputError(f"--pipeline-stages {self.stages.size}: the model has only {layers} layers. Lower it.")
+        self.first, self.last = self.stages.leads, self.stages.index == self.stages.size - 1
+        self.layers = range(layers)[self.stages.share(layers)]
+        self._parts: Iterator[Sequence[Example]] = iter(())
+        self._loss_of: Loss
+        super().__init__(blueprint, ops, device, most_tokens)
+
+    def holds(self, name: str) -> bool:
+        if (layer := layer_of(name)) is not None:
+            return layer in self.layers
+        tied = name == WORD_TABLE and self.blueprint.config.predicts_words
+        return self.first or (tied and self.last) if name.startswith("embeddings.") else self.last
+
+    def _part_of_forward(self, inputs: Inputs, received: Tensor) -> Tensor:
+        x = self.model.embeddings(inputs) if self.first else received[: len(inputs.ids)]
+        return self.model.encode(x, inputs, self.layers)
+
+    def _activations(self, rows: int) -> Tensor:
+        return torch.empty(rows, self.model.config.hidden_size, dtype=self.model.ops.dtype, device=self.device)
+
+    def connect(self) -> None:
+        options, stages = self.blueprint.options, self.stages
+        length = options.data.sequence_length
+        examples = -(-options.update_size // self.world.replicas.size)
+        self.most_tokens = max(length, min(self.most_tokens, -(-examples // (2 * stages.size)) * length))
+        self._round = min(max(stages.size, -(-examples * length // self.most_tokens)), _DEPTH * stages.size)
+        # With both shapes given, the stages need no trial pass, and exchange no pickled shapes.
+        passed, nothing = self._activations(self.most_tokens).requires_grad_(), torch.zeros(1, device=self.device)
+        shapes = nothing if self.first else passed, nothing.clone().requires_grad_() if self.last else passed
+        stage = PipelineStage(
+            _Call(self._train_on), stages.index, stages.size, self.device, *shapes, group=stages.handle
+        )
+        self._schedule = Schedule1F1B(stage, self._round, lambda loss, _: loss.sum(), scale_grads=False)
+
+    def _train_on(self, received: Tensor) -> Tensor:
+        """The schedule calls this for each micro-batch, in order."""
+        turn_to("data")
+        batch = collate(next(self._parts) or [self.filler])
+        inputs = self.inputs(batch)
+        turn_to("forward")
+        x = self._part_of_forward(inputs, received)
+        if self.last:
+            result = self._loss_of(batch, inputs, self.model.head(x, inputs)).float().reshape(1)
+        else:
+            result = nn.functional.pad(x, (0, 0, 0, self.most_tokens - len(x))).requires_grad_()  # it may be frozen
+        result.register_hook(_mark_backward)
+        turn_to("exchange")
+        return result
+
+    def _cut(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
+        """Into whole rounds, by halving the largest micro-batches."""
+        parts = list(micro_batches(examples, self.most_tokens)) or [[]]
+        while len(parts) % self._round:
+            at = max(range(len(parts)), key=lambda index: len(parts[index]))
+            half = len(parts[at]) // 2
+            parts[at : at + 1] = parts[at][:half], parts[at][half:]
+        return parts
+
+    def accumulate(self, examples: Sequence[Example], loss_of: Loss, done: Callable[[int], object] = int) -> None:
+        parts, nothing = self._cut(examples), torch.zeros(self._round, device=self.device)
+        self._parts, self._loss_of = iter(parts), loss_of
+        for start in range(0, len(parts), self._round):
+            self._schedule.step(*[nothing] * self.first, target=nothing if self.last else None)
+            done(sum(map(len, parts[start : start + self._round])))
+        gradients = {name: weight.grad for name, weight in self.trained.items() if weight.grad is not None}
+        self.world.replicas.add_up(*gradients.values())
+        if WORD_TABLE in gradients and self.model.config.predicts_words:
+            self.world.ends.add_up(gradients[WORD_TABLE])
+
+    def squared_norms(self) -> Tensor:
+        own = dict(zip(self.trained, super().squared_norms(), strict=True)) if self.trained else {}
+        if not self.first:
+            own.pop(WORD_TABLE, None)
+        zero = torch.zeros((), dtype=torch.float64, device=self.device)
+        norms = torch.stack([own.get(name, zero) for name in self.blueprint.trained])
+        self.stages.add_up(norms)
+        return norms
+
+    def infer(self, batch: Batch) -> Logits:
+        return self.stages.joined(super().infer(batch))
+
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
+        received, stages = self._activations(len(inputs.ids)), self.stages
+        if not self.first:
+            distributed.recv(received, group=stages.handle, group_src=stages.index - 1)
+        x = self._part_of_forward(inputs, received)
+        if self.last:
+            return self.model.head(x, inputs)
+        distributed.send(x, group=stages.handle, group_dst=stages.index + 1)
+        return {}
+
+
+def _mark_backward(_: Tensor) -> None:
+    turn_to("backward")
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: turn_to("exchange"))

@@ -1,0 +1,98 @@
+"""A training run's checkpoints and final model. Every process takes part in each call, and the leader writes."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from briskbert.backends.session import OptimizerState, TrainingSession
+from briskbert.base.errors import RunError
+from briskbert.base.randomness import random_key
+from briskbert.base.timeline import turn_to
+from briskbert.checkpoint.detect import open_checkpoint
+from briskbert.checkpoint.store import Store
+from briskbert.job.folder import write_final_model, write_model, write_onnx
+from briskbert.job.progress import Progress, check_resumable, recipe_of
+from briskbert.job.setup import Job
+from briskbert.model.weights import Weights
+from briskbert.report.report import Report
+from briskbert.tasks.task import Results
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    def __init__(self, job: Job, session: TrainingSession, folder: Path) -> None:
+        self.job, self.session, self.folder, self.everyone = job, session, folder, job.world.everyone
+        self.options, self.store = job.options.checkpoint, Store(folder)
+        self.saved_step: int | None = None
+
+    def resume(self, step: int, planned_steps: int) -> Progress:
+        """The session has the checkpoint's weights already."""
+        everyone, place = self.everyone, self.store.path(step)
+        progress = Progress(**everyone.leaders(self.store.state(step) if everyone.leads else None))
+        with everyone.refusing_together():
+            check_resumable(progress, self.job, planned_steps, str(place))
+        if not self.options.no_load_optim:
+            tensors = everyone.leaders_tensors(self.store.optimizer(step) if everyone.leads else {})
+            self.session.restore(state=OptimizerState(tensors, progress.updates, progress.loss_scale))
+        if self.options.no_load_rng:
+            progress.dropout_seed = random_key(progress.dropout_seed or self.job.options.run.seed, step)
+        fresh = (
+            ", with a fresh optimizer" * self.options.no_load_optim + ", with new dropout" * self.options.no_load_rng
+        )
+        log.info(f"Resuming after step {step:,}, from {place}{fresh}.")
+        self.saved_step = step
+        if everyone.leads:
+            self.store.point_to(step, progress.best_step)  # a kill may have come between a save and these
+        return dataclasses.replace(progress, planned_steps=planned_steps, recipe=recipe_of(self.job))
+
+    def save(self, progress: Progress, results: Results | None, report: Report) -> None:
+        if self.options.no_model_save or self.saved_step == progress.step:
+            return
+        turn_to("saving")
+        weights, state = self._finite_weights(progress.step), self.session.optimizer_state()
+        progress.updates, progress.loss_scale = state.updates, state.loss_scale
+        if self.everyone.leads:
+            report.saved(progress.step, weights)  # first, so that no checkpoint is ahead of the reports on disk
+            self.store.save(
+                progress.step,
+                lambda folder: write_model(folder, self.job, weights, results),
+                state.tensors,
+                dataclasses.asdict(progress),
+            )
+            self.store.point_to(progress.step, progress.best_step)
+            self.store.prune(self.options.keep_checkpoints, progress.step, progress.best_step)
+        self.saved_step = progress.step
+        log.info(f"Saved {self.store.path(progress.step)}.")
+
+    def save_as_in_2020(self, step: int, mark: str) -> None:
+        """Scripts of that time look for these files."""
+        if self.job.options.as_in_2020 and not self.options.no_model_save:
+            turn_to("saving")
+            if weights := self._finite_weights(step):
+                write_onnx(self.folder / f"model_{mark}.onnx", self.job, weights)
+
+    def save_final_model(self, step: int, results: Results | None) -> None:
+        turn_to("saving")
+        if not self.options.no_model_save and (weights := self._finite_weights(step)):
+            write_final_model(self.folder, self.job, weights, results)
+
+    def return_to(self, best: int) -> bool:
+        """Give the session the weights of the best step, if it has a whole checkpoint."""
+        everyone = self.everyone
+        if self.options.no_model_save or everyone.leaders(everyone.leads and self.store.damage(best)):
+            log.warning(
+                f"Step {best:,} scored best but has no whole checkpoint, so the run ends with its last weights."
+            )
+            return False
+        log.info(f"Step {best:,} scored best, so the run ends with its weights.")
+        weights = open_checkpoint(str(self.store.path(best))).weights if everyone.leads else {}
+        self.session.restore(everyone.leaders_tensors(weights))
+        return True
+
+    def _finite_weights(self, step: int) -> Weights:
+        weights = self.session.weights()
+        for name, tensor in weights.items():
+            if not tensor.sum().isfinite():
+                raise RunError(f"Step {step}: {name} has overflowed, so nothing is saved. Lower --learning-rate.")
+        return weights

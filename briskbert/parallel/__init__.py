@@ -1,0 +1,1 @@
+"""Several processes as one job, over torch.distributed."""

@@ -1,0 +1,59 @@
+"""--profile: where the time of training went, as a table and as a trace."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from briskbert.base.files import to_json, write_text
+from briskbert.base.machine import peak_memory_gb
+from briskbert.base.timeline import Timeline
+from briskbert.config.bert_config import BertConfig
+from briskbert.report.report import Report, StepRecord
+
+log = logging.getLogger(__name__)
+
+_ACTIVITIES = ("data", "forward", "backward", "exchange", "optimizer", "saving", "validation", "other")
+
+
+def model_flops(config: BertConfig, sequences: int, tokens: int, masked: int) -> float:
+    """Of the textbook model's products, forward and backward, with every sequence taken to be of the mean length."""
+    hidden = config.hidden_size
+    layer = tokens * hidden * (8 * hidden + 4 * config.ff_size + 4 * tokens / sequences)
+    return 3 * (config.num_layers * layer + masked * 2 * hidden * (hidden + config.vocab_length))
+
+
+class Profile(Report):
+    def __init__(self, config: BertConfig, on_gpu: bool) -> None:
+        self.timeline = Timeline(torch.cuda.synchronize if on_gpu else lambda: None)
+        self._config, self._on_gpu = config, on_gpu
+        self._steps, self._flops, self._seconds = 0, 0.0, 0.0
+
+    def step(self, record: StepRecord) -> None:
+        masked = record.columns["MLM"].count if "MLM" in record.columns else 0
+        self._flops += model_flops(self._config, record.samples, record.tokens, masked)
+        self._steps, self._seconds = self._steps + 1, self._seconds + record.seconds
+
+    def finish(self, trace: Path) -> dict[str, Any]:
+        """Print the table, write the trace, and give the figures for summary.json."""
+        seconds = {activity: self.timeline.seconds[activity] for activity in _ACTIVITIES}
+        whole, steps = sum(seconds.values()), max(1, self._steps)
+        rate = self._flops / self._seconds / 1e12 if self._steps else 0.0
+        figures: dict[str, Any] = {"seconds": seconds, "tflops": rate}
+        memory = f"{peak_memory_gb():.2f} GB"
+        if self._on_gpu:
+            figures["peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 2**30
+            memory += f", and {figures['peak_gpu_memory_gb']:.2f} GB on the GPU"
+        log.info(f"Profile of {self._steps:,} steps: {rate:.4g} TFLOP/s while training. Peak memory: {memory}.")
+        log.info(f"  {'':<12}{'ms a step':>12}{'share':>8}")
+        for activity, own in seconds.items():
+            log.info(f"  {activity:<12}{1e3 * own / steps:>12,.1f}{own / whole:>8.1%}")
+        origin = self.timeline.spans[0][1]
+        events = [  # Chrome's trace format, in whole microseconds so that no two spans overlap by rounding
+            {"name": name, "ph": "X", "pid": 0, "tid": 0, "ts": int(1e6 * (start - origin)), "dur": int(1e6 * length)}
+            for name, start, length in self.timeline.spans
+        ]
+        write_text(trace, to_json({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n")
+        log.info(f"The trace is in {trace}. Open it at https://ui.perfetto.dev.")
+        return figures
