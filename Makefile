@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NATIVE = $(MAKE) --no-print-directory -s -j$(JOBS) -C custom_ops
 
-.PHONY: all install demo test test-ipu lint sanitize bench docs clean
+.PHONY: all install demo test test-install test-ipu lint sanitize bench docs clean
 
 all:  # custom_ops.so
 	@$(NATIVE)
@@ -24,6 +24,10 @@ demo: install
 
 test: $(VENV)/requirements-dev.installed all
 	$(BIN)/python -m pytest -q -n 2
+
+# From a wheel, an sdist and a git URL, and without a compiler.
+test-install:
+	PYTHON=$(PYTHON) bash tests/install.sh
 
 # The PopART tests against the real SDK. Source its enable script first.
 test-ipu: $(VENV)/requirements-dev.installed all

@@ -41,6 +41,8 @@ FORMS = {
     "no header.csv": CSV.partition("\n")[2],
     "own names.csv": CSV.replace("text,label", "Bewertung,Urteil"),
     "two headers.csv": CSV.replace("It is", "text,label\nIt is"),
+    "total.csv": CSV + "Total,4\n",
+    "spelling.csv": CSV.replace("fine,pos", "fine,pos.").replace("out,neg", "out,ｎｅｇ"),
     "plain.tsv": TSV,
     "excel.txt": TSV.replace('He said "bad" twice', '"He said ""bad"" twice"').encode("utf-16"),
     "lines.jsonl": "\n".join(map(json.dumps, RECORDS)),

@@ -22,17 +22,31 @@ def shipped(folder: str) -> Path:
     return package / folder if (package / folder).is_dir() else package.parent / folder
 
 
+def user_path(name: str | Path) -> Path:
+    """With `~` as the home folder. Unlike Path.expanduser, it takes `~draft.txt` as the name that it is."""
+    return Path(os.path.expanduser(name))
+
+
 def natural_order(path: Path) -> list[str | int]:
     """A sort key under which `part2` comes before `part10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def stamped_folders(parent: Path) -> list[Path]:
+    """The runs of a --checkpoint-dir, the newest first."""
+    return sorted(parent.glob("[0-9][0-9]" + "-[0-9][0-9]" * 5 + "*"), reverse=True)
 
 
 def find_files(patterns: Sequence[str]) -> list[Path]:
     """The files that these paths, folders and globs name, each once and in a fixed order."""
     found: dict[Path, Path] = {}
     for pattern in patterns:
-        path = Path(pattern).expanduser()
-        matches = [path] if path.exists() else [Path(name) for name in glob.glob(str(path), recursive=True)]
+        if re.match(r"\w+://", pattern):
+            raise InputError(f"{pattern}: data is read from files, not from addresses. Download it first.")
+        path = user_path(pattern)
+        root = next((parent for parent in path.parents if parent.is_dir()), Path())  # whose brackets are just text
+        found_here = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+        matches = [path] if path.exists() else [root / name for name in found_here]
         if not matches:
             neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
             raise InputError(f"{pattern}: no such file or folder. Check the path.{did_you_mean(path.name, neighbours)}")
@@ -44,13 +58,13 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
     return list(found.values())
 
 
-def _files_under(path: Path) -> Iterator[Path]:
+def _files_under(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir():
-        for child in path.iterdir():
-            if not child.name.startswith(".") and child.name not in ("__MACOSX", "Thumbs.db", "desktop.ini"):
-                yield from _files_under(child)
+        for child in path.iterdir() if path.resolve() not in above else ():  # a link may lead back up
+            if not child.name.startswith((".", "~$")) and child.name not in ("__MACOSX", "Thumbs.db", "desktop.ini"):
+                yield from _files_under(child, above | {path.resolve()})
     else:
         raise InputError(f"{path}: not a regular file. Data is read more than once, so save it to a file first.")
 

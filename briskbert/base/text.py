@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
+from briskbert.base import limits
 from briskbert.base.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,15 @@ def read_head(path: Path, size: int = _HEAD_BYTES) -> bytes:
         return content.read(size)
 
 
+def check_content_size(path: Path, most: int) -> None:
+    """Before a file is read into memory. A compressed one is unpacked to count it, and nothing is kept."""
+    with open_bytes(path) as (content, raw):
+        size = path.stat().st_size if content is raw else 0
+        while content is not raw and size <= most and (block := content.read(2**22)):
+            size += len(block)
+    limits.check_size(path, size, most)
+
+
 def text_encoding(head: bytes) -> str | None:
     """The Unicode encoding of a file that starts so, or None if it is not text."""
     for mark, encoding in _MARKS:
@@ -92,13 +102,13 @@ def text_encoding(head: bytes) -> str | None:
 class Lines:
     """The lines of a text file, each ending in a line feed as `open` gives them, whatever the file's encoding.
 
-    With `longest`, a longer line comes in several parts that end at spaces, so that memory stays bounded.
+    A line of more than `longest` characters is refused or, with `in_parts`, comes in parts that end at spaces.
     """
 
-    def __init__(self, path: Path, longest: int = -1) -> None:
+    def __init__(self, path: Path, longest: int = limits.RECORD_CHARACTERS, in_parts: bool = False) -> None:
         self.path = path
         self.number = 0
-        self.longest = longest
+        self.longest, self._in_parts = longest, in_parts
         self._raw: IO[bytes] | None = None
         self._legacy: bool | None = None  # settled by the first line that is not ASCII
 
@@ -132,8 +142,11 @@ class Lines:
             self.number += not begun
             begun = not part.endswith("\n")
             line, rest = rest + part, ""
-            if begun and len(part) == self.longest and (space := line.rfind(" ", 1, -1)) > 0:
-                line, rest = line[:space], line[space:]
+            if begun and len(part) == self.longest:
+                if not self._in_parts:
+                    raise InputError(f"{self.place}: longer than the limit of {self.longest:,} characters. Split it.")
+                if (space := line.rfind(" ", 1, -1)) > 0:
+                    line, rest = line[:space], line[space:]
             yield line
         if rest:
             yield rest
@@ -163,14 +176,25 @@ class Lines:
         )
 
 
-def read_text(path: Path) -> str:
-    return "".join(Lines(path))
+def whole_lines(path: Path, most: int = limits.WHOLE_FILE_BYTES) -> Lines:
+    """Of a file that is held in memory, and so may not exceed so many bytes."""
+    check_content_size(path, most)
+    return Lines(path, most + 1)
+
+
+def read_text(path: Path, most: int = limits.SETTINGS_BYTES) -> str:
+    return "".join(whole_lines(path, most))
+
+
+def _containers_in(value: Any) -> list[Any]:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [item for item in items if isinstance(item, dict | list)]
 
 
 def parse_json(text: str, path: Path | str, line: int = 1) -> Any:
     """`text` as JSON; it begins on that line of that file."""
     try:
-        return json.loads(text, strict=False)
+        value = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
         place = f"{path}, line {line + error.lineno - 1}, column {error.colno}"
         raise InputError(f"{place}: not valid JSON ({error.msg}). Correct it there.") from None
@@ -178,6 +202,8 @@ def parse_json(text: str, path: Path | str, line: int = 1) -> Any:
         raise InputError(
             f"{path}, line {line}: the JSON is nested too deeply or holds a huge number. Simplify it."
         ) from None
+    limits.check_nesting(value, _containers_in, f"{path}, line {line}")
+    return value
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from briskbert.base.errors import InputError
 from briskbert.config.bert_config import Head
+from briskbert.config.options import OPTIONS
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights, layer_of
 
@@ -42,7 +43,7 @@ class Checkpoint:
             name: tensor.float().contiguous() for name, tensor in self.translate(self.weights, self).items()
         }
         for name in (WORD_TABLE, POSITION_TABLE, "embeddings.segment", "layers.0.ff_in.weight"):
-            if name not in self.weights or self.weights[name].dim() != 2:
+            if name not in self.weights or self.weights[name].dim() != 2 or not self.weights[name].numel():
                 found = f" It has {self.left[0]}." if self.left else ""
                 raise InputError(
                     f"{self.source}: not a whole BERT, as it lacks the matrix {name}.{found} "
@@ -50,6 +51,7 @@ class Checkpoint:
                 )
         rows, hidden = self.weights[WORD_TABLE].shape
         layers = 1 + max(layer for name in self.weights if (layer := layer_of(name)) is not None)
+        OPTIONS["num_layers"].convert(layers, f"{self.source}, the number of layers")
         self.settings = {"num_layers": layers} | self.settings
         self.settings |= {
             "vocab_length": rows,

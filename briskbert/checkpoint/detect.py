@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from briskbert.base.errors import InputError, did_you_mean
+from briskbert.base.files import stamped_folders, user_path
 from briskbert.base.hub import ModelFiles, is_hub_name
+from briskbert.base.text import read_head, read_text
 from briskbert.checkpoint import huggingface, nvidia, popart_onnx, tensorflow
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.store import BEST, Store
+from briskbert.data.readers.popart_rows import looks_like_rows
 from briskbert.model.weights import Weights
 
 
@@ -22,15 +25,15 @@ def _hugging_face(path: Path) -> Checkpoint | None:
 def _our_run(path: Path) -> Checkpoint | None:
     """A run's final model, else its newest whole checkpoint; RUN/best; or the last run of a --checkpoint-dir."""
     if path.name == "best" and (path.parent / BEST).is_file() and (path.parent / "checkpoints").is_dir():
-        return _hugging_face(Store(path.parent).path(int((path.parent / BEST).read_text())))
+        best = read_text(path.parent / BEST).strip()
+        return _hugging_face(Store(path.parent).path(int(best))) if best.isdecimal() else None
     if not path.is_dir():
         return None
     if (path / "model").is_dir():
         return _hugging_face(path / "model")
     if (step := Store(path).newest_whole()) is not None:
         return _hugging_face(Store(path).path(step))
-    stamped = sorted(path.glob("[0-9][0-9]" + "-[0-9][0-9]" * 5 + "*"), reverse=True)
-    return next(filter(None, map(_read, stamped)), None)
+    return next(filter(None, map(_read, stamped_folders(path))), None)
 
 
 # Each gives None for a path that is not in its format.
@@ -47,8 +50,15 @@ def _read(path: Path) -> Checkpoint | None:
     return next(filter(None, (read(path) for read in FORMATS)), None)
 
 
+def holds_checkpoint(path: Path) -> bool:
+    """As opposed to data, which may share the suffixes .bin and .index."""
+    if path.is_file() and (path.with_suffix(".tfrecord").exists() or looks_like_rows(read_head(path))):
+        return False
+    return _read(path) is not None
+
+
 def open_checkpoint(name: str, remove: Sequence[str] = (), remap: Sequence[str] = ()) -> Checkpoint:
-    path = Path(name).expanduser()
+    path = user_path(name)
     checkpoint = _read(path)
     if checkpoint is None and path.exists():
         raise InputError(

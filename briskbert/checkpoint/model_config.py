@@ -1,7 +1,7 @@
 """A model's config.json or bert_config.json, as transformers, Google, NVIDIA and we write it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from briskbert.base.errors import InputError
 from briskbert.base.hub import ModelFiles
 from briskbert.base.text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.config.bert_config import FIELDS
 from briskbert.config.options import OPTIONS, Values, typed_values
 from briskbert.data.tokenizer import find_tokenizer
 
@@ -21,6 +22,11 @@ ACTIVATION_NAMES = {  # we write the first
     "LRelu": ("prelu", "leaky_relu"),
     "Relu": ("relu",),
 }
+# A stranger's model may set no other option: some name files to write, or a script to run.
+_STORED_OPTIONS = (
+    *("task", "sequence_length", "text_columns", "label_column"),
+    *("max_query_length", "max_answer_length", "doc_stride", "null_threshold"),
+)
 _KEYS = {
     "num_hidden_layers": "num_layers",
     "num_attention_heads": "attention_heads",
@@ -55,12 +61,18 @@ def parse_model_config(content: dict[str, Any], path: Path, gelu: str = "GeluErf
     own = content.get(OWN_KEY) or {}
     if not isinstance(own, dict) or own.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"{path}: written by a newer briskbert. Upgrade to open it.")
+    if not all(isinstance(own.get(key, {}), dict) for key in ("model", "options")):
+        raise InputError(f"{path}: its key {OWN_KEY} is damaged. Get a sound copy.")
     settings: Values = {"layer_norm_eps": 1e-12} | _activation(content.get("hidden_act", "gelu"), gelu, path)
     for theirs, ours in _KEYS.items():
         if content.get(theirs) is not None:
             settings[ours] = OPTIONS[ours].convert(content[theirs], f"{path}, key {theirs}")
-    settings |= typed_values(own.get("model", {}), str(path)) | _labels(content.get("id2label"))
-    return settings, typed_values(own.get("options", {}), str(path))
+    settings |= _only(FIELDS, typed_values(own.get("model", {}), str(path))) | _labels(content.get("id2label"))
+    return settings, _only(_STORED_OPTIONS, typed_values(own.get("options", {}), str(path)))
+
+
+def _only(keys: Collection[str], values: Values) -> Values:
+    return {key: value for key, value in values.items() if key in keys}
 
 
 def _activation(name: Any, gelu: str, path: Path) -> Values:

@@ -3,8 +3,9 @@
 import json
 import logging
 import math
+import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +67,14 @@ def read(path: Path) -> Checkpoint | None:
         return None
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
+        texts = [*(tensor.name for tensor in model.graph.initializer), *(entry.value for entry in model.metadata_props)]
+        if not all(isinstance(text, str) for text in texts):  # protobuf gives bytes for what is not UTF-8
+            raise DecodeError
     except DecodeError:
         raise InputError(f"{path}: damaged, cut short or not ONNX. Copy or download it again.") from None
     if any(tensor.data_type == onnx.TensorProto.INT8 for tensor in model.graph.initializer):
         raise InputError(f"{path}: its weights are rounded to int8. Start from the model that it was converted from.")
+    _check_sharing(model.graph, path)
     checkpoint = Checkpoint(str(path), "PopART ONNX", {}, _translate)
     for tensor in model.graph.initializer:
         if tensor.data_type in _FLOATS and "___" not in tensor.name:
@@ -85,6 +90,17 @@ def read(path: Path) -> Checkpoint | None:
     stored = metadata.get(_TOKENIZER_KEY)
     checkpoint.tokenizer = parse_tokenizer(stored, path) if stored else find_tokenizer(ModelFiles(path.parent))
     return checkpoint
+
+
+def _check_sharing(graph: onnx.GraphProto, path: Path) -> None:
+    """Tensors that overlap in an external file could fill any memory from a small one."""
+    claimed: Counter[Path] = Counter()
+    for tensor in graph.initializer:
+        if tensor.data_type in _FLOATS and tensor.data_location == onnx.TensorProto.EXTERNAL:
+            file = _external_file(tensor, path)
+            claimed[file] += abs(math.prod(tensor.dims)) * np.dtype(_FLOATS[tensor.data_type]).itemsize
+            if claimed[file] > file.stat().st_size:
+                raise InputError(f"{file}: cut short before the end of {tensor.name}. Copy it again.")
 
 
 def read_tensor(tensor: onnx.TensorProto, path: Path) -> Tensor:
@@ -109,18 +125,23 @@ def read_tensor(tensor: onnx.TensorProto, path: Path) -> Tensor:
         ) from None
 
 
-def _external_data(tensor: onnx.TensorProto, path: Path, size: int) -> bytes:
-    fields = {entry.key: entry.value for entry in tensor.external_data}
-    location = Path(fields["location"])
+def _external_file(tensor: onnx.TensorProto, path: Path) -> Path:
+    named = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+    location = Path(str(named).replace("\0", "")[:1000])
     # PopART stores the path that it was given, so an absolute one is looked for beside the model.
     file = path.parent / (location.name if location.is_absolute() else location)
     if not file.resolve().is_relative_to(path.parent.resolve()):
         raise InputError(
             f"{path}: the tensor {tensor.name} names the file {location}, outside its folder. Get a sound copy."
         )
-    if not file.is_file():
+    if not os.path.isfile(file):
         raise InputError(f"{path}: its weights are in {file}, which is missing. Copy that file too.")
-    offset = int(fields.get("offset", 0))
+    return file.resolve()
+
+
+def _external_data(tensor: onnx.TensorProto, path: Path, size: int) -> bytes:
+    file = _external_file(tensor, path)
+    offset = next((int(entry.value) for entry in tensor.external_data if entry.key == "offset"), 0)
     if not 0 <= offset <= offset + size <= file.stat().st_size:
         raise InputError(f"{file}: cut short before the end of {tensor.name}. Copy it again.")
     with open(file, "rb") as stream:

@@ -5,6 +5,7 @@ PREFIX.index is a LevelDB table from each tensor's name to its type, shape and p
 
 import math
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -20,7 +21,7 @@ from briskbert.base.protobuf import masked_crc32c, message_classes
 TENSOR_TYPES = {1: torch.float32, 2: torch.float64, 14: torch.bfloat16, 19: torch.float16}  # by TensorFlow's numbers
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48
-_LARGEST_INDEX = 2**26
+_LARGEST_INDEX = 2**22  # BERT-large with its optimizer takes 40 kB
 
 
 @cache
@@ -91,6 +92,7 @@ def read_bundle(prefix: Path, wanted: Callable[[str], bool]) -> tuple[dict[str, 
     """The wanted floating-point tensors, and the names of the others, which are not read."""
     header, entries = _index(Path(f"{prefix}.index"))
     tensors, others = {}, []
+    used: Counter[Path] = Counter()  # so that many entries cannot each claim the same bytes
     for name, entry in entries.items():
         if entry.dtype not in TENSOR_TYPES or not wanted(name):
             others.append(name)
@@ -101,7 +103,8 @@ def read_bundle(prefix: Path, wanted: Callable[[str], bool]) -> tuple[dict[str, 
         if not path.is_file():
             raise InputError(f"{path}: missing, and it holds the weights. Copy it beside {prefix.name}.index.")
         try:
-            if not 0 <= entry.offset <= entry.offset + entry.size <= path.stat().st_size:
+            used[path] += entry.size
+            if min(entry.offset, entry.size) < 0 or max(entry.offset + entry.size, used[path]) > path.stat().st_size:
                 raise ValueError("the file is cut short")
             with open(path, "rb") as stream:
                 stream.seek(entry.offset)

@@ -42,7 +42,10 @@ def read(path: Path) -> Checkpoint | None:
 def _prefix(path: Path) -> Path | None:
     """From the prefix itself, any of its files, or its folder."""
     if path.is_dir():
-        indexes = sorted(path.glob("*.index"), key=natural_order)
+        # Graphcore keeps an .index beside each TFRecord too.
+        indexes = sorted(
+            (i for i in path.glob("*.index") if not i.with_suffix(".tfrecord").exists()), key=natural_order
+        )
         named = (
             re.search(r'^model_checkpoint_path: "(.*)"', read_text(path / "checkpoint"))
             if (path / "checkpoint").is_file()
@@ -55,17 +58,23 @@ def _prefix(path: Path) -> Path | None:
 
 
 def _frozen_tensors(path: Path) -> Weights:
-    tensors = {}
+    tensors, repeats_left = {}, 2**24
     try:
         for node in GraphDef.FromString(path.read_bytes()).node:
             value = node.attr["value"].tensor
             if node.op == "Const" and value.dtype in TENSOR_TYPES and _VARIABLE.search(node.name):
                 shape = [dimension.size for dimension in value.tensor_shape.dim]
-                if value.tensor_content or len(value.float_val) != 1 or len(shape) != 1 or not 0 < shape[0] < 2**24:
+                if (
+                    value.tensor_content
+                    or len(value.float_val) != 1
+                    or len(shape) != 1
+                    or not 0 < shape[0] < repeats_left
+                ):
                     data = value.tensor_content or torch.tensor(value.float_val).numpy().tobytes()
                     tensors[node.name] = tensor_from_bytes(data, TENSOR_TYPES[value.dtype], shape)
                 else:  # a vector of one repeated value is stored as that value
                     tensors[node.name] = torch.full(shape, value.float_val[0])
+                    repeats_left -= shape[0]
     except (DecodeError, ValueError) as error:
         raise InputError(
             f"{path}: damaged, cut short or not a frozen graph ({first_line(error)}). Copy it again."

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from briskbert.base import limits
 from briskbert.base.errors import InputError, first_line
 from briskbert.model.weights import Weights
 
+_MOST_GROWTH = 8  # from the file to memory: tied tensors are stored once, and a file may have been zipped again
 _MODEL_KEYS = ("model", "module", "model_state_dict", "state_dict", "sd")
 
 
@@ -25,6 +27,7 @@ def _allowed() -> list[Any]:
 
 
 def load_torch_file(path: Path) -> Any:
+    limits.check_archive(path, max(limits.WHOLE_FILE_BYTES // 2, _MOST_GROWTH * path.stat().st_size))
     try:
         with torch.serialization.safe_globals(_allowed()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -44,6 +47,9 @@ def load_torch_file(path: Path) -> Any:
 
 def state_dict_in(content: Any, path: Path) -> Weights:
     """The model's tensors, wherever a trainer put them among its other state."""
+    limits.check_nesting(
+        content, lambda part: part.values() if isinstance(part, dict) else (), path, limits.EXPANDED_VALUES
+    )
     while isinstance(content, dict) and (
         key := next((k for k in _MODEL_KEYS if isinstance(content.get(k), dict)), None)
     ):
@@ -51,14 +57,14 @@ def state_dict_in(content: Any, path: Path) -> Weights:
     tensors = _flattened(content, "")
     if not tensors:
         raise InputError(f"{path}: holds no model weights. Choose the file that has the model, not the optimizer.")
-    return tensors
+    if sum(t.numel() * t.element_size() for t in tensors.values()) > 2**24 + _MOST_GROWTH * path.stat().st_size:
+        raise InputError(f"{path}: its tensors claim far more data than the file holds. Get a sound copy.")
+    return {name: tensor.clone() for name, tensor in tensors.items()}  # tied ones share memory, and ours will change
 
 
-def _flattened(content: Any, prefix: str, depth: int = 0) -> Weights:
+def _flattened(content: Any, prefix: str) -> Weights:
     if isinstance(content, torch.Tensor) and prefix:
-        return {prefix[:-1]: content.detach().clone()}  # tied tensors share memory, and ours will be changed in place
-    if not isinstance(content, dict) or depth > 8:
+        return {prefix[:-1]: content.detach()}
+    if not isinstance(content, dict):
         return {}
-    return {
-        name: t for key, part in content.items() for name, t in _flattened(part, f"{prefix}{key}.", depth + 1).items()
-    }
+    return {name: t for key, part in content.items() for name, t in _flattened(part, f"{prefix}{key}.").items()}

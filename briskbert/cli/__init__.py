@@ -1,17 +1,22 @@
 """The command line. A command's heavy imports wait until its arguments are parsed, so that --help is quick."""
 
+import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from briskbert.base.errors import InputError, ReportedElsewhere, RunError
+from briskbert.base.printing import printable
 
 # Each is a module here, with `main(arguments)`. With no command, `train` runs.
 COMMANDS = {
     "prepare": "tokenise data ahead of training",
     "predict": "fill a mask, answer a question or label text",
     "convert": "write a checkpoint in another format",
+    "inspect": "show what a data file, checkpoint or run folder holds",
+    "plot": "draw the loss, speed and scores of runs",
     "schedule": "write or plot a learning-rate schedule",
     "sweep": "repeat a run over checkpoints or batch sizes",
 }
@@ -21,6 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 2 bad options or input, 1 anything else."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
+    for stream in sys.stdin, sys.stdout:  # whatever the locale, as the files are
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         import_module(f"briskbert.cli.{command}").main(arguments)
     except InputError as error:
@@ -34,11 +42,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except OSError as error:
         return _fail(f"{error}. Check the disk's free space and permissions; finished checkpoints are whole.", 1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("can't allocate memory|out of memory", str(error)):
+            raise
+        return _fail("out of memory. Lower --micro-batch-tokens, add --recompute, or use less data at once.", 1)
     except KeyboardInterrupt:
         return _fail("interrupted.", 1)
     return 0
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"briskbert: error: {message}", file=sys.stderr)
+    print(f"briskbert: error: {printable(message)}", file=sys.stderr)
     return status

@@ -1,6 +1,7 @@
 """What the commands share."""
 
 import os
+import sys
 
 from briskbert.config.options import Options
 
@@ -19,5 +20,7 @@ def start(options: Options) -> None:
 
     setup_logging(options.report.log_level)
     enable_progress_bars(not options.report.disable_progress_bar)
+    if options.report.disable_progress_bar or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if options.hardware.threads:
         os.environ["RAYON_NUM_THREADS"] = str(options.hardware.threads)  # the tokenizer's

@@ -6,8 +6,8 @@ briskbert convert --init-from RUN --output serving.onnx
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
+from briskbert.base.files import user_path
 from briskbert.cli.common import MODEL_KEYS, start
 from briskbert.config.flags import Parser, options_from
 
@@ -20,7 +20,9 @@ _FORMATS = {
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("convert", __doc__, usage="%(prog)s --init-from MODEL --output PATH [--to FORMAT] [options]")
-    parser.add_argument("--output", "-o", type=Path, required=True, metavar="PATH", help="A new folder or .onnx file.")
+    parser.add_argument(
+        "--output", "-o", type=user_path, required=True, metavar="PATH", help="A new folder or .onnx file."
+    )
     formats = "; ".join(f"{name}: {meaning}" for name, meaning in _FORMATS.items())
     parser.add_argument(
         "--to", "--format", type=str.lower, choices=_FORMATS, help=f"{formats}. [onnx for a file, else huggingface]"
@@ -32,4 +34,4 @@ def main(arguments: Sequence[str]) -> None:
 
     from briskbert.job.convert import convert
 
-    convert(options, parsed.output.expanduser(), parsed.to)
+    convert(options, parsed.output, parsed.to)

@@ -5,9 +5,9 @@ With --output-file it also writes the 2020 application's .bin rows, masked --dup
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from briskbert.base.errors import InputError
+from briskbert.base.files import user_path
 from briskbert.cli.common import start
 from briskbert.config.flags import Parser, options_from
 
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
 
     job = set_up(options, starting_checkpoint(options))
     if parsed.output_file:
-        write_rows(job, [Path(name).expanduser() for name in parsed.output_file.split(",")], parsed.pad_position_value)
+        write_rows(job, [user_path(name) for name in parsed.output_file.split(",")], parsed.pad_position_value)
     else:
         log.info(
             "Random data needs no preparing."

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from briskbert.base.errors import InputError
-from briskbert.base.files import to_json, write_json
+from briskbert.base.files import to_json, user_path, write_json
 from briskbert.config.declare import Schedule
 from briskbert.config.flags import Parser
 from briskbert.config.resolve import make_options
@@ -38,10 +38,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--config", metavar="PRESET", help="Take this preset's schedule instead.")
     for name, default in ("start", 0), ("end", 21000), ("interval", 512):
         parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"In steps. [{default}]")
-    parser.add_argument("--output-path", type=Path, metavar="FILE", help="Default: standard output.")
+    parser.add_argument("--output-path", type=user_path, metavar="FILE", help="Default: standard output.")
     parser.add_argument("--add-argument-comment", action="store_true", help="Record these arguments in the file.")
     parser.add_argument(
-        "--plot", type=Path, nargs="?", const=Path("schedule.png"), metavar="FILE", help="A PNG or SVG."
+        "--plot", type=user_path, nargs="?", const=Path("schedule.png"), metavar="FILE", help="A PNG or SVG."
     )
     parser.add_argument("--logscale", action="store_true", help="Plot the rate on a log scale.")
     parsed = parser.parse(arguments)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from briskbert.base.errors import InputError, RunError
-from briskbert.base.files import natural_order, write_json
+from briskbert.base.files import natural_order, user_path, write_json
 from briskbert.cli.common import start
 from briskbert.config.flags import Parser, options_from
 
@@ -25,10 +25,12 @@ _SHOWN = ("accuracy", "f1", "exact_match", "matthews", "pearson", "mlm_loss", "m
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("sweep", __doc__, usage="%(prog)s {finetune,validate,latency} [options]")
     parser.add_argument("mode", choices=("finetune", "validate", "latency"))
-    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="Searched at any depth. [--checkpoint-dir]")
+    parser.add_argument(
+        "--checkpoints", type=user_path, metavar="FOLDER", help="Searched at any depth. [--checkpoint-dir]"
+    )
     parser.add_argument("--model-search-string", metavar="GLOB", help="Default: step-* folders, else .onnx files.")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8], metavar="N", help="[1 2 4 8]")
-    parser.add_argument("--output-dir", type=Path, default=Path("sweep"), metavar="FOLDER", help="[sweep]")
+    parser.add_argument("--output-dir", type=user_path, default=Path("sweep"), metavar="FOLDER", help="[sweep]")
     parser.add_options()
     parsed = parser.parse(arguments)
     options = options_from(parsed)
@@ -38,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
             raise InputError("--batch-sizes must be at least 1.")
         runs = {f"batch-{size}": {"batch_size": size, "low_latency_inference": True} for size in parsed.batch_sizes}
     else:
-        folder = (parsed.checkpoints or Path(options.checkpoint.checkpoint_dir)).expanduser()
+        folder = parsed.checkpoints or user_path(options.checkpoint.checkpoint_dir)
         only_scores = {"no_training": True} if parsed.mode == "validate" else {}
         found = _checkpoints(folder, parsed.model_search_string, parsed.output_dir)
         runs = {str(path.relative_to(folder)): {"init_from": str(path), **only_scores} for path in found}
@@ -79,9 +81,9 @@ def _checkpoints(folder: Path, pattern: str | None, output: Path) -> list[Path]:
 
 
 def _print(table: dict[str, dict[str, Any]]) -> None:
+    from briskbert.report.summary import aligned
+
     columns = list(dict.fromkeys(key for row in table.values() for key in row if key != "error"))
     lines = [["run", *columns]]
     lines += [[name, *(f"{row[key]:.4f}" if key in row else "-" for key in columns)] for name, row in table.items()]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print(*aligned(lines, indent=""), sep="\n")

@@ -60,6 +60,8 @@ def _scopes_of(options: Options) -> set[Scope]:
         Scope.QUANTIZATION: options.model.quantization_aware and options.trains,
         Scope.INFERENCE: not options.trains,
         Scope.TRAINING: options.trains,
+        Scope.WANDB: options.report.wandb,
+        Scope.WANDB_TRAINING: options.report.wandb and options.trains,
     }
     return {scope for scope, active in holds.items() if active}
 

@@ -6,10 +6,10 @@ import types
 import typing
 from dataclasses import dataclass
 from enum import Enum
-from pathlib import Path
 from typing import Any, TypeVar
 
 from briskbert.base.errors import InputError, did_you_mean
+from briskbert.base.files import user_path
 from briskbert.base.text import parse_json, read_json_object
 
 T = TypeVar("T")
@@ -46,6 +46,8 @@ class Scope(Enum):
     CHECKPOINT = "a run that starts from a checkpoint"
     VALIDATION = "training with validation data"
     INFERENCE = "inference"
+    WANDB = "--wandb"
+    WANDB_TRAINING = "training with --wandb"
     NOTHING = "no run: it is accepted for the sake of 2020 presets"
 
 
@@ -108,7 +110,7 @@ class Option:
         if self.positive and number <= 0:
             raise ValueError(f"must be above 0, not {text}.")
         if self.below is not None and number >= self.below:
-            raise ValueError(f"must be below {self.below:g}, not {text}.")
+            raise ValueError(f"must be below {self.below:,}, not {text}.")
         return number
 
     def _choice(self, text: str) -> str:
@@ -165,9 +167,7 @@ def _schedule(value: Any) -> Schedule:
 
 def _overrides(value: Any, place: str) -> Overrides:
     if isinstance(value, str):
-        value = (
-            parse_json(value, place) if value.lstrip().startswith("{") else read_json_object(Path(value).expanduser())
-        )
+        value = parse_json(value, place) if value.lstrip().startswith("{") else read_json_object(user_path(value))
     if not isinstance(value, dict):
         raise ValueError(f'expected options in curly braces, such as {{"batch_size": 8}}, not {value!r}.')
     return value

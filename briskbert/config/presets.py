@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from briskbert.base import limits
 from briskbert.base.errors import InputError, did_you_mean, first_line, some_of
-from briskbert.base.files import shipped
+from briskbert.base.files import shipped, user_path
 from briskbert.base.text import parse_json, read_text
 from briskbert.config.declare import Overrides, Schedule
 from briskbert.config.options import SECTIONS, Values, find_option, typed_values
@@ -25,7 +26,7 @@ def load_preset(name: str, beside: Path = Path(), seen: tuple[str, ...] = ()) ->
     """The typed values of a preset and of those that it extends, the most basic first."""
     path, section = _locate(name, beside)
     identity = f"{path.resolve()}:{section}"
-    if identity in seen:
+    if identity in seen or len(seen) > limits.DEPTH:
         raise InputError(f"{path}: the presets extend one another in a circle. Remove one `extends`.")
     raw = _select(_parse(path), section, path)
     parent = raw.pop("extends", None)
@@ -41,7 +42,7 @@ def load_preset(name: str, beside: Path = Path(), seen: tuple[str, ...] = ()) ->
 def _locate(name: str, beside: Path) -> tuple[Path, str | None]:
     file, _, section = name.rpartition(":")
     for stem, chosen in ((name, None), (file, section)):
-        path = beside / Path(stem).expanduser()
+        path = beside / user_path(stem)
         candidates = [path, *(Path(f"{path}{suffix}") for suffix in _SUFFIXES), path / "config.json"]
         if path.parent in (beside, beside / "configs"):
             candidates.append(shipped("configs") / f"{path.name.removesuffix('.json')}.json")
@@ -54,8 +55,8 @@ def _locate(name: str, beside: Path) -> tuple[Path, str | None]:
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    content = _parse_yaml(text, path) if path.suffix.lower() != ".json" else parse_json(text, path)
+    is_json = path.suffix.lower() == ".json"
+    content = parse_json(read_text(path), path) if is_json else _parse_yaml(read_text(path, limits.YAML_BYTES), path)
     if not isinstance(content, dict):
         raise InputError(f'{path}: a preset maps options to values, as in {{"batch_size": 8}}. Rewrite it so.')
     return content
@@ -69,9 +70,16 @@ def _parse_yaml(text: str, path: Path) -> Any:
 
     for tag in ("int", "float", "timestamp"):
         Loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: node.value)
+
+    def children(node: yaml.Node | None) -> list[yaml.Node]:
+        if isinstance(node, yaml.MappingNode):
+            return [part for pair in node.value for part in pair]
+        return node.value if isinstance(node, yaml.SequenceNode) else []
+
     try:
+        limits.check_nesting(yaml.compose(text, Loader), children, path, limits.EXPANDED_VALUES)
         content = yaml.load(text, Loader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, KeyError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         raise InputError(

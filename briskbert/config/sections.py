@@ -57,14 +57,18 @@ class RunOptions:
 class ModelOptions:
     """Model (a checkpoint brings its own)"""
 
-    num_layers: int = option(12, "Encoder layers.", least=1)
-    hidden_size: int = option(768, "Encoder width.", least=1)
+    num_layers: int = option(12, "Encoder layers.", least=1, below=1000)
+    hidden_size: int = option(768, "Encoder width.", least=1, below=10**5)
     attention_heads: int = option(12, "Heads in each layer.", least=1)
-    ff_size: int | None = option(None, "Feed-forward width. Default: 4 x hidden size.", least=1, aliases=("ff_size__",))
-    vocab_length: int | None = option(
-        None, "Rows of the word table; higher ids become [UNK]. Default: the vocabulary's size.", least=6
+    ff_size: int | None = option(
+        None, "Feed-forward width. Default: 4 x hidden size.", least=1, below=10**6, aliases=("ff_size__",)
     )
-    max_positional_length: int = option(512, "Rows of the position table. A checkpoint's table can grow.", least=2)
+    vocab_length: int | None = option(
+        None, "Rows of the word table; higher ids become [UNK]. Default: the vocabulary's size.", least=6, below=10**7
+    )
+    max_positional_length: int = option(
+        512, "Rows of the position table. A checkpoint's table can grow.", least=2, below=10**6
+    )
     positional_embedding_init_fn: str = option(
         "DEFAULT", "Starting values of the position table.", choices=("DEFAULT", "TRANSFORMER", "SIMPLIFIED")
     )
@@ -102,7 +106,7 @@ class DataOptions:
     max_examples: int | None = option(
         None, "Use only the first so many examples or questions of each set.", least=1, aliases=("max_samples",)
     )
-    sequence_length: int = option(128, "Most tokens in a sequence.", least=5)
+    sequence_length: int = option(128, "Most tokens in a sequence.", least=5, below=10**6)
     vocab_file: str | None = option(
         None, "A vocab.txt, tokenizer.json, model folder or hub name. Default: the checkpoint's, or one learned."
     )
@@ -110,6 +114,7 @@ class DataOptions:
         None,
         "Size of a learned vocabulary, filled up with unused tokens. Default: what the text gives, up to 30,522.",
         least=50,
+        below=10**7,
     )
     do_lower_case: bool | None = option(None, "Lower-case and strip accents. Default: what the vocabulary needs.")
     shuffle: bool = option(True, "Draw a new order each epoch.")
@@ -121,7 +126,9 @@ class DataOptions:
     sample_config: Overrides | None = option(None, "Options that shorten a preset when it runs on the sample data.")
     mpi_size: int = option(1, "Train on one of so many shards of the data.", least=1)
     mpi_rank: int = option(0, "Which shard.", least=0)
-    mpi_distributed: bool = option(False, "The ranks of mpirun always join one job.", scope=Scope.NOTHING)
+    mpi_distributed: bool = option(
+        False, "The ranks of mpirun always join one job.", scope=Scope.NOTHING, aliases=("use_popdist",)
+    )
     epochs_to_cache: int = option(0, "Data is memory-mapped, and shuffled across files.", scope=Scope.NOTHING)
 
 
@@ -289,7 +296,9 @@ class DeviceOptions:
         choices=("auto", "reference", "portable", "avx2", "avx512"),
         scope=Scope.CPU_OR_GPU,
     )
-    threads: int | None = option(None, "CPU threads of each process. Default: its share of the usable cores.", least=1)
+    threads: int | None = option(
+        None, "CPU threads of each process. Default: its share of the usable cores.", least=1, below=4096
+    )
     micro_batch_tokens: int | None = option(
         None,
         "Most tokens in one forward pass. Changes speed and memory, and results only by rounding.",
@@ -303,7 +312,7 @@ class ParallelOptions:
     """Large models"""
 
     pipeline_stages: int = option(
-        1, "Spread the layers of each replica over so many processes.", least=1, scope=Scope.PYTORCH
+        1, "Spread the layers of each replica over so many processes.", least=1, below=65, scope=Scope.PYTORCH
     )
     replicated_weight_sharding: bool | None = option(
         None,
@@ -334,3 +343,9 @@ class ReportOptions:
     profile: bool = option(
         False, "Print where training's time goes, and write trace.json for Perfetto.", scope=Scope.PYTORCH_TRAINING
     )
+    wandb: bool = option(False, "Also report to Weights & Biases. WANDB_MODE, WANDB_ENTITY and the like apply.")
+    wandb_project: str | None = option(None, "Default: WANDB_PROJECT, else briskbert.", scope=Scope.WANDB)
+    wandb_param_steps: int = option(
+        0, "Report each tensor's statistics every so many steps; 0 for never.", least=0, scope=Scope.WANDB_TRAINING
+    )
+    wandb_save_model: bool = option(False, "Upload the final model as an artifact.", scope=Scope.WANDB_TRAINING)

@@ -14,7 +14,7 @@ import numpy.typing as npt
 from filelock import FileLock
 
 from briskbert.base.errors import InputError
-from briskbert.base.files import atomic, write_json
+from briskbert.base.files import atomic, user_path, write_json
 from briskbert.config.sections import DataOptions
 from briskbert.data.examples import Array
 
@@ -60,7 +60,7 @@ class Cache:
     @classmethod
     def of(cls, options: DataOptions) -> "Cache":
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "briskbert"
-        return cls(Path(options.cache_dir or default).expanduser(), options.overwrite_cache)
+        return cls(user_path(options.cache_dir or default), options.overwrite_cache)
 
     def get(self, kind: str, key: Sequence[Any], make: Callable[[Path], Facts]) -> Entry:
         """The entry for `key`. If it is missing or damaged, one process calls `make` on an empty folder."""

@@ -12,10 +12,11 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from briskbert.base import limits
 from briskbert.base.errors import InputError, first_line
-from briskbert.base.files import write_json, write_text
+from briskbert.base.files import user_path, write_json, write_text
 from briskbert.base.hub import ModelFiles, is_hub_name
-from briskbert.base.text import Lines, parse_json, read_json_object, read_text
+from briskbert.base.text import parse_json, read_json_object, read_text, whole_lines
 from briskbert.data.examples import Array, Example
 
 log = logging.getLogger(__name__)
@@ -136,7 +137,7 @@ def looks_uncased(tokens: Sequence[str]) -> bool:
 
 def load_tokenizer(name: str) -> Tokenizer:
     """From a vocab.txt, a tokenizer.json, a model or run folder, or a hub name."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         return _from_file(
             path, ModelFiles(path.parent).first("tokenizer_config.json") if path.name == "vocab.txt" else None
@@ -163,7 +164,7 @@ def _from_file(path: Path, settings_file: Path | None) -> Tokenizer:
     settings = read_json_object(settings_file) if settings_file else {}
     if path.suffix.lower() == ".json":
         return parse_tokenizer(read_text(path), path, settings)
-    tokens = [line.strip(" \t\n") for line in Lines(path)]
+    tokens = [line.strip(" \t\n") for line in whole_lines(path, limits.SETTINGS_BYTES)]
     while tokens and not tokens[-1]:
         tokens.pop()
     return _configured(tokens, [], settings, path)

@@ -94,6 +94,7 @@ class Windows:
         counts = 1 + -(-beyond_first // self._steps)
         if options.trains:
             counts[self._links[:, 1] == UNKNOWN] = 0
+        self.counts = counts  # [questions]
         self._starts = np.concatenate([[0], np.cumsum(counts)])
 
     def __len__(self) -> int:

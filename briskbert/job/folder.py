@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from briskbert.base.errors import InputError
-from briskbert.base.files import atomic, write_json
+from briskbert.base.files import atomic, user_path, write_json, write_text
 from briskbert.checkpoint import huggingface, popart_onnx
 from briskbert.config.options import Options, Values
 from briskbert.config.presets import FORMAT_VERSION
@@ -28,7 +28,7 @@ def chosen_folder(options: Options) -> Path | None:
     """The folder of --run-dir, unless it must be refused."""
     if not options.checkpoint.run_dir:
         return None
-    folder = Path(options.checkpoint.run_dir).expanduser()
+    folder = user_path(options.checkpoint.run_dir)
     if not options.checkpoint.resume and any((folder / name).exists() for name in _MARKS_OF_A_RUN):
         raise InputError(f"{folder}: it holds a run already. Add --resume to continue it, or choose another --run-dir.")
     return folder
@@ -52,7 +52,7 @@ def _stamped_folder(parent: Path) -> Path:
 def locked_folder(options: Options) -> Iterator[Path]:
     folder = chosen_folder(options)
     try:
-        folder = folder or _stamped_folder(Path(options.checkpoint.checkpoint_dir).expanduser())
+        folder = folder or _stamped_folder(user_path(options.checkpoint.checkpoint_dir))
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock", blocking=False).acquire()
     except Timeout:
@@ -89,9 +89,10 @@ def write_onnx(path: Path, job: Job, weights: Weights, results: Results | None =
         log.warning(str(too_large))
 
 
-def write_final_model(folder: Path, job: Job, weights: Weights, results: Results | None) -> None:
+def write_final_model(folder: Path, job: Job, weights: Weights, results: Results | None, card: str) -> None:
     with atomic(folder / "model") as scratch:
         write_model(scratch, job, weights, results)
+        write_text(scratch / "README.md", card)
     write_onnx(folder / "model.onnx", job, weights, results)
     log.info(f"The model is in {folder / 'model'}.")
     if job.tokenizer is None and not job.options.random_data:

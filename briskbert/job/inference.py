@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import time
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from briskbert.backends.session import Blueprint, Session
 from briskbert.base.progress import progress_bar
 from briskbert.base.realtime import realtime_priority
 from briskbert.base.timeline import turn_to
+from briskbert.config.options import Options
 from briskbert.data.plan import Plan
 from briskbert.job.folder import write_config, write_results
 from briskbert.job.setup import Job
@@ -20,6 +22,7 @@ from briskbert.report.console import Console, describe_scores
 from briskbert.report.json_lines import JsonLines
 from briskbert.report.report import Report, Reports
 from briskbert.report.summary import Latencies, Speed
+from briskbert.report.wandb import WandB
 from briskbert.tasks.task import Results
 
 log = logging.getLogger(__name__)
@@ -61,17 +64,32 @@ def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path
         f"Inference, with no updates: {passes} over {plan.examples:,} examples, "
         f"{min(plan.update_size, plan.examples):,} at a time. The run folder is {folder}."
     )
+    destinations: list[Report] = []
     if job.world.leads:
+        destinations += [WandB(job.options, folder, f"{folder}{time.time()}")] if options.report.wandb else []
+        destinations += [Console(options, plan), JsonLines(folder)]
         write_config(folder, job.options)
-    warmup = (
-        10 * options.run.low_latency_inference if options.run.warmup_requests is None else options.run.warmup_requests
-    )
-    speed, latencies = Speed(), Latencies()
-    with realtime_priority() if options.run.realtime_scheduler else nullcontext():
+    with closing(Reports(destinations)) as report:
+        figures, results = _time_and_score(job, options, plan, session, report)
+        if job.task.best_score[0] in results.scores:
+            log.info(f"Scores: {describe_scores(results.scores)}")
+            if session.description["dtype"] == "INT8":
+                figures["fp32_scores"] = _fp32_scores(job, blueprint, results)
+        report.finished(figures, None)
+    if job.world.leads:
+        write_results(folder, job, results)
+    return figures
+
+
+def _time_and_score(
+    job: Job, options: Options, plan: Plan, session: Session, report: Report
+) -> tuple[dict[str, Any], Results]:
+    assert job.evaluation is not None
+    own, speed, latencies = options.run, Speed(), Latencies()
+    warmup = 10 * own.low_latency_inference if own.warmup_requests is None else own.warmup_requests
+    with realtime_priority() if own.realtime_scheduler else nullcontext():
         warm_up(session, job.evaluation, plan, warmup)
-        destinations = [Console(options, plan), JsonLines(folder)] if job.world.leads else []
-        with closing(Reports([*destinations, speed, latencies])) as report:
-            results = evaluate(session, job.task, job.evaluation, plan, job.scorer(), report)
+        results = evaluate(session, job.task, job.evaluation, plan, job.scorer(), Reports([report, speed, latencies]))
     milliseconds = latencies.milliseconds()
     log.info(
         f"Latency of {len(latencies.seconds):,} requests after a warm-up of {warmup}, "
@@ -81,13 +99,7 @@ def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path
     figures = {"steps": plan.steps, "steps_per_epoch": plan.steps_per_epoch, **speed.figures()}
     figures |= {"train_seconds": 0.0, "latency_ms": milliseconds}
     figures |= {"requests": len(latencies.seconds), "warmup_requests": warmup, "scores": results.scores}
-    if job.task.best_score[0] in results.scores:
-        log.info(f"Scores: {describe_scores(results.scores)}")
-        if session.description["dtype"] == "INT8":
-            figures["fp32_scores"] = _fp32_scores(job, blueprint, results)
-    if job.world.leads:
-        write_results(folder, job, results)
-    return figures
+    return figures, results
 
 
 def _fp32_scores(job: Job, blueprint: Blueprint, rounded: Results) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from briskbert.report.log import setup_logging
 
 log = logging.getLogger(__name__)
 
+_FEW_REPLICAS = 4  # so many are started on any CPU, for trying a job out
 Work = Callable[[Options, World], dict[str, Any]]
 
 
@@ -66,9 +67,14 @@ def _fit_launcher(options: Options, place: Place) -> Options:
 def _local_replicas(options: Options) -> int:
     replicas, stages = options.run.replication_factor, options.parallel.pipeline_stages
     if choose_device(options.hardware).type == "cpu":
-        if replicas * stages > usable_cores():
-            log.warning(f"{replicas * stages} processes on {usable_cores()} cores will slow each other down.")
-        return replicas
+        started = min(replicas, max(_FEW_REPLICAS, usable_cores() // stages))
+        if started < replicas:
+            log.warning(
+                f"{usable_cores()} cores are too few for {replicas} replicas, so {started} share the same updates."
+            )
+        elif started * stages > usable_cores():
+            log.warning(f"{started * stages} processes on {usable_cores()} cores will slow each other down.")
+        return started
     gpus = torch.cuda.device_count()
     if gpus < stages:
         raise InputError(f"--pipeline-stages {stages} needs a GPU for each stage, and there are {gpus}. Lower it.")

@@ -23,6 +23,7 @@ _DECISIVE_KEYS = (
 _SHARED_KEYS = (
     *("batch_size", "replication_factor", "pipeline_stages", "replicated_weight_sharding", "steps_per_validation"),
     *("early_stopping", "keep_best", "steps_per_save", "epochs_per_save", "no_model_save", "no_load_optim"),
+    *("wandb", "wandb_param_steps"),
 )
 _PROBED_EXAMPLES = 64
 

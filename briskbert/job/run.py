@@ -9,7 +9,7 @@ from typing import Any
 from briskbert.backends import choose_backend, compile_session
 from briskbert.backends.session import Blueprint, Session, TrainingSession
 from briskbert.base.errors import InputError
-from briskbert.base.files import write_json
+from briskbert.base.files import user_path, write_json
 from briskbert.base.machine import peak_memory_gb
 from briskbert.base.version import __version__
 from briskbert.checkpoint.detect import open_checkpoint
@@ -28,6 +28,7 @@ from briskbert.job.training import Training
 from briskbert.optim.groups import tensor_settings
 from briskbert.parallel.world import World
 from briskbert.report.summary import parameter_table
+from briskbert.report.wandb import import_wandb
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,8 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
         # A folder that exists is locked before it is read. A new one is made only once the input has proved sound.
         folder = resumed = None
         with world.starting.refusing_together():
+            if world.leads and options.report.wandb:
+                import_wandb()
             if world.leads and (folder := chosen_folder(options)):
                 folder = stack.enter_context(locked_folder(options)) if folder.exists() else None
                 resumed = _newest_step(Store(folder), options) if folder and options.checkpoint.resume else None
@@ -88,7 +91,7 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
 
 def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tuple[Job, Blueprint]:
     """The first process of each machine prepares the data, and the others then find it in the cache."""
-    saved = None if resumed is None else Store(Path(options.checkpoint.run_dir or "").expanduser()).path(resumed)
+    saved = None if resumed is None else Store(user_path(options.checkpoint.run_dir or "")).path(resumed)
     for is_first in (True, False):
         with world.starting.refusing_together():
             if is_first == (world.leads or world.local_index == 0):
@@ -106,8 +109,8 @@ def blueprint_of(job: Job) -> Blueprint:
     trained = tensor_settings(job.options, job.config, their_names) if job.training else {}
     plan = Plan.for_training(job.options, len(job.training)) if job.training else None
     weights, task = starting_weights(job) if job.world.leads else {}, job.task
-    if job.checkpoint and job.training:
-        job.checkpoint.weights.clear()  # so that the session alone decides what stays in memory
+    if job.checkpoint and not job.world.leads:
+        job.checkpoint.weights.clear()  # the leader's will come
     return Blueprint(
         job.options, job.config, weights, task.objectives, trained, task.watched, plan, job.training, job.world
     )

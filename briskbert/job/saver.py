@@ -72,10 +72,10 @@ class Saver:
             if weights := self._finite_weights(step):
                 write_onnx(self.folder / f"model_{mark}.onnx", self.job, weights)
 
-    def save_final_model(self, step: int, results: Results | None) -> None:
+    def save_final_model(self, step: int, results: Results | None, card: str) -> None:
         turn_to("saving")
         if not self.options.no_model_save and (weights := self._finite_weights(step)):
-            write_final_model(self.folder, self.job, weights, results)
+            write_final_model(self.folder, self.job, weights, results, card)
 
     def return_to(self, best: int) -> bool:
         """Give the session the weights of the best step, if it has a whole checkpoint."""

@@ -1,11 +1,13 @@
 """From options to a job: its task, data and starting model. Bad input shows here, before any training."""
 
 import logging
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from briskbert.base.errors import InputError
 from briskbert.base.files import find_files, shipped
+from briskbert.base.machine import memory_gb
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.fitting import fit_weights, silence_spare_rows
@@ -17,7 +19,7 @@ from briskbert.data.examples import Dataset, Shard
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.job.architecture import adopt_architecture, fit_length
 from briskbert.job.vocabulary import WithinTables, choose_tokenizer, word_table_rows
-from briskbert.model.weights import Weights, initial_weights, part_of
+from briskbert.model.weights import Weights, initial_weights, part_of, weight_shapes
 from briskbert.parallel.world import World
 from briskbert.tasks import TASKS
 from briskbert.tasks.generated import Generated, Unscored
@@ -36,6 +38,7 @@ class Job:
     tokenizer: Tokenizer | None
     config: BertConfig
     training_files: list[Path]
+    evaluation_files: list[Path]
     training: Dataset | None
     evaluation: WithinTables | None  # for validation or inference
     world: World = field(default_factory=World)
@@ -132,11 +135,16 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
     options = options.replace(
         ff_size=config.ff_size, vocab_length=rows, do_lower_case=tokenizer.lower_case if tokenizer else None
     )
-    return Job(options, task, checkpoint, tokenizer, config, training_files, sets[0], sets[1])
+    return Job(options, task, checkpoint, tokenizer, config, training_files, evaluation_files, sets[0], sets[1])
 
 
 def starting_weights(job: Job) -> Weights:
     options, config = job.options, job.config
+    if (size := 4 * sum(map(math.prod, weight_shapes(config).values())) / 2**30) > memory_gb():
+        raise InputError(
+            f"The model's weights alone take {size:,.0f} GB, and this machine has {memory_gb():,.0f}. "
+            "Lower --hidden-size, --num-layers or --vocab-length."
+        )
     scores_as_it_is = job.evaluation is not None and not (options.random_data or options.validation.no_validation)
     scores_as_it_is &= not options.trains or not (options.run.training_steps or options.run.epochs)
     if job.checkpoint is None:

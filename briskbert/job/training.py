@@ -9,12 +9,13 @@ from typing import Any
 
 from briskbert.backends.session import TrainingSession
 from briskbert.base.errors import InputError
-from briskbert.base.files import write_text
+from briskbert.base.files import user_path, write_text
 from briskbert.base.timeline import turn_to
 from briskbert.config.declare import Scope
 from briskbert.data.plan import Plan
 from briskbert.job.folder import write_config, write_results
 from briskbert.job.inference import validate
+from briskbert.job.model_card import model_card
 from briskbert.job.progress import Progress, recipe_of
 from briskbert.job.saver import Saver
 from briskbert.job.setup import Job
@@ -27,6 +28,7 @@ from briskbert.report.profile import Profile
 from briskbert.report.report import Report, Reports, StepRecord
 from briskbert.report.summary import Speed
 from briskbert.report.tensorboard import TensorBoard
+from briskbert.report.wandb import WandB
 from briskbert.tasks.task import Results
 
 log = logging.getLogger(__name__)
@@ -62,7 +64,6 @@ class Training:
     def run(self) -> dict[str, Any]:
         """Train, and give the figures for summary.json."""
         job, plan, progress = self.job, self.plan, self.progress
-        assert job.training is not None
         log.info(
             f"Training for {plan.updates_before(plan.steps):,} updates of {min(plan.update_size, plan.examples):,} "
             "examples"
@@ -73,31 +74,41 @@ class Training:
         profiles = self.options.report.profile and job.world.leads and Scope.PYTORCH_TRAINING in self.session.scopes
         profile = Profile(job.config, self.session.description["device"] == "cuda") if profiles else None
         self.report = Reports([*self._destinations(), speed, profile or Report()])
-        with closing(self.report), profile.timeline.recording() if profile else nullcontext(), self._stop:
-            if self.saver.saved_step is None:
-                self.saver.save_as_in_2020(progress.step, "0")
-            if not self._out_of_patience():
-                schedules = Schedules(self.options.optim, plan.steps, plan.steps_per_epoch)
-                loop = TrainingLoop(self.session, job.task, job.training, plan, schedules, self.report)
-                loop.run(progress.step, self._after_step)
-            results = None if self._stopped and progress.step < plan.steps else self._finish()
-        figures = {"steps": progress.step, "steps_per_epoch": plan.steps_per_epoch, **speed.figures()}
-        figures["train_seconds"] = progress.train_seconds
-        if profile:
-            figures["profile"] = profile.finish(self.folder / "trace.json")
-        best = {} if progress.best_step is None else {"best_step": progress.best_step}
-        return figures | best | {"scores": results.scores if results else {"examples": 0}}
+        with closing(self.report):
+            with profile.timeline.recording() if profile else nullcontext(), self._stop:
+                finished, results = self._train()
+            figures = {"steps": progress.step, "steps_per_epoch": plan.steps_per_epoch, **speed.figures()}
+            figures["train_seconds"] = progress.train_seconds
+            figures |= {} if progress.best_step is None else {"best_step": progress.best_step}
+            figures |= {"profile": profile.finish(self.folder / "trace.json")} if profile else {}
+            figures["scores"] = results.scores if results else {"examples": 0}
+            has_model = finished and not self.options.checkpoint.no_model_save
+            self.report.finished(figures, self.folder / "model" if has_model else None)
+        return figures
+
+    def _train(self) -> tuple[bool, Results | None]:
+        """Whether it came to its end, and its scores."""
+        job, plan, progress = self.job, self.plan, self.progress
+        assert job.training is not None
+        if self.saver.saved_step is None:
+            self.saver.save_as_in_2020(progress.step, "0")
+        if not self._out_of_patience():
+            schedules = Schedules(self.options.optim, plan.steps, plan.steps_per_epoch)
+            loop = TrainingLoop(self.session, job.task, job.training, plan, schedules, self.report)
+            loop.run(progress.step, self._after_step)
+        return (False, None) if self._stopped and progress.step < plan.steps else (True, self._finish())
 
     def _destinations(self) -> list[Report]:
         if not self.job.world.leads:
             return []
         log_dir, step = self.options.report.log_dir, self.progress.step
         try:
-            board = TensorBoard(Path(log_dir).expanduser() / self.progress.tensorboard, step)
+            board = TensorBoard(user_path(log_dir) / self.progress.tensorboard, step)
         except OSError as error:
             raise InputError(f"{log_dir}: cannot write there ({error.strerror}). Choose another --log-dir.") from None
+        remote = [WandB(self.options, self.folder, self.progress.tensorboard)] if self.options.report.wandb else []
         write_config(self.folder, self.options)
-        return [board, JsonLines(self.folder, step), Console(self.options, self.plan, step)]
+        return [board, JsonLines(self.folder, step), Console(self.options, self.plan, step), *remote]
 
     def _after_step(self, record: StepRecord) -> bool:
         progress, saving, validation = self.progress, self.options.checkpoint, self.options.validation
@@ -110,6 +121,8 @@ class Training:
 
         if self.job.evaluation and every(validation.steps_per_validation or epoch * bool(validation.early_stopping)):
             self._validate()
+        if self.options.report.wandb and every(self.options.report.wandb_param_steps):
+            self.report.weights(progress.step, self.session.weights())
         self._stopped = any(self.job.world.everyone.totals([self._stop.received is not None]))
         due = every(saving.steps_per_save) or every(saving.epochs_per_save * epoch)
         if due or self._stopped or progress.best_step == progress.step:
@@ -151,9 +164,10 @@ class Training:
         results = self._validate() if self.job.evaluation else None
         self._save()
         step, best = self.progress.step, self.progress.best_step
+        kept = step
         if self.options.validation.keep_best and best is not None and best != step and self.saver.return_to(best):
-            results = validate(self.job, self.session)
-        self.saver.save_final_model(step, results)
+            kept, results = best, validate(self.job, self.session)
+        self.saver.save_final_model(step, results, model_card(self.job, self.plan, kept, results))
         turn_to("other")
         if results and self.job.world.leads:
             write_results(self.folder, self.job, results)

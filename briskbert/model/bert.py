@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.ops.plain import Ops
@@ -146,8 +145,6 @@ class MaskedWords(_Block):
 
 
 class Bert(_Block):
-    recompute = False  # keep only each layer's input for the backward pass, which computes the rest again
-
     def __init__(self, ops: Ops, config: BertConfig) -> None:
         super().__init__(ops, config)
         hidden = config.hidden_size
@@ -169,11 +166,7 @@ class Bert(_Block):
 
     def encode(self, x: Tensor, inputs: Inputs, layers: range) -> Tensor:
         for index in layers:
-            layer, rows = self.layers[index], self.rows_read(inputs) if index == len(self.layers) - 1 else None
-            if self.recompute and self.training:
-                x = checkpoint(layer, x, inputs, rows, use_reentrant=False)
-            else:
-                x = layer(x, inputs, rows)
+            x = self.layers[index](x, inputs, self.rows_read(inputs) if index == len(self.layers) - 1 else None)
         return x
 
     def rows_read(self, inputs: Inputs) -> Tensor | None:

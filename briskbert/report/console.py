@@ -82,7 +82,9 @@ class Console(Report):
             self._last_line = time.monotonic()
             line = self._inference_line(record) if record.learning_rate is None else self._training_line(record)
             log.info(line + (f" Cycles: {record.extra['cycles']}" if "cycles" in record.extra else ""))
-        if record.loss is not None:
+        if self._step == self._plan.steps:
+            self._bar.close()
+        elif record.loss is not None:
             self._bar.set_postfix_str(f"loss {record.loss:.3f}", refresh=False)
 
     def _speed(self) -> str:

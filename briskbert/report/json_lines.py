@@ -8,9 +8,8 @@ from typing import IO, Any
 
 from briskbert.base.files import to_json
 from briskbert.model.weights import Weights
+from briskbert.report.history import METRICS, VALIDATION
 from briskbert.report.report import Report, StepRecord
-
-METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
 
 
 def _lines_from_end(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
@@ -50,7 +49,8 @@ class JsonLines(Report):
             _open_after(self._validation_path, steps_done).close()
 
     def step(self, record: StepRecord) -> None:
-        self._metrics.write(to_json(record.metrics()) + "\n")
+        requests = {"latencies_ms": [round(1e3 * each, 4) for each in record.latencies]} if record.latencies else {}
+        self._metrics.write(to_json(record.metrics() | requests) + "\n")
 
     def validation(self, steps_done: int, scores: dict[str, Any]) -> None:
         with _open_after(self._validation_path, steps_done - 1) as stream:

@@ -5,12 +5,14 @@ import sys
 
 from tqdm import tqdm
 
+from briskbert.base.printing import printable
+
 
 class _Handler(logging.Handler):
     """Writes above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)
+        tqdm.write(printable(self.format(record)), file=sys.stderr)
 
 
 def setup_logging(level: str | int = "INFO") -> None:

@@ -1,21 +1,127 @@
 """Pictures, as PNG or SVG."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from briskbert.base.errors import InputError
 from briskbert.base.files import atomic
+from briskbert.base.printing import printable
 from briskbert.config.declare import Schedule
+from briskbert.data.examples import Array
+from briskbert.report.history import History
+
+_POINTS = 200  # of a curve, each the mean over a run of steps
+_SCORES = ("mlm_accuracy", "nsp_accuracy", "exact_match", "accuracy", "f1", "matthews", "pearson", "spearman")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise InputError(f"{path}: a plot is a PNG or an SVG. End its name in .png or .svg.")
+    with atomic(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=130)
 
 
 def plot_schedule(schedule: Schedule, path: Path, logarithmic: bool) -> None:
-    if path.suffix.lower() not in (".png", ".svg"):
-        raise InputError(f"{path}: a plot is a PNG or an SVG. End its name in .png or .svg.")
-    figure = Figure(figsize=(7, 3.5), dpi=130, layout="constrained")
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots()
     axes.step(list(schedule), list(schedule.values()), where="post")
     axes.set(xlabel="Step", ylabel="Learning rate", yscale="log" if logarithmic else "linear")
     axes.grid(alpha=0.3)
-    with atomic(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower())
+    save_figure(figure, path)
+
+
+def runs_figure(runs: Sequence[History]) -> Figure:
+    """A panel for each thing that any of the runs has, and a colour for each run."""
+    panels: list[Callable[[Axes, Sequence[History]], None]] = []
+    if any("learning_rate" in run.metrics for run in runs):
+        panels += [_loss, _learning_rate]
+    if any("seconds" in run.metrics for run in runs):
+        panels.append(_throughput)
+    panels += [partial(_score, name) for name in _SCORES if any(_scores_of(run, name).size for run in runs)]
+    if any("latencies_ms" in run.metrics for run in runs):
+        panels.append(_latency)
+    if not panels:
+        raise InputError(f"{runs[0].folder}: the run has not finished a step yet. Plot it once it has.")
+    columns = 2 if len(panels) == 4 else min(3, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(4.2 * columns, 3.1 * rows + 0.4), layout="constrained")
+    for number, draw in enumerate(panels, start=1):
+        axes = figure.add_subplot(rows, columns, number)
+        axes.grid(alpha=0.3)
+        axes.set_axisbelow(True)
+        draw(axes, runs)
+    marks = [Line2D([], [], color=f"C{index}") for index in range(len(runs))]
+    legend = figure.legend(marks, ["run"] * len(runs), loc="outside upper center", ncols=4, frameon=False)
+    names = [run.folder.resolve().name for run in runs]
+    for text, run, name in zip(legend.get_texts(), runs, names, strict=True):
+        text.set(text=printable(name if names.count(name) == 1 else str(run.folder)), parse_math=False)
+    return figure
+
+
+def _curve(axes: Axes, index: int, points: Array | None, title: str) -> None:
+    axes.set(title=title, xlabel="Step")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    if points is not None:
+        means = np.array([part.mean(1) for part in np.array_split(points, min(_POINTS, points.shape[1]), axis=1)])
+        axes.plot(*means.T, color=f"C{index}", linewidth=1.2, marker="." * (len(means) == 1))
+
+
+def _loss(axes: Axes, runs: Sequence[History]) -> None:
+    for index, run in enumerate(runs):
+        _curve(
+            axes, index, run.metrics.get("loss") if "learning_rate" in run.metrics else None, "Loss (dots: validation)"
+        )
+        if parts := [run.validation[name] for name in ("loss", "mlm_loss", "nsp_loss") if name in run.validation]:
+            axes.plot(parts[0][0], sum(part[1] for part in parts), "o", color=f"C{index}", markeredgecolor="black")
+
+
+def _learning_rate(axes: Axes, runs: Sequence[History]) -> None:
+    for index, run in enumerate(runs):
+        _curve(axes, index, run.metrics.get("learning_rate"), "Learning rate")
+    axes.ticklabel_format(axis="y", scilimits=(0, 0))
+    axes.set_ylim(bottom=0)
+
+
+def _throughput(axes: Axes, runs: Sequence[History]) -> None:
+    for index, run in enumerate(runs):
+        if "seconds" in run.metrics:
+            steps, seconds = run.metrics["seconds"]
+            _curve(axes, index, np.stack([steps, run.metrics["tokens"][1] / seconds]), "Tokens per second")
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+
+
+def _scores_of(run: History, name: str) -> Array:
+    """By step, or just the final one."""
+    final = run.summary.get("scores", {}).get(name)
+    return run.validation.get(name, np.empty((2, 0)) if final is None else np.array([[0], [final]]))
+
+
+def _score(name: str, axes: Axes, runs: Sequence[History]) -> None:
+    scores = {index: own for index, run in enumerate(runs) if (own := _scores_of(run, name)).size}
+    if any(own.shape[1] > 1 for own in scores.values()):
+        for index, own in scores.items():
+            axes.plot(*own, "o-", color=f"C{index}", markersize=4)
+        _curve(axes, 0, None, name)
+    else:
+        values, colours = [own[1, 0] for own in scores.values()], [f"C{index}" for index in scores]
+        axes.bar_label(axes.bar(range(len(values)), values, 0.6, color=colours), fmt="%.3g")
+        axes.set(title=name, xticks=[], xlim=(-1, len(values)), ymargin=0.12)
+
+
+def _latency(axes: Axes, runs: Sequence[History]) -> None:
+    latencies = {
+        index: run.metrics["latencies_ms"][1] for index, run in enumerate(runs) if "latencies_ms" in run.metrics
+    }
+    edges = np.histogram_bin_edges(np.concatenate(list(latencies.values())), 60).tolist()
+    for index, values in latencies.items():
+        axes.hist(values, edges, color=f"C{index}", alpha=0.7)
+        for share, style in (50, "--"), (99, ":"):
+            axes.axvline(float(np.percentile(values, share)), color=f"C{index}", linestyle=style)
+    axes.set(title="Latency (lines: p50 and p99)", xlabel="Milliseconds", ylabel="Requests")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from briskbert.model.weights import Weights
@@ -48,6 +49,12 @@ class Report:
     def saved(self, steps_done: int, weights: Weights) -> None:
         pass
 
+    def weights(self, steps_done: int, weights: Weights) -> None:
+        """Between saves, as often as the options ask."""
+
+    def finished(self, figures: dict[str, Any], model: Path | None) -> None:
+        """The run's own part of summary.json, and the folder of its final model."""
+
     def close(self) -> None:
         pass
 
@@ -73,6 +80,12 @@ class Reports(Report):
 
     def saved(self, steps_done: int, weights: Weights) -> None:
         self._each(lambda part: part.saved(steps_done, weights))
+
+    def weights(self, steps_done: int, weights: Weights) -> None:
+        self._each(lambda part: part.weights(steps_done, weights))
+
+    def finished(self, figures: dict[str, Any], model: Path | None) -> None:
+        self._each(lambda part: part.finished(figures, model))
 
     def close(self) -> None:
         self._each(lambda part: part.close())

@@ -4,7 +4,7 @@ import math
 import statistics
 from array import array
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,3 +54,8 @@ def parameter_table(config: BertConfig, trained: Collection[str]) -> list[str]:
         ("total", counts.total(), training.total())
     ]
     return [f"{'part':<12}{'parameters':>14}{'trained':>14}"] + [f"{part:<12}{a:>14,}{b:>14,}" for part, a, b in rows]
+
+
+def aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -44,12 +44,15 @@ class TensorBoard(Report):
         self._writer.close()
 
 
-def write_weight_statistics(writer: SummaryWriter, name: str, tensor: torch.Tensor, step: int) -> None:
+def histogram(tensor: torch.Tensor) -> tuple[list[float], list[float]]:
+    """The counts, and the edges around them."""
     low, high = (float(value) for value in tensor.aminmax())
-    squares = float(tensor.square().sum())
     edges = np.linspace(low, max(high, low + 1e-6 * max(1.0, abs(low))), _BINS + 1)
-    counts = torch.histc(tensor, _BINS, edges[0], edges[-1])
-    writer.add_histogram_raw(
-        name, low, high, tensor.numel(), float(tensor.sum()), squares, edges[1:].tolist(), counts.tolist(), step
-    )
+    return torch.histc(tensor, _BINS, edges[0], edges[-1]).tolist(), edges.tolist()
+
+
+def write_weight_statistics(writer: SummaryWriter, name: str, tensor: torch.Tensor, step: int) -> None:
+    (counts, edges), squares = histogram(tensor), float(tensor.square().sum())
+    extremes = edges[0], float(tensor.max())
+    writer.add_histogram_raw(name, *extremes, tensor.numel(), float(tensor.sum()), squares, edges[1:], counts, step)
     writer.add_scalar(f"L2/{name}", squares**0.5, step)

@@ -1,7 +1,8 @@
 """A task says what a model reads, what its loss is, and how it is scored."""
 
+from briskbert.tasks.classification.classes import Classification
 from briskbert.tasks.classification.glue import LAYOUTS
-from briskbert.tasks.classification.task import Classification, Regression
+from briskbert.tasks.classification.values import Regression
 from briskbert.tasks.pretraining import Pretraining
 from briskbert.tasks.squad.task import Squad
 from briskbert.tasks.task import Task

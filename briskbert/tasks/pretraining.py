@@ -14,20 +14,21 @@ from briskbert.base.text import COMPRESSED_SUFFIXES, read_head, text_encoding
 from briskbert.config.bert_config import Head
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
-from briskbert.data.corpus import prepare_corpus
-from briskbert.data.examples import Concatenated, Dataset, Example, First, Listed
+from briskbert.data.corpus import Corpus, prepare_corpus
+from briskbert.data.examples import IGNORED, Concatenated, Dataset, Example, First, Listed
 from briskbert.data.masking import Masker
 from briskbert.data.pairs import CorpusExamples
-from briskbert.data.readers.documents import Paragraphs
+from briskbert.data.readers.documents import Paragraphs, corpus_format
 from briskbert.data.readers.popart_rows import PopartRows, looks_like_rows
 from briskbert.data.readers.tfrecord import TfRecords, looks_like_tfrecord
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.tasks.classification.scores import softmax
 from briskbert.tasks.objectives import Kind, Objective, Tallies, Tally
-from briskbert.tasks.task import Forward, Request, Results, Scorer, Task
+from briskbert.tasks.task import Forward, Request, Results, Scorer, Task, Words
 
 log = logging.getLogger(__name__)
 
+_TOKENISED = {"rows": "2020 .bin rows", "tfrecord": "TFRecord"}
 _VALIDATION_SEED = 0  # every run scores the same pairs and masks, so that their scores compare
 
 
@@ -74,6 +75,7 @@ class Pretraining(Task):
         self.head = Head.PRETRAINING if paired else Head.MASKED_LM
         self.objectives = tuple(Objective(name, Kind.CLASS) for name in ("mlm", "nsp")[: 1 + paired])
         self.scopes.add(Scope.PRETRAINING)
+        self._corpora: list[Corpus] = []
 
     def needs_tokenizer(self, files: Sequence[Path]) -> bool:
         return any(file_kind(file) == "text" and file.stat().st_size for file in files)
@@ -112,6 +114,7 @@ class Pretraining(Task):
         own = options.pretraining
         masker = Masker(tokenizer, own.mlm_prob, options.mask_tokens, own.whole_word_masking)
         corpus = prepare_corpus(files, tokenizer, own, self.cache)
+        self._corpora.append(corpus)
         seed = options.run.seed if options.trains else _VALIDATION_SEED
         examples = CorpusExamples(
             corpus, tokenizer, masker, options.data.sequence_length, own.next_sentence, seed, self.cache
@@ -133,6 +136,20 @@ class Pretraining(Task):
 
     def scorer(self, dataset: Dataset) -> Scorer:
         return _PretrainingScorer()
+
+    def describe(self, files: Sequence[Path], dataset: Dataset) -> dict[str, str]:
+        kinds = {file: file_kind(file) for file in files}
+        formats = (_TOKENISED.get(kind) or corpus_format(file) for file, kind in kinds.items() if kind != "index")
+        facts = {"format": ", ".join(dict.fromkeys(formats))}
+        if self._corpora:
+            facts |= {"text": str(self._corpora[0]), "truncated": "none: a long document makes several examples"}
+        return facts
+
+    def describe_labels(self, example: Example, words: Words) -> dict[str, str]:
+        pairs = zip(example.masked.tolist(), example.labels["mlm"].tolist(), strict=True)
+        facts = {"masked": ", ".join(f"{position}: {words([word])}" for position, word in pairs)}
+        label = int(example.labels.get("nsp", [IGNORED])[0])
+        return facts | ({} if label == IGNORED else {"second part": "random" if label else "follows the first"})
 
     def columns(self, tallies: Tallies) -> dict[str, Tally]:
         return {"MLM": tallies["mlm"], "NSP": tallies.get("nsp", Tally())}

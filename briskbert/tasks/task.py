@@ -17,6 +17,7 @@ from briskbert.data.tokenizer import Tokenizer
 from briskbert.tasks.objectives import Objective, Tallies, Tally
 
 Logits = dict[str, Array]
+Words = Callable[[Sequence[int]], str]  # from ids to their tokens
 Forward = Callable[[Dataset], Iterator[tuple[Batch, Logits]]]  # runs the model over a set, in order
 
 
@@ -85,6 +86,14 @@ class Task(ABC):
 
     @abstractmethod
     def scorer(self, dataset: Dataset) -> Scorer: ...
+
+    @abstractmethod
+    def describe(self, files: Sequence[Path], dataset: Dataset) -> dict[str, str]:
+        """For `inspect`: how these files were read, and what they hold."""
+
+    @abstractmethod
+    def describe_labels(self, example: Example, words: Words) -> dict[str, str]:
+        """For `inspect`: what the model is to learn from this example."""
 
     def announce(self, results: Results, folder: Path) -> None:  # noqa: B027
         """Say more about the final results than their scores, once their files are in `folder`."""

@@ -1,9 +1,9 @@
 """PopART's session options and device, as plain data for the worker."""
 
-from pathlib import Path
 from typing import Any
 
 from briskbert.backends.popart.layout import Layout
+from briskbert.base.files import user_path
 
 _TILES = {"ipu1": 1216, "ipu2": 1472, "ipu21": 1472}
 
@@ -56,7 +56,7 @@ def session_options(layout: Layout) -> dict[str, Any]:
         "engineOptions": _engine_options(layout),
     }
     if cached:
-        settings["cachePath"] = str(Path(own.engine_cache or "").expanduser())
+        settings["cachePath"] = str(user_path(own.engine_cache or ""))
     if not layout.training:  # a cached program with its weights compiled in would ignore the checkpoint
         settings["constantWeights"] = not (own.variable_weights_inference or cached or mode == "PHASED")
     elif mode != "DEFAULT" or options.parallel.recompute:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from briskbert.backends.session import Blueprint
 from briskbert.base.timeline import turn_to
@@ -38,7 +40,9 @@ class Passes:
         self.blueprint, self.world, self.device, self.most_tokens = blueprint, blueprint.world, device, most_tokens
         weights = {name: tensor.to(device) for name, tensor in blueprint.weights.items() if self.holds(name)}
         self.model = build_model(ops, blueprint.config, weights).requires_grad_(False)
-        self.model.recompute = blueprint.options.recomputes
+        if blueprint.options.recomputes:
+            for layer in self.model.layers:
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self.weights = {name: self.model.get_parameter(name) for name in weights}
         self.trained = {name: self.weights[name] for name in blueprint.trained if name in weights}
         for weight in self.trained.values():

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from briskbert.base import limits
 from briskbert.base.errors import InputError
-from briskbert.base.text import Lines, plain_suffix
+from briskbert.base.text import plain_suffix, whole_lines
 
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 _DELIMITERS = "\t;,|"  # in order of preference: a comma is the likeliest to be part of the text
 _SNIFFED_ROWS = 200
-_LONGEST_CELL = 2**26
 
 
 def _plain(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
@@ -22,7 +22,7 @@ def _plain(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
 
 
 def _quoted(lines: Iterable[str], delimiter: str, path: Path, strict: bool = True) -> Iterator[Row]:
-    csv.field_size_limit(_LONGEST_CELL)
+    csv.field_size_limit(limits.TEXT_CHARACTERS + 1)
     reader, start = csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True), 1
     try:
         for cells in reader:
@@ -30,7 +30,10 @@ def _quoted(lines: Iterable[str], delimiter: str, path: Path, strict: bool = Tru
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{path}, line {start}: a quote is not closed as CSV needs ({error}). "
+            f"{path}, line {start}: a cell is over the limit of {limits.TEXT_CHARACTERS:,} characters. "
+            "Split it, or close its quote."
+            if "field limit" in str(error)
+            else f"{path}, line {start}: a quote is not closed as CSV needs ({error}). "
             'Write a quote inside a quoted cell as "".'
         ) from None
 
@@ -63,9 +66,9 @@ def _delimiter(lines: list[str], path: Path) -> str:
     return "," if plain_suffix(path) == ".csv" and "," in first else "\t"
 
 
-def read_rows(path: Path, quotes_are_text: bool = False) -> tuple[list[Row], int]:
-    """The rows that hold anything, and how many were empty."""
-    lines = list(Lines(path))
+def read_rows(path: Path, quotes_are_text: bool = False) -> tuple[list[Row], int, str]:
+    """The rows that hold anything, how many were empty, and the delimiter."""
+    lines = list(whole_lines(path))
     if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's way to name the delimiter
         delimiter, lines[0] = stated[1], "\n"
     else:
@@ -78,7 +81,7 @@ def read_rows(path: Path, quotes_are_text: bool = False) -> tuple[list[Row], int
             else list(_quoted(_without_space_after_quotes(lines, delimiter), delimiter, path))
         )
     filled = _filled(rows)
-    return filled, sum(number < filled[-1][0] for number, _ in rows) + 1 - len(filled) if filled else 0
+    return filled, sum(number < filled[-1][0] for number, _ in rows) + 1 - len(filled) if filled else 0, delimiter
 
 
 def _without_space_after_quotes(lines: list[str], delimiter: str) -> list[str]:

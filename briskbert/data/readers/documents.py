@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.base.text import Lines, json_lines, parse_json, plain_suffix, well_formed
+from briskbert.base.text import Lines, json_lines, parse_json, plain_suffix, well_formed, whole_lines
 
 DOCUMENT_END = ""  # no paragraph is empty, so this can mark the end of a document
 _LONGEST_PARAGRAPH = 2**18  # characters read at once; some corpora are a single line
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_PART = re.compile(rf".{{1,{_LONGEST_PARAGRAPH}}}(?: |$)|.{{{_LONGEST_PARAGRAPH}}}", re.DOTALL)
 _DOC_TAG = re.compile(r'<doc\s+\w+="[^>]*>|</doc>')
 
 
 def corpus_format(path: Path) -> str:
-    first = next((line.strip() for line in Lines(path, _LONGEST_PARAGRAPH) if line.strip()), "")
+    first = next((line.strip() for line in Lines(path, _LONGEST_PARAGRAPH, in_parts=True) if line.strip()), "")
     if first.startswith("<doc ") and _DOC_TAG.match(first):
         return "WikiExtractor"
     if plain_suffix(path) in _JSON_SUFFIXES:
@@ -37,7 +38,10 @@ class Paragraphs:
 
     def __init__(self, path: Path, text_field: str = "text") -> None:
         self.format = corpus_format(path)
-        self.lines = Lines(path, -1 if self.format.startswith("JSON") else _LONGEST_PARAGRAPH)
+        if self.format == "JSON array":
+            self.lines = whole_lines(path)
+        else:
+            self.lines = Lines(path) if self.format == "JSON lines" else Lines(path, _LONGEST_PARAGRAPH, in_parts=True)
         self._field = text_field
 
     def __iter__(self) -> Iterator[str]:
@@ -79,4 +83,6 @@ class Paragraphs:
 
 
 def _filled(lines: Iterable[str]) -> Iterator[str]:
-    return filter(None, (line.strip() for line in lines))
+    """Those that hold text, a very long one in parts."""
+    for line in map(str.strip, lines):
+        yield from _PART.findall(line) if len(line) > _LONGEST_PARAGRAPH else filter(None, [line])

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.base.text import Lines, json_lines, parse_json, read_text, well_formed
+from briskbert.base.limits import check_text
+from briskbert.base.text import json_lines, parse_json, well_formed, whole_lines
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +50,13 @@ def read_questions(files: Sequence[Path], most: int | None = None) -> list[Quest
 
 def _records(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
     """Each question with its context, and its place for messages."""
-    first_two = list(itertools.islice((line for line in Lines(path) if line.strip()), 2))
+    lines = whole_lines(path)
+    first_two = list(itertools.islice((line for line in lines if line.strip()), 2))
     if len(first_two) == 2 and _is_object(first_two[0]):
-        lines = Lines(path)
         for record in json_lines(lines):
             yield from _flattened(record, lines.place)
     elif first_two:
-        yield from _flattened(parse_json(read_text(path), path), str(path))
+        yield from _flattened(parse_json("".join(lines), path), str(path))
 
 
 def _is_object(line: str) -> bool:
@@ -77,6 +78,7 @@ def _flattened(node: Any, place: str, context: Any = None, item: str = "item") -
                 yield from _flattened(node[key], place, context, name)
                 return
         if isinstance(node.get("question"), str) and isinstance(context, str):
+            check_text(max(context, node["question"], key=len), place)
             yield node | {"context": context}, place
             return
     found = f"the fields {some_of(list(node), 8)}" if isinstance(node, dict) and node else repr(node)[:40]

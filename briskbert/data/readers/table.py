@@ -1,6 +1,5 @@
 """A table of text cells from CSV, TSV, JSON lines, Excel or Parquet."""
 
-import importlib
 import json
 import logging
 import math
@@ -10,14 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from briskbert.base.errors import InputError, did_you_mean, first_line, some_of
-from briskbert.base.text import Lines, json_lines, parse_json, plain_suffix, read_text, well_formed
+from briskbert.base import limits
+from briskbert.base.errors import InputError, did_you_mean, some_of
+from briskbert.base.text import json_lines, parse_json, plain_suffix, well_formed, whole_lines
 from briskbert.data.readers.delimited import Row, read_rows, usual_width
 from briskbert.data.readers.documents import corpus_format
+from briskbert.data.readers.workbooks import WORKBOOK_SUFFIXES, parquet_records, sheet_cells
 
 log = logging.getLogger(__name__)
 
+_DELIMITED = {"\t": "TSV", ",": "CSV with commas", ";": "CSV with semicolons", "|": "CSV with bars"}
 _MOST_TITLE_ROWS = 20
+_TOTALS = ("total", "totals", "grandtotal", "sum", "average")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
@@ -32,6 +35,7 @@ class Table:
     columns: list[str]  # the header's names, or 1, 2, 3 without a header
     rows: list[Row]
     unit: str = "line"
+    format: str = ""
 
     def place(self, row: int) -> str:
         return f"{self.path}, {self.unit} {self.rows[row][0]}"
@@ -64,17 +68,22 @@ def read_table(
 ) -> Table:
     """`names` are folded column names that mark a row as the header."""
     suffix = plain_suffix(path)
-    if suffix in (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods"):
-        table = _from_rows(path, *_sheet_rows(path), header, names, "row")
+    if suffix in WORKBOOK_SUFFIXES:
+        kind, table = "a workbook", _from_rows(path, *_sheet_rows(path), header, names, "row")
     elif suffix == ".parquet":
-        table = _from_records(path, enumerate(_parquet_records(path), start=1), "row")
+        kind, table = "Parquet", _from_records(path, enumerate(parquet_records(path), start=1), "row")
     elif (kind := corpus_format(path)) == "JSON lines":
-        lines = Lines(path)
+        lines = whole_lines(path)
         table = _from_records(path, ((lines.number, record) for record in json_lines(lines)), "line")
     elif kind == "JSON array":
-        table = _from_records(path, enumerate(parse_json(read_text(path), path), start=1), "item")
+        table = _from_records(path, enumerate(parse_json("".join(whole_lines(path)), path), start=1), "item")
     else:
-        table = _from_rows(path, *read_rows(path, quotes_are_text), header, names, "line")
+        rows, empty, delimiter = read_rows(path, quotes_are_text)
+        kind, table = _DELIMITED.get(delimiter, "CSV"), _from_rows(path, rows, empty, header, names, "line")
+    table.format = kind
+    for row, (_, cells) in enumerate(table.rows):
+        if max(map(len, cells), default=0) > limits.TEXT_CHARACTERS:
+            limits.check_text(max(cells, key=len), table.place(row))
     if not table.rows:
         raise InputError(f"{path}: the table has no rows of data. Give a file with one example in each row.")
     return table
@@ -96,48 +105,15 @@ def _from_records(path: Path, numbered: Iterable[tuple[int, Any]], unit: str) ->
         if not isinstance(record, dict):
             raise InputError(f"{path}, {unit} {number}: expected an object with named fields. Give each row as one.")
     keys = list(dict.fromkeys(key for _, record in records for key in record))
-    if len(keys) > 1000:
-        raise InputError(f"{path}: its records have {len(keys):,} different fields. Give each row the same few.")
+    limits.check_shape(path, len(records), len(keys))
     return Table(
         path, keys, [(number, [cell_text(record.get(key)) for key in keys]) for number, record in records], unit
     )
 
 
-def _extra(module: str, path: Path, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        package = module.split(".")[0].replace("_", "-")
-        raise InputError(
-            f"{path}: reading it needs the `{extra}` extra. Run `pip install {package}`, or save it as CSV."
-        ) from None
-
-
 def _sheet_rows(path: Path) -> tuple[list[Row], int]:
-    calamine = _extra("python_calamine", path, "excel")
-    try:
-        book = calamine.CalamineWorkbook.from_path(str(path))
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
-    except (calamine.CalamineError, OSError) as error:
-        raise InputError(f"{path}: not a readable workbook ({first_line(error)}). Save it again, or as CSV.") from None
-    filled = [name for name, cells in sheets.items() if cells]
-    if len(filled) > 1:
-        log.warning(f"{path}: reading the sheet {filled[0]!r}, and not {some_of(filled[1:])}.")
-    rows = [
-        (number, [cell_text(cell) for cell in cells])
-        for number, cells in enumerate(sheets[filled[0]] if filled else [], 1)
-    ]
+    rows = [(number, [cell_text(cell) for cell in cells]) for number, cells in enumerate(sheet_cells(path), start=1)]
     return [row for row in rows if any(row[1])], sum(not any(cells) for _, cells in rows)
-
-
-def _parquet_records(path: Path) -> list[dict[str, Any]]:
-    parquet = _extra("pyarrow.parquet", path, "parquet")
-    try:
-        return list(parquet.ParquetFile(path).read().to_pylist())
-    except (ValueError, OSError) as error:
-        raise InputError(
-            f"{path}: not a readable Parquet file ({first_line(error)}). Copy or write it again."
-        ) from None
 
 
 def _from_rows(
@@ -148,8 +124,10 @@ def _from_rows(
     rows = rows[titles:]
     if not rows:
         return Table(path, [], [])
+    limits.check_shape(path, 1, len(rows[0][1]))
     has_header = _has_header(rows, names) if header is None else header
     width = len(rows[0][1]) if has_header else usual_width(rows)[0]
+    limits.check_shape(path, len(rows), width)
     for number, cells in rows:
         if any(cells[width:]):
             raise InputError(
@@ -160,9 +138,16 @@ def _from_rows(
     columns = [name or str(number) for number, name in enumerate(rows[0][1] if has_header else [""] * width, start=1)]
     body = [row for row in rows if row[1] != rows[0][1]] if has_header else rows
     skipped = {"title rows": titles, "empty rows": empty, "repeats of the header": len(rows) - has_header - len(body)}
+    if len(body) > 1 and _is_total(body[-1][1]):
+        body, skipped["row of totals"] = body[:-1], 1
     if any(skipped.values()):
         log.info(f"{path}: passed over {', '.join(f'{count:,} {kind}' for kind, count in skipped.items() if count)}.")
     return Table(path, columns, body, unit)
+
+
+def _is_total(cells: list[str]) -> bool:
+    first, *others = filter(None, cells) if any(cells) else [""]
+    return folded(first) in _TOTALS and bool(others) and all(map(_NUMBER.fullmatch, others))
 
 
 def _title_rows(rows: list[Row], names: Collection[str]) -> int:

@@ -24,7 +24,8 @@ _LIKELY_LABELS = (
     *("score", "rating", "stars", "quality", "isduplicate"),
 )
 _IDS = ("id", "idx", "index", "uid", "guid", "exampleid")
-KNOWN_NAMES = frozenset({*(name for pair in _PAIRS for name in pair), *_TEXTS, *_SURE_LABELS, *_LIKELY_LABELS, *_IDS})
+LABEL_NAMES = frozenset({*_SURE_LABELS, *_LIKELY_LABELS})
+KNOWN_NAMES = frozenset({*(name for pair in _PAIRS for name in pair), *_TEXTS, *LABEL_NAMES, *_IDS})
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -10,15 +11,16 @@ import numpy as np
 from briskbert.base.errors import InputError
 from briskbert.data.examples import Array
 
-_WHOLE = re.compile(r"\+?(-?\d+)([.,]0+)?")
+_WHOLE = re.compile(r"\+?(-?\d{1,30})([.,]0+)?")
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(\{0}\d{{3}})+(\{1}\d*)?"
 _NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-")
 
 
 def label_key(cell: str) -> str:
-    """What two spellings of one label share: `Positive ` and `positive`, or `1.0` and `1`."""
+    """What two spellings of one label share: `Positive. ` and `positive`, or `1.0` and `1`."""
+    cell = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
     whole = _WHOLE.fullmatch(cell)
-    return whole[1] if whole else " ".join(cell.casefold().split())
+    return whole[1] if whole else cell.removesuffix(".") or cell
 
 
 def label_names(cells: Sequence[str]) -> tuple[str, ...]:
@@ -32,6 +34,7 @@ def label_names(cells: Sequence[str]) -> tuple[str, ...]:
 
 def parse_numbers(cells: Sequence[str], place: Callable[[int], str]) -> Array:
     """[rows] fp32, NaN where a cell is empty. The whole column decides what a comma means."""
+    cells = [unicodedata.normalize("NFKC", cell) for cell in cells]
     cells = [re.sub(r"(?<=\d)[\s'’](?=\d{3})", "", cell).replace("\N{MINUS SIGN}", "-") for cell in cells]
     with_comma = [row for row, cell in enumerate(cells) if "," in cell]
     decimal_comma = any(not re.fullmatch(_GROUPED.format(",", "."), cells[row]) for row in with_comma)

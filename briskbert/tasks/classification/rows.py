@@ -21,11 +21,11 @@ class Rows:
     texts: list[tuple[str, ...]] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)  # empty where there is none
     ids: list[str] = field(default_factory=list)
-    _tables: list[Table] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
     _starts: list[int] = field(default_factory=list)
 
     def add(self, table: Table, columns: Columns) -> None:
-        self._tables.append(table)
+        self.tables.append(table)
         self._starts.append(len(self.texts))
         self.texts += zip(*map(table.cells, columns.texts), strict=True)
         self.labels += [""] * len(table.rows) if columns.label is None else table.cells(columns.label)
@@ -37,7 +37,7 @@ class Rows:
 
     def place(self, row: int) -> str:
         table = bisect.bisect_right(self._starts, row) - 1
-        return self._tables[table].place(row - self._starts[table])
+        return self.tables[table].place(row - self._starts[table])
 
 
 def encode_texts(texts: Sequence[tuple[str, ...]], tokenizer: Tokenizer) -> Ragged:

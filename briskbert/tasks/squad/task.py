@@ -4,6 +4,7 @@ import json
 import logging
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from briskbert.base.errors import InputError, some_of
+from briskbert.base.files import user_path
 from briskbert.config.bert_config import Head
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options, Values
@@ -25,7 +27,7 @@ from briskbert.data.windows import EncodedQuestions, Windows, stride_of
 from briskbert.tasks.objectives import Kind, Objective, Tallies
 from briskbert.tasks.squad.scores import score_answers, search_thresholds
 from briskbert.tasks.squad.spans import SpanCollector
-from briskbert.tasks.task import Forward, Logits, Request, Results, Scorer, Task
+from briskbert.tasks.task import Forward, Logits, Request, Results, Scorer, Task, Words
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +79,7 @@ class Squad(Task):
         else:
             self._scored = windows
             script = options.fine_tuning.squad_evaluate_script
-            if script and not Path(script).expanduser().is_file():
+            if script and not user_path(script).is_file():
                 raise InputError(
                     f"{script}: no such script. Leave out --squad-evaluate-script: the scores are built in."
                 )
@@ -98,16 +100,34 @@ class Squad(Task):
         assert isinstance(dataset, _FileWindows)
         return _AnswerScorer(dataset, self._learns_to_abstain)
 
+    def describe(self, files: Sequence[Path], dataset: Dataset) -> dict[str, str]:
+        assert isinstance(dataset, _FileWindows)
+        questions = dataset.questions
+        kinds = Counter(
+            "not given" if q.answers is None else "in the context" if q.answers else "none" for q in questions
+        )
+        several = np.mean(dataset.counts > 1)
+        cut = np.mean(dataset.encoded.questions.lengths > dataset.longest_question)
+        return {
+            "format": "SQuAD " + ("2.0" if kinds["none"] else "1.1"),
+            "questions": f"{len(questions):,}, on {len(dataset.encoded.contexts):,} contexts",
+            "answers": ", ".join(f"{kind} {count:,} ({count / len(questions):.1%})" for kind, count in kinds.items()),
+            "truncated": f"{cut:.1%} of the questions; {several:.1%} need several windows",
+        }
+
+    def describe_labels(self, example: Example, words: Words) -> dict[str, str]:
+        start, end = (int(example.labels[name][0]) for name in ("start", "end"))
+        span = f"tokens {start} to {end}: {words(example.ids[start : end + 1].tolist())}"
+        return {"answer": span if start > 0 else "not in this window" if start == 0 else "not given"}
+
     def results_folder(self, run_folder: Path) -> Path:
         options = self._scored.options if self._scored else self.options
-        return Path(options.fine_tuning.squad_results_dir or run_folder).expanduser()
+        return user_path(options.fine_tuning.squad_results_dir or run_folder)
 
     def announce(self, results: Results, folder: Path) -> None:
         scores = results.scores
         if self._scored and results.files and (script := self._scored.options.fine_tuning.squad_evaluate_script):
-            scores = (
-                _run_script(Path(script).expanduser(), self._scored.files[0], folder / "predictions.json") or scores
-            )
+            scores = _run_script(user_path(script), self._scored.files[0], folder / "predictions.json") or scores
         if "f1" in scores:
             log.info(
                 f"F1 Score: {scores['f1']} | Exact Match: {scores['exact_match']}",

@@ -1,0 +1,111 @@
+"""`inspect` for data: set up as for training, then described instead of trained on."""
+
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from briskbert.base.errors import InputError, some_of
+from briskbert.base.files import find_files
+from briskbert.base.text import Lines, plain_suffix
+from briskbert.config.options import Options
+from briskbert.data.examples import Dataset
+from briskbert.data.readers.documents import corpus_format
+from briskbert.data.readers.popart_rows import guess_shape
+from briskbert.data.readers.workbooks import WORKBOOK_SUFFIXES
+from briskbert.data.tokenizer import GOOGLE_UNK_ID
+from briskbert.job.setup import set_up, starting_checkpoint
+from briskbert.report.summary import aligned
+from briskbert.tasks.classification.columns import LABEL_NAMES
+from briskbert.tasks.pretraining import file_kind
+
+log = logging.getLogger(__name__)
+
+_SAMPLED = 5000
+
+
+def describe_data(paths: Sequence[str], options_with: Callable[..., Options], shown: int) -> Iterator[str]:
+    """`options_with` gives the user's options, with these values on top."""
+    files, given = find_files(paths), options_with(input_files=tuple(paths))
+    guesses = [{key: value for key, value in guess.items() if key not in given.given} for guess in _guesses(files[0])]
+    choices = [options_with(input_files=tuple(paths), no_validation=True, **guess) for guess in guesses]
+    options = _first_that_reads(choices) if len(choices) > 1 else choices[0]
+    job = set_up(options, starting_checkpoint(options))
+    dataset, tokenizer = job.training or job.evaluation, job.tokenizer
+    assert dataset is not None
+    indices = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLED, dtype=int)).tolist()
+    examples = [dataset.example(index, 0) for index in indices]
+    lengths, ids = np.array(list(map(len, examples))), np.concatenate([example.ids for example in examples])
+    sampled = f" (of {len(examples):,} spread over the data)" * (len(examples) < len(dataset))
+    unknown = np.count_nonzero(ids == (tokenizer.unk if tokenizer else GOOGLE_UNK_ID))
+    whole: Dataset = getattr(dataset, "whole", dataset)
+    facts = {
+        "vocabulary": f"{tokenizer.source}, {len(tokenizer):,} tokens" if tokenizer else "none given; ids are shown",
+        "examples": f"{len(dataset):,}",
+        "lengths": f"least {lengths.min()}, median {np.median(lengths):.0f}, "
+        f"95% within {np.percentile(lengths, 95):.0f}, most {lengths.max()}{sampled}",
+        "sequence length": str(job.options.data.sequence_length),
+        "unknown tokens": f"{unknown / len(ids):.2%}{sampled}",
+    }
+    yield f"{some_of(files, 3)}: data for --task {job.options.run.task.lower()}"
+    yield from aligned(list((job.task.describe(files, whole) | facts).items()))
+
+    def words(tokens: Sequence[int]) -> str:
+        return " ".join(
+            tokenizer.tokens[token] if tokenizer and 0 <= token < len(tokenizer) else str(token) for token in tokens
+        )
+
+    for index in range(min(shown, len(dataset))):
+        example = dataset.example(index, 0)
+        yield f"\nExample {index + 1}"
+        yield from aligned([("tokens", words(example.ids.tolist())), *job.task.describe_labels(example, words).items()])
+
+
+def _guesses(file: Path) -> list[dict[str, Any]]:
+    """The options under which such a file may be meant to be read, the likeliest first."""
+    table: list[dict[str, Any]] = [
+        {"task": "CLASSIFICATION"},
+        {"task": "REGRESSION"},
+        {"task": "CLASSIFICATION", "inference": True},
+    ]
+    if plain_suffix(file) in (".csv", ".tsv", ".parquet", *WORKBOOK_SUFFIXES):
+        return table
+    if (kind := file_kind(file)) != "text":
+        shape = guess_shape(np.fromfile(file, "<u4", 2**14)) if kind == "rows" else None
+        return [{"sequence_length": shape[0] if shape else 512}]
+    if corpus_format(file).startswith("JSON"):
+        head = "".join(itertools.islice(Lines(file, 2**12, in_parts=True), 200))
+        keys = set(re.findall(r'"(\w+)"\s*:', head.lower()))
+        if "paragraphs" in keys or {"question", "context"} <= keys:
+            return [{"task": "SQUAD"}, {"task": "SQUAD", "inference": True}]
+        if any(key.replace("_", "") in LABEL_NAMES for key in keys):
+            return [*table, {}]
+    return [{}]
+
+
+def _first_that_reads(choices: Sequence[Options]) -> Options:
+    """Tried in silence. If none reads, the first, whose message is the likeliest to help."""
+    refusal = None
+    logging.disable(logging.WARNING)
+    try:
+        for options, following in itertools.pairwise([*choices, None]):
+            assert options is not None
+            try:
+                labels = set_up(options, starting_checkpoint(options)).task.labels
+            except InputError as error:
+                refusal = refusal or error
+                continue
+            graded = len(labels) > 5 and any(re.fullmatch(r"-?\d*[.,]\d+", label) for label in labels)
+            if not (graded and following and following.run.task == "REGRESSION"):
+                break
+        else:
+            return choices[0]
+    finally:
+        logging.disable(logging.NOTSET)
+    if refusal and not options.trains:
+        log.warning(f"Training would refuse this: {refusal}")
+    return options

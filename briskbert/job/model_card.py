@@ -1,0 +1,81 @@
+"""model/README.md: a model's data, recipe and scores, as the Hugging Face hub shows them. It names no local folder."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from briskbert.base.errors import some_of
+from briskbert.base.files import to_json, user_path
+from briskbert.base.printing import printable
+from briskbert.base.version import __version__
+from briskbert.config.bert_config import Head
+from briskbert.config.defaults import default_values
+from briskbert.config.options import OPTIONS
+from briskbert.data.plan import Plan
+from briskbert.job.setup import Job
+from briskbert.tasks.task import Results
+
+_KINDS = {
+    Head.PRETRAINING: ("fill-mask", "masked words and next sentences"),
+    Head.MASKED_LM: ("fill-mask", "masked words"),
+    Head.SPAN: ("question-answering", "extractive question answering"),
+    Head.CLASSIFIER: ("text-classification", "classification"),
+    Head.REGRESSOR: ("text-classification", "regression"),
+}
+_ALWAYS = ("sequence_length", "optimizer", "learning_rate", "lr_schedule", "lr_warmup", "weight_decay", "seed")
+_IF_CHANGED = ("dropout_prob", "no_dropout", "quantization_aware", "freeze", "head_lr_scale", "layerwise_lr_decay")
+
+
+def _code(text: object) -> str:
+    """A user's text as a code span, in which Markdown and HTML mean nothing."""
+    plain = " ".join(printable(str(text)).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", plain)), default=0))
+    return f"{fence}{plain}{fence}" if len(fence) == 1 else f"{fence} {plain} {fence}"
+
+
+def _files(files: Sequence[Path], otherwise: str) -> str:
+    return some_of([_code(file.name) for file in files], 10) or otherwise
+
+
+def model_card(job: Job, plan: Plan, step: int, results: Results | None) -> str:
+    """`step` is the one whose weights the model has."""
+    options, config = job.options, job.config
+    tag, purpose = _KINDS[config.head]
+    facts = {"library_name": "transformers", "pipeline_tag": tag, "tags": ["bert", "briskbert"]}
+    start, origin = (
+        options.checkpoint.init_from or options.checkpoint.tf_checkpoint or options.checkpoint.onnx_checkpoint,
+        "random weights",
+    )
+    if start and (path := user_path(start)).exists():
+        origin = _code(path.resolve().name)
+    elif start:
+        facts["base_model"], origin = start, _code(start)
+    defaults = default_values("current", options.run.task)
+    keys = [key for key, option in OPTIONS.items() if option.section in ("optim", "pretraining") or key in _IF_CHANGED]
+    recipe = {key: options[key] for key in (*_ALWAYS, *(key for key in keys if options[key] != defaults[key]))}
+    lines = [
+        f"---\n{yaml.safe_dump(facts, sort_keys=False)}---\n",
+        f"# BERT for {purpose}\n",
+        f"{config.num_layers} layers of width {config.hidden_size}, with {config.attention_heads} heads and "
+        f"{config.vocab_length:,} embedding rows. Trained from {origin} with briskbert {__version__}.\n",
+        "## Data\n",
+        f"- Training: {plan.examples:,} examples from {_files(job.training_files, 'a random generator')}",
+    ]
+    if results:
+        source = _files(job.evaluation_files, "the same files, held out")
+        lines.append(f"- Validation: {results.scores['examples']:,} examples from {source}")
+    if config.head == Head.CLASSIFIER:
+        lines.append(f"- Labels: {some_of(list(map(_code, config.labels)), 50)}")
+    lines += [
+        "\n## Recipe\n",
+        f"{plan.updates_before(step):,} updates of {min(plan.update_size, plan.examples):,} examples, "
+        f"out of {plan.updates_before(plan.steps):,} planned.\n",
+        *(f"- {key}: {_code(to_json(value)[:300])}" for key, value in recipe.items()),
+        "\n## Scores\n",
+    ]
+    scores = {name: value for name, value in (results.scores if results else {}).items() if isinstance(value, float)}
+    rows = [f"| {name} | {value:.4f} |" for name, value in scores.items()]
+    lines += ["| On the validation data | |", "|---|---|", *rows] if rows else ["The model was not scored."]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Installs the package as a stranger would, in a fresh environment outside the checkout, and trains with it.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+export XDG_CACHE_HOME=$work/cache
+
+"${PYTHON:-python3}" -m venv environment
+pip=(environment/bin/python -m pip --quiet --disable-pip-version-check)
+"${pip[@]}" install build "$(grep '^torch' "$checkout/requirements.txt")"
+environment/bin/python -m build --outdir dist "$checkout" >build.log  # the sdist, then the wheel from it
+
+# check NAME SOURCE KERNELS
+check() {
+  "${pip[@]}" install --no-cache-dir "$2"
+  environment/bin/briskbert --version
+  environment/bin/briskbert --config pretrain_tiny --training-steps 20 --run-dir "$1" 2>"$1.log" || { cat "$1.log"; exit 1; }
+  grep -E "\"kernels\": \"($3)\"" "$1/summary.json"
+  "${pip[@]}" uninstall --yes briskbert
+  echo "$1: installed, and trained"
+}
+
+native='avx512|avx2|portable'
+check wheel dist/*.whl "$native"
+check sdist dist/*.tar.gz "$native"
+check git "git+file://$checkout" "$native"  # what is committed
+CXX=no-compiler check no-compiler dist/*.tar.gz reference
+grep 'plain PyTorch ops' no-compiler.log
