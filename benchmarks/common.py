@@ -1,11 +1,18 @@
 """Each contender runs in a process of its own, so that none inherits another's threads or memory."""
 
+import json
 import multiprocessing
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+ROOT = Path(__file__).resolve().parents[1]
+BASE = "google-bert/bert-base-uncased"
 
 
 def worker() -> ProcessPoolExecutor:
@@ -15,6 +22,18 @@ def worker() -> ProcessPoolExecutor:
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
     with worker() as process:
         return process.submit(function, *arguments).result()
+
+
+def command(*flags: object) -> list[str]:
+    return [sys.executable, str(ROOT / "bert.py"), *map(str, flags), "--device", "cpu", "--run-dir", "run"]
+
+
+def briskbert(*flags: object) -> dict[str, Any]:
+    """The summary of a run through the command line, which saves no model; with the `tokens` of all its steps."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(command(*flags, "--no-model-save", "--log-level", "error"), cwd=folder, check=True)
+        steps = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
+        return json.loads(Path(folder, "run/summary.json").read_text()) | {"tokens": sum(s["tokens"] for s in steps)}
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -15,13 +15,13 @@ from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 
-from benchmarks.common import isolated, print_table, worker
+from benchmarks.common import ROOT, isolated, print_table, worker
 from benchmarks.latency_engines import ENGINES, Request, feed_of, write_models
 from briskbert.base.files import atomic
 
 SHAPES = [(batch, length) for batch in (1, 8) for length in (32, 128, 384)]
 TURNS, BURST_SECONDS = 5, 0.6
-MODELS = Path(__file__).resolve().parents[1] / "build" / "latency-models"
+MODELS = ROOT / "build" / "latency-models"
 Contender = tuple[str, str]  # an engine and a type
 
 

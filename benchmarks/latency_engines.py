@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.common import BASE
+
 Feed = dict[str, np.ndarray]
 Request = Callable[[], object]
-MODEL = "google-bert/bert-base-uncased"
 
 
 def feed_of(batch: int, length: int, seed: int = 0) -> Feed:
@@ -27,7 +28,7 @@ def write_models(folder: Path) -> None:
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    model = transformers.BertForQuestionAnswering.from_pretrained(MODEL, attn_implementation="eager").eval()
+    model = transformers.BertForQuestionAnswering.from_pretrained(BASE, attn_implementation="eager").eval()
     model.save_pretrained(folder)
     example = {name: torch.from_numpy(values) for name, values in feed_of(2, 128).items()}
     axes = {name: {0: "batch", 1: "sequence"} for name in example}

@@ -4,13 +4,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import isolated, print_table
+from benchmarks.common import BASE, isolated, print_table
 from briskbert.base.files import shipped
 from briskbert.base.machine import peak_memory_gb
 from briskbert.config.resolve import make_options
 from briskbert.data.tokenizer import load_tokenizer
 
-VOCABULARY = "google-bert/bert-base-uncased"
 MEGABYTES = 100, 1000
 
 
@@ -18,12 +17,12 @@ def ours(corpus: Path) -> tuple[float, float]:
     from briskbert.job.setup import set_up
 
     started = time.perf_counter()
-    set_up(make_options(input_files=str(corpus), vocab_file=VOCABULARY, cache_dir=str(corpus.parent)), None)
+    set_up(make_options(input_files=str(corpus), vocab_file=BASE, cache_dir=str(corpus.parent)), None)
     return corpus.stat().st_size / 1e6 / (time.perf_counter() - started), peak_memory_gb()
 
 
 def bare(corpus: Path) -> float:
-    tokenizer, lines = load_tokenizer(VOCABULARY).backend, list(filter(None, corpus.read_text().splitlines()))
+    tokenizer, lines = load_tokenizer(BASE).backend, list(filter(None, corpus.read_text().splitlines()))
     started = time.perf_counter()
     for start in range(0, len(lines), 10_000):
         tokenizer.encode_batch_fast(lines[start : start + 10_000], add_special_tokens=False)

@@ -1,63 +1,125 @@
-"""BERT-base pretraining on full rows with dropout, clipping and AdamW: the median update after the first."""
+"""BERT-base pretraining with dropout, clipping and AdamW: the median update after the first."""
 
 import itertools
 import statistics
+import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 
-from benchmarks.common import isolated, print_table
-from briskbert.base.machine import peak_memory_gb
+from benchmarks.common import BASE, ROOT, briskbert, command, isolated, print_table
+from briskbert.base.machine import cpu_name, peak_memory_gb, usable_cores
+from briskbert.config.bert_config import BertConfig
+from briskbert.report.plots import save_figure
+from briskbert.report.profile import model_flops
 
-BATCH, LENGTH, MASKED, UPDATES = 32, 128, 20, 4
-
-
-def ours() -> tuple[float, float]:
-    from briskbert.config.resolve import make_options
-    from briskbert.job.run import run
-
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = {"batch_size": BATCH, "sequence_length": LENGTH, "mask_tokens": MASKED, "training_steps": UPDATES}
-        summary = run(
-            make_options("pretrain_base", generated_data=True, device="cpu", run_dir=folder, log_dir=folder, **sizes)
-        )
-    return summary["samples_per_s"], summary["peak_memory_gb"]
+SHAPES, UPDATES = ((32, 128), (8, 512)), 4
+HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
+RECIPE = ("--config", "pretrain_base", "--training-steps", UPDATES, "--no-validation")
 
 
-def hugging_face(autocast: bool) -> tuple[float, float]:
+def best_product_rate() -> float:
+    """The FLOP/s of PyTorch's single quickest product, on a layer's shapes with 4,096 rows, in the quickest type."""
+    dtype, rates = torch.bfloat16 if HAS_BF16 else torch.float32, []
+    for shape in (2304, 768), (3072, 768), (768, 3072):
+        weight, rows = torch.randn(shape).to(dtype), torch.randn(4096, shape[1]).to(dtype)
+        for _ in range(20):
+            started = time.perf_counter()
+            rows @ weight.T
+            rates.append(2 * len(rows) * weight.numel() / (time.perf_counter() - started))
+    return max(rates)
+
+
+def hugging_face(batch: int, length: int, autocast: bool) -> tuple[float, float]:
     import transformers
 
     model = transformers.BertForPreTraining(transformers.BertConfig()).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, lr=1e-4)
-    ids = torch.randint(model.config.vocab_size, (BATCH, LENGTH))
-    batch = {
+    ids = torch.randint(model.config.vocab_size, (batch, length))
+    inputs = {
         "input_ids": ids,
-        "labels": ids.masked_fill(torch.rand(BATCH, LENGTH).argsort(1) >= MASKED, -100),
-        "next_sentence_label": torch.arange(BATCH) % 2,
+        "labels": ids.masked_fill(torch.rand(batch, length).argsort(1) >= 20 * length // 128, -100),
+        "next_sentence_label": torch.arange(batch) % 2,
     }
     marks = []
     for _ in range(UPDATES):
         with torch.autocast("cpu", enabled=autocast):
-            loss = model(**batch).loss
+            loss = model(**inputs).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1)
         optimizer.step()
         model.zero_grad()
         marks.append(time.perf_counter())
-    return BATCH / statistics.median(b - a for a, b in itertools.pairwise(marks)), peak_memory_gb()
+    return batch / statistics.median(b - a for a, b in itertools.pairwise(marks)), peak_memory_gb()
+
+
+def _shape_rows(chart: dict[str, dict[str, float]]) -> Iterator[list[str]]:
+    for batch, length in SHAPES:
+        # Without BF16, autocast is several times slower than fp32.
+        peer, peer_memory = max(isolated(hugging_face, batch, length, cast) for cast in {False, HAS_BF16})
+        limit = isolated(best_product_rate) / model_flops(BertConfig(), 1, length, 20 * length // 128)
+        ours = briskbert(*RECIPE, "--generated-data", "--batch-size", batch, "--sequence-length", length)
+        rate = ours["samples_per_s"]
+        chart[f"{batch} x {length}"] = {"transformers": peer / limit, "briskbert": rate / limit}
+        yield [
+            *(
+                f"{batch} x {length}",
+                f"{peer:.3g} ({peer_memory:.1f} GB)",
+                f"{rate:.3g} ({ours['peak_memory_gb']:.1f} GB)",
+            ),
+            *(f"{rate / peer:.2f}x", f"{limit:.3g}", f"{rate / limit:.0%}"),
+        ]
+
+
+def _seconds_to_first_update(*flags: object) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        with subprocess.Popen(command(*flags), cwd=folder, stderr=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stderr or () if "Training for" in line)
+            process.kill()
+        return time.perf_counter() - started
+
+
+def _other_rows() -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        corpus = Path(folder, "corpus.txt")
+        corpus.write_bytes(((ROOT / "sample_data/corpus/train.txt").read_bytes() + b"\n") * 20)
+        text = (*RECIPE, "--input-files", corpus, "--vocab-file", BASE, "--batch-size", 32, "--cache-dir", folder)
+        generated = briskbert(*RECIPE, "--generated-data", "--batch-size", 32)["tokens_per_s"]
+        yield [
+            "Real text, against generated rows",
+            f"{briskbert(*text)['tokens_per_s'] / generated:.0%} of the tokens/s",
+        ]
+        yield ["From the command to the first update", f"{_seconds_to_first_update(*text):.1f} s"]
+    old = "--defaults 2020 --num-layers 12 --batches-per-step 1 --gradient-accumulation-factor 128 --training-steps 2"
+    rate = briskbert(*old.split(), "--generated-data")["tokens_per_s"]
+    yield ["2020's batch 1 with accumulation 128, against 32 x 128", f"{rate / generated:.0%} of the tokens/s"]
+
+
+def draw_chart(chart: dict[str, dict[str, float]], path: Path) -> None:
+    figure = Figure(figsize=(7, 2.4), layout="constrained")
+    axes = figure.subplots()
+    for place, (name, colour) in enumerate({"transformers": "0.45", "briskbert": "C0"}.items()):
+        rows, shares = (
+            [row + 0.36 * (place - 0.5) for row in range(len(chart))],
+            [100 * own[name] for own in chart.values()],
+        )
+        labels = [f"{name}, {share:.0f}%" for share in shares]
+        axes.bar_label(axes.barh(rows, shares, 0.34, color=colour), labels, label_type="center", color="white")
+    axes.set_yticks(range(len(chart)), list(chart))
+    axes.set(xlim=(0, 100), xlabel="Share of the matrix-multiply limit, %")
+    axes.set_title(f"BERT-base pretraining: {cpu_name()}, {usable_cores()} cores", fontsize=10)
+    axes.invert_yaxis()
+    save_figure(figure, path)
 
 
 def main() -> None:
-    peers = {"transformers, fp32": isolated(hugging_face, False)}
-    emulated = not torch.cpu._is_avx512_bf16_supported()
-    if not emulated:
-        peers["transformers, bf16 autocast"] = isolated(hugging_face, True)
-    best = max(rate for rate, _ in peers.values())
-    results = peers | {"briskbert": isolated(ours)}
-    rows = [(name, f"{rate:.2f}", f"{rate / best:.2f}x", f"{memory:.1f}") for name, (rate, memory) in results.items()]
-    print_table(
-        f"BERT-base pretraining, {BATCH} x {LENGTH}", ("", "Sequences/s", "Against the best peer", "Peak GB"), rows
-    )
-    if emulated:
-        print("\nAutocast is left out: this CPU only emulates bf16, which is several times slower than fp32.")
+    chart: dict[str, dict[str, float]] = {}
+    header = "Batch x length", "transformers", "briskbert", "Ratio", "Limit", "Share of the limit"
+    print_table("BERT-base pretraining, sequences/s", header, _shape_rows(chart))
+    draw_chart(chart, ROOT / "build" / "training.svg")
+    print_table("The same model; the chart is in build/training.svg", ("Case", "Result"), _other_rows())

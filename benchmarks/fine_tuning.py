@@ -1,0 +1,75 @@
+"""Real tokens per second of fine-tuning, against a plain transformers loop over the same examples.
+
+The loop has fused AdamW and clipping, pads each batch to its longest row, and autocasts where the CPU has BF16.
+BENCH_DATA names a folder with squad/train-v1.1.json, glue/MRPC/train.tsv and glue/SST-2/train.tsv.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import BASE, briskbert, isolated, print_table
+
+TINY = "google/bert_uncased_L-2_H-128_A-2"
+CASES = {  # the model, task and file; the batch size, and how many examples
+    "BERT-base, SQuAD": (BASE, "SQUAD", "squad/train-v1.1.json", 12, 96),
+    "BERT-base, MRPC": (BASE, "MRPC", "glue/MRPC/train.tsv", 32, 256),
+    "2 layers of 128, SQuAD": (TINY, "SQUAD", "squad/train-v1.1.json", 32, 2000),
+    "2 layers of 128, SST-2": (TINY, "SST-2", "glue/SST-2/train.tsv", 32, 16000),
+}
+
+
+def hugging_face(values: dict[str, Any]) -> float:
+    import torch
+    import transformers
+    from torch.nn.utils.rnn import pad_sequence
+
+    from briskbert.config.resolve import make_options
+    from briskbert.data.plan import Plan
+    from briskbert.job.setup import set_up, starting_checkpoint
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    options = make_options(**values)
+    dataset = set_up(options, starting_checkpoint(options)).training
+    assert dataset is not None
+    kind = "BertForQuestionAnswering" if values["task"] == "SQUAD" else "BertForSequenceClassification"
+    model = getattr(transformers, kind).from_pretrained(values["init_from"]).train()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, lr=5e-5)
+    names = {"start": "start_positions", "end": "end_positions", "label": "labels"}
+    plan, tokens, started = Plan.for_training(options, len(dataset)), 0, time.perf_counter()
+    for step in range(plan.steps):
+        (examples,) = plan.updates(dataset, step)
+        ids = [torch.from_numpy(example.ids) for example in examples]
+        rows = {"input_ids": ids, "attention_mask": list(map(torch.ones_like, ids))}
+        rows["token_type_ids"] = [torch.from_numpy(example.segments) for example in examples]
+        inputs = {name: pad_sequence(own, batch_first=True) for name, own in rows.items()}
+        inputs |= {names[name]: torch.tensor([e.labels[name][0] for e in examples]) for name in examples[0].labels}
+        with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
+            loss = model(**inputs).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1)
+        optimizer.step()
+        model.zero_grad()
+        tokens += sum(map(len, examples))
+    return tokens / (time.perf_counter() - started)
+
+
+def _rows(data: Path) -> Iterator[list[str]]:
+    for name, (model, task, file, batch, examples) in CASES.items():
+        values = {"init_from": model, "task": task, "input_files": str(data / file), "batch_size": batch}
+        values |= {"max_examples": examples, "epochs": 1}
+        peer = isolated(hugging_face, values)
+        summary = briskbert(*(f"--{key.replace('_', '-')}={value}" for key, value in values.items()))
+        rate = summary["tokens"] / summary["train_seconds"]
+        yield [name, f"{batch}", f"{examples:,}", f"{peer:,.0f}", f"{rate:,.0f}", f"{rate / peer:.2f}x"]
+
+
+def main() -> None:
+    if "BENCH_DATA" not in os.environ:
+        print(f"\nFine-tuning is left out. {__doc__.strip().splitlines()[-1]}")
+        return
+    header = "", "Batch", "Examples", "transformers", "briskbert", "Ratio"
+    print_table("Fine-tuning, real tokens/s", header, _rows(Path(os.environ["BENCH_DATA"]).resolve()))
