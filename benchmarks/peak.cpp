@@ -8,9 +8,21 @@
 
 using namespace ISA;
 
-template <class Dot>
+struct WideningInt8Dot : Int8Dot {
+  static INLINE Floats dot(Floats sum, Floats a, Floats b) {
+    Shorts part{};
+#pragma GCC unroll 4
+    for (int word = 0; word < kWords; ++word) {
+      asm volatile("" : "+v"(a));
+      part += pairs(a, b);
+    }
+    return add(sum, widen(part));
+  }
+};
+
+template <class Dot, int kChains = 12>
 double peak(int values_in_a_word) {
-  constexpr int kChains = 12, kRounds = 2'000'000;
+  constexpr int kRounds = 2'000'000;
   double best = 0;
   for (int attempt = 0; attempt < 20; ++attempt) {
     const double started = omp_get_wtime();
@@ -32,7 +44,7 @@ double peak(int values_in_a_word) {
 }
 
 int main() {
-  double bf16 = peak<BFloat16Dot>(2), int8 = peak<Int8Dot>(4);
+  double bf16 = peak<BFloat16Dot>(2), int8 = peak<WideningInt8Dot, 8>(4 * Int8Dot::kWords);
 #if defined(__AVX512BF16__)
   bf16 = peak<HardwareBFloat16Dot>(2);
 #endif

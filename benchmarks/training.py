@@ -17,7 +17,7 @@ from briskbert.config.bert_config import BertConfig
 from briskbert.report.plots import save_figure
 from briskbert.report.profile import model_flops
 
-SHAPES, UPDATES = ((32, 128), (8, 512)), 4
+SHAPES, UPDATES = ((32, 128), (8, 512)), 3
 HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 RECIPE = ("--config", "pretrain_base", "--training-steps", UPDATES, "--no-validation")
 

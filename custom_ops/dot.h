@@ -19,20 +19,29 @@ struct BFloat16Dot : FloatDot {
   }
 };
 
-// `a` is unsigned and `b` signed. Without VNNI, x86 adds each two products in 16 bits with saturation; weights stay
-// within +-64, and 2 * 255 * 64 fits.
+// `a` is unsigned and `b` signed. Without VNNI, products come in pairs of 16 bits, and widening them costs as much as
+// multiplying. So the pairs of kWords words are added up first; briskbert/ops/quantization.py makes sure that they fit.
 struct Int8Dot {
-  static INLINE Floats dot(Floats sum, Floats a, Floats b) {
+  static constexpr int kWords = 4;
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+
+  static INLINE Shorts pairs(Floats a, Floats b) {
 #if defined(__AVX512F__)
-    return add(sum, (Floats)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)b), _mm512_set1_epi16(1)));
+    return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__)
-    return add(sum, (Floats)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b), _mm256_set1_epi16(1)));
+    return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 #else
-    using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
     using Unsigned = uint16_t __attribute__((vector_size(4 * kLanes)));
-    const Shorts pairs = (Shorts)((Unsigned)a & 255) * ((Shorts)((Unsigned)b << 8) >> 8) +
-                         (Shorts)((Unsigned)a >> 8) * ((Shorts)b >> 8);
-    return add(sum, (Floats)(((Ints)((Bits)pairs << 16) >> 16) + ((Ints)pairs >> 16)));
+    return (Shorts)((Unsigned)a & 255) * ((Shorts)((Unsigned)b << 8) >> 8) + (Shorts)((Unsigned)a >> 8) * ((Shorts)b >> 8);
+#endif
+  }
+  static INLINE Floats widen(Shorts sums) {
+#if defined(__AVX512F__)
+    return (Floats)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
+#elif defined(__AVX2__)
+    return (Floats)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+#else
+    return (Floats)(((Ints)((Bits)sums << 16) >> 16) + ((Ints)sums >> 16));
 #endif
   }
   static INLINE Floats add(Floats a, Floats b) { return (Floats)((Ints)a + (Ints)b); }

@@ -66,7 +66,7 @@ bool is_sound(const Model& model, Request& request) {
   return true;
 }
 
-// With so many rows for each thread, the rounded types go through all between two attentions on rows of their own, in
+// With so many rows for each thread, bf16 and VNNI go through all between two attentions on rows of their own, in
 // parts that stay in a core's cache. Each thread then reads every weight, which costs less than trading activations.
 constexpr Index kLeastOwnRows = 48, kMostOwnRows = 72;
 
@@ -193,7 +193,8 @@ class Pass {
     const Index rows = last && !request_.token_logits ? keep_rows_read() : request_.tokens;
     const Layer& own = model_.layers[index];
     const Dense* next = last ? nullptr : &model_.layers[index + 1].qkv;
-    if (own.qkv.precision == kFloatWords || rows < kLeastOwnRows * team_.size) return after_attention(own, rows, next);
+    const bool quick = own.qkv.hardware_dot || own.qkv.precision == kBFloat16Words;
+    if (!quick || rows < kLeastOwnRows * team_.size) return after_attention(own, rows, next);
 
     const Index parts = round_up(divide_up(rows, kMostOwnRows), team_.size);
 #pragma omp for schedule(dynamic)

@@ -7,6 +7,12 @@ struct Prefetch {
   uintptr_t address, step;  // the step is in bytes, for each word of depth
 };
 
+INLINE Floats broadcast(const float* from) {
+  uint32_t word;
+  std::memcpy(&word, from, sizeof word);
+  return (Floats)(Bits{} + word);
+}
+
 template <class Dot, int Rows, int Vectors>
 void tile(Index depth, const LeftMatrix& a, const float* b, Index b_stride, float* c, Index c_stride, bool add,
           Prefetch ahead) {
@@ -20,9 +26,7 @@ void tile(Index depth, const LeftMatrix& a, const float* b, Index b_stride, floa
     for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < Rows; ++row) {
-      uint32_t word;
-      std::memcpy(&word, left + row * row_stride, sizeof word);
-      const Floats value = (Floats)(Bits{} + word);
+      const Floats value = broadcast(left + row * row_stride);
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) sums[row][v] = Dot::dot(sums[row][v], value, right[v]);
     }
@@ -34,6 +38,26 @@ void tile(Index depth, const LeftMatrix& a, const float* b, Index b_stride, floa
       float* to = c + row * c_stride + v * kLanes;
       store(to, add ? Dot::add(load(to), sums[row][v]) : sums[row][v]);
     }
+  }
+}
+
+// Adds Words words of depth to each row. It is B that stays in the registers here, and the sums in the nearest cache.
+template <int Words>
+INLINE void add_int8_words(Index rows, const float* a, Index row_stride, const float* b, float* c) {
+  Floats right[Words][kTileVectors];
+#pragma GCC unroll 16
+  for (int at = 0; at < Words * kTileVectors; ++at) right[at / kTileVectors][at % kTileVectors] = load(b + at * kLanes);
+#pragma GCC unroll 2
+  for (Index row = 0; row < rows; ++row, a += row_stride, c += kPanel) {
+    Int8Dot::Shorts sums[kTileVectors] = {};
+#pragma GCC unroll 4
+    for (int word = 0; word < Words; ++word) {
+      const Floats value = broadcast(a + word);
+#pragma GCC unroll 4
+      for (int v = 0; v < kTileVectors; ++v) sums[v] += Int8Dot::pairs(value, right[word][v]);
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < kTileVectors; ++v) store(c + v * kLanes, Int8Dot::add(load(c + v * kLanes), Int8Dot::widen(sums[v])));
   }
 }
 
@@ -69,11 +93,27 @@ void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float*
   template void multiply<Dot>(Index, Index, Index, LeftMatrix, const float*, Index, float*, Index, bool, const float*)
 INSTANTIATE(FloatDot);
 INSTANTIATE(BFloat16Dot);
-INSTANTIATE(Int8Dot);
 #if defined(__AVX512F__)
 INSTANTIATE(HardwareBFloat16Dot);
 INSTANTIATE(HardwareInt8Dot);
 #endif
+
+void multiply_int8(Index rows, Index depth, LeftMatrix a, const float* panel, float* c, bool add, const float* next) {
+  constexpr Index kWords = Int8Dot::kWords, kRows = 16;
+  if (!add) std::memset(c, 0, rows * kPanel * sizeof(float));
+  const Index tiles = divide_up(rows, kRows), ahead = divide_up(kWords * kPanel, max<Index>(tiles, 1));
+  for (Index tile = 0; tile < tiles; ++tile) {
+    const Index row = rows * tile / tiles, height = rows * (tile + 1) / tiles - row;
+    const float* const left = a.data + row * a.row_stride;
+    Index word = 0;
+    for (; word + kWords <= depth; word += kWords) {
+      for (Index at = 0; at < ahead; at += 16) __builtin_prefetch(next + at, 0, 2);
+      next += ahead;
+      add_int8_words<kWords>(height, left + word, a.row_stride, panel + word * kPanel, c + row * kPanel);
+    }
+    for (; word < depth; ++word) add_int8_words<1>(height, left + word, a.row_stride, panel + word * kPanel, c + row * kPanel);
+  }
+}
 
 void transpose(Index rows, Index columns, const float* from, Index from_stride, float* to, Index to_stride) {
   for (Index row = 0; row < rows; row += kLanes) {

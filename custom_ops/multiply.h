@@ -21,6 +21,9 @@ template <class Dot = FloatDot>
 void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float* b, Index b_stride, float* c,
               Index c_stride, bool add = false, const float* next = nullptr);
 
+// The same for one whole panel of int8, with C [rows, kPanel], on a CPU without VNNI. A's words lie side by side.
+void multiply_int8(Index rows, Index depth, LeftMatrix a, const float* panel, float* c, bool add, const float* next);
+
 // to [columns, rows] = from [rows, columns], where both are multiples of kLanes.
 void transpose(Index rows, Index columns, const float* from, Index from_stride, float* to, Index to_stride);
 

@@ -16,6 +16,7 @@ from briskbert.backends.engine import session as engine
 from briskbert.backends.pytorch.graphs import Graphs
 from briskbert.data.examples import collate
 from briskbert.ops.library import instruction_sets
+from briskbert.ops.quantization import round_weight
 from tests.helpers import (
     SAMPLES,
     SHAPE,
@@ -187,3 +188,16 @@ def test_the_scales_alone_can_be_tuned_at_their_own_rate(cli, pretrained):
     assert float(
         load_file(after.folder / "model/int8_scales.safetensors")["layers.1.ff_out.clip"].abs().max()
     ) == pytest.approx(0.02, rel=0.02)
+
+
+def test_no_group_of_int8_weights_can_overflow_16_bits():
+    """Pitfall 22, for any input: ones, outliers, and scales that training has narrowed."""
+    generator = torch.Generator().manual_seed(0)
+    for inputs in 1, 7, 16, 50, 768:
+        weight = torch.randn(40, inputs, generator=generator) ** 3
+        weight[0], weight[1], weight[2] = 1, -1, 0
+        for scales in (), (torch.randn(inputs, generator=generator), -2 * torch.rand(40, generator=generator)):
+            integers = round_weight(weight, *scales).integers.numpy()
+            groups = np.arange(inputs) // 16 * 2 + np.arange(inputs) // 2 % 2
+            worst = max(np.bincount(groups, np.maximum(sign * row, 0)).max() for row in integers for sign in (1, -1))
+            assert 120 <= worst <= 128 and np.abs(integers).max() <= 127

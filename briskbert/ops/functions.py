@@ -61,6 +61,12 @@ class Embed(Function):
         return (None,) * (3 + len(tables))
 
 
+def _is_small(matrix: Tensor) -> bool:
+    """Whether custom_ops/linear.cpp takes it."""
+    outputs, inputs = matrix.shape
+    return matrix.dtype == torch.float32 and outputs * inputs <= 2**18 and not outputs % 16 and not inputs % 16
+
+
 class Linear(Function):
     """`matrix` is `weight` in x's type."""
 
@@ -68,6 +74,10 @@ class Linear(Function):
     def forward(ctx: Any, kernels: Kernels, x: Tensor, weight: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         ctx.state = kernels, weight, matrix, bias
         ctx.save_for_backward(x if weight.requires_grad else None)
+        if bias is None and _is_small(matrix):
+            y = x.new_empty(len(x), len(matrix))
+            kernels.linear(len(x), *matrix.shape, x, matrix, y)
+            return y
         return torch.nn.functional.linear(x, matrix, None if bias is None else bias.to(x.dtype))
 
     @staticmethod
@@ -81,7 +91,13 @@ class Linear(Function):
             else:
                 total.add_(grad.T @ x)
         add_bias_gradient(kernels, grad, bias)
-        return None, grad @ matrix if ctx.needs_input_grad[1] else None, None, None, None
+        x_grad = None
+        if ctx.needs_input_grad[1] and _is_small(matrix):
+            x_grad = grad.new_empty(len(grad), matrix.shape[1])
+            kernels.linear_input_gradient(len(grad), *matrix.shape, grad, matrix, x_grad)
+        elif ctx.needs_input_grad[1]:
+            x_grad = grad @ matrix
+        return None, x_grad, None, None, None
 
 
 class Drop(Function):

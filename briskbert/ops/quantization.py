@@ -4,14 +4,17 @@ Inputs are rounded for each token, over that token's own range. Weights are roun
 learn two sets of scales, both logarithms that start at 0, where they change nothing:
 
 - `balance` [inputs] moves size from an input channel into its weights, which tames a channel of outliers;
-- `clip` [outputs] narrows an output's weight range, giving up its largest weights for a finer step.
+- `clip` [outputs] narrows an output's weight range, shrinking its largest groups of weights for a finer step.
 """
 
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn.functional import pad
 
-WEIGHT_LIMIT = 64  # so that two products of 255 x 64 fit the 16 bits in which x86 without VNNI adds them
+# Without VNNI the engine adds a group of 8 products in 16 bits, which hold 255 x 128. So a group's weights of either
+# sign add up to this at most, and rounding adds up to 4. Programs that add just each pair so are safe too.
+GROUP_LIMIT = 124
 INPUT_LEVELS = 255
 SMALLEST_STEP = 1e-20
 SCALES = ("balance", "clip")
@@ -30,12 +33,23 @@ def _round(x: Tensor) -> Tensor:
     return x.detach().round() + (x - x.detach()) if x.requires_grad else x.round()
 
 
+def _group_sizes(grouped: Tensor) -> Tensor:
+    """The larger of a group's positive and negative sums."""
+    size, signed = (own.sum(2, keepdim=True) for own in (grouped.abs(), grouped))
+    return (size[..., :1] + size[..., 1:] + (signed[..., :1] + signed[..., 1:]).abs()) / 2
+
+
 def round_weight(weight: Tensor, balance: Tensor | None = None, clip: Tensor | None = None) -> RoundedWeight:
     factors = weight.new_ones(weight.shape[1]) if balance is None else (-balance).exp()
     balanced = weight if balance is None else weight / factors
-    steps = (balanced.abs().amax(1) / WEIGHT_LIMIT).clamp(min=SMALLEST_STEP**0.5)
+    # [outputs, blocks, 4 words, 2 halves, 2 bytes]: a group is the same half of a block's four 32-bit words.
+    grouped = pad(balanced, (0, -weight.shape[1] % 16)).unflatten(1, (-1, 4, 2, 2))
+    steps = (_group_sizes(grouped).flatten(1).amax(1) / GROUP_LIMIT).clamp(min=SMALLEST_STEP**0.5)
     steps = steps if clip is None else steps * clip.exp()
-    return RoundedWeight(_round((balanced / steps[:, None]).clamp(-WEIGHT_LIMIT, WEIGHT_LIMIT)), steps, factors)
+    levels = grouped / steps[:, None, None, None, None]
+    if clip is not None:
+        levels = levels / (_group_sizes(levels) / (GROUP_LIMIT + 0.25)).clamp(min=1)
+    return RoundedWeight(_round(levels.flatten(1)[:, : weight.shape[1]]), steps, factors)
 
 
 def round_inputs(x: Tensor) -> Tensor:

@@ -72,7 +72,10 @@ def _exercise(ops: Ops, device: torch.device | None) -> list[Tensor]:
     x = ops.dropout(ops.embed([table], [tokens]), dropout)
     context = ops.attention(ops.linear(x, weight), qkv_bias, sequences, 2, dropout)
     y = ops.add_norm(ops.bias_activation(context, bias, Activation("Gelu")), bias, dropout, x, gamma, beta, 1e-5)
-    loss, _ = ops.cross_entropy(ops.linear(y, table), tokens)
+    small = ops.linear(
+        y[:, :32], weight.detach()[:80, :32].contiguous()
+    )  # a shape that the kernels multiply themselves
+    loss = ops.cross_entropy(ops.linear(y, table), tokens)[0] + small.float().square().mean()
     loss.backward()
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     results = [loss.detach(), ops.squared_norms(gradients), *(gradient.clone() for gradient in gradients)]

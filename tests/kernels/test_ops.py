@@ -62,6 +62,12 @@ def test_bias_activation(ops, name):
         assert_twins(ops, lambda o, x, bias: o.bias_activation(x, bias, activation), [x], [torch.randn(columns)])
 
 
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(0, 16, 16), (1, 16, 32), (25, 80, 48), (301, 144, 208)])
+def test_products_with_a_small_weight(ops, rows, outputs, inputs):
+    weight = torch.randn(outputs, inputs).bfloat16().float()
+    assert_twins(ops, lambda o, x, w: o.linear(x, w), [torch.randn(rows, inputs)], [weight])
+
+
 @pytest.mark.parametrize(("rows", "columns"), SHAPES)
 def test_add_norm(ops, rows, columns):
     dropout, x = dropout_for(rows), [torch.randn(rows, columns), torch.randn(rows, columns) + 5]

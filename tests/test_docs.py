@@ -1,0 +1,92 @@
+"""Each command that the manual shows is run, on tiny files under the names that it uses and for a step or two."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from briskbert.cli import main
+from tests.helpers import ROOT, SAMPLES, SHAPE, write
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SHORT = "--training-steps 1 --max-examples 4 --sequence-length 48 --log-level warning"
+FILES = {
+    "corpus/train.txt": ("corpus/a.txt", "wiki.train.txt"),
+    "corpus/validation.txt": ("held-out.txt", "wiki.valid.txt"),
+    "pairs/train.tsv": ("MRPC/train.tsv",),
+    "pairs/dev.tsv": ("MRPC/dev.tsv",),
+    "squad/train.json": ("train-v1.1.json", "train.json"),
+    "squad/dev.json": ("dev-v1.1.json", "dev.json"),
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The arguments after bert.py. Launchers have tests of their own."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [re.split(r" +[>#] ", line.partition("bert.py ")[2])[0] for line in lines if "bert.py " in line]
+
+
+@pytest.fixture(scope="module")
+def models(pretrained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for task in "classification", "squad":
+        places = f"--run-dir {folder / task} --cache-dir {folder} --log-dir {folder}"
+        assert main(f"--task {task} --init-from {pretrained} {SHORT} {places}".split()) == 0
+    return {"pretraining": pretrained, "classification": folder / "classification", "squad": folder / "squad"}
+
+
+@pytest.fixture
+def users_files(models):
+    for sample, names in FILES.items():
+        for name in names:
+            write(name, (SAMPLES / sample).read_bytes())
+    for name in "reviews.csv", "new-reviews.csv":
+        write(name, "Reviews;\ntext;label\n" + "Good soup;yes\nCold bread;no\n" * 5)
+    for name in "google-bert/bert-base-uncased", "uncased_L-12_H-768_A-12", "OTHER-RUN", "ckpts/pretrain":
+        shutil.copytree(models["pretraining"], name)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_the_commands_of_a_page(cli, models, users_files, page):
+    for command in commands(page):
+        asks = "--question" in command or "dev.json" in command
+        command = re.sub(r"(?<= )RUN\b", str(models["squad" if asks else "classification"]), command)
+        if command.startswith("-"):
+            shutil.rmtree("run", ignore_errors=True)
+            layers = " --num-layers 12" * ("ipu_" in command) + " --num-layers 24" * (
+                "ipu_" in command and "large" in command
+            )
+            command += f" {SHORT}" + f" {SHAPE}{layers}" * ("--init-from" not in command)
+            command += " --backend pytorch" * ("--popart-python" in command)  # which needs the SDK
+        outcome = cli(command)
+        if shlex.split(command)[0].startswith("-"):
+            assert outcome.json("summary.json")["steps"] or "--compile-only" in command, command
+        else:
+            assert outcome.out or "--output" in command or "--plot" in command or "prepare" in command, command
+
+
+def test_the_python_and_yaml_examples(cli, models, users_files):
+    (code,) = blocks(ROOT / "docs/inference.md", "python")
+    for name, task in ("RUN", "classification"), ("SQUAD-RUN", "squad"):
+        shutil.copytree(models[task], name)
+    names = {}
+    exec(code.replace("[101, 7592, 102]", "[2, 59, 3]"), names)
+    assert names["model"].predict("Good")[0]["label"]
+    write("my.yaml", *blocks(ROOT / "docs/pretraining.md", "yaml"))
+    assert cli(f"--config my.yaml:short {SHAPE} {SHORT}").json("config.json")["optimizer"] == "LAMB"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_make_targets_exist(page):
+    text = page.read_text()
+    for target, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        linked = (page.parent / target if target else page).read_text().lower()
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in linked, (target, heading)
+    targets = re.findall(r"^([\w-]+):", Path(ROOT, "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"(?:`|^)make (\w[\w-]*)", text, re.MULTILINE)) <= set(targets)
