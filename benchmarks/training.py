@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -84,20 +85,41 @@ def _seconds_to_first_update(*flags: object) -> float:
         return time.perf_counter() - started
 
 
-def _other_rows() -> Iterator[list[str]]:
+def rates_in_turns(corpus: str) -> dict[str, float]:
+    """Tokens/s, with the making of the examples. The cases take turns, against a drift in the machine's speed."""
+    from briskbert.backends import compile_session
+    from briskbert.backends.session import Step
+    from briskbert.config.resolve import make_options
+    from briskbert.job.run import blueprint_of
+    from briskbert.job.setup import set_up
+
+    old = {"defaults": "2020", "num_layers": 12, "batches_per_step": 1, "gradient_accumulation_factor": 128}
+    cases: dict[str, dict[str, Any]] = {
+        "generated": {"config": "pretrain_base", "batch_size": 32, "generated_data": True},
+        "text": {"config": "pretrain_base", "batch_size": 32, "input_files": corpus, "vocab_file": BASE},
+        "2020": old | {"generated_data": True, "dtype": "AUTO"},
+    }
+    plans = {name: blueprint_of(set_up(make_options(device="cpu", **own), None)) for name, own in cases.items()}
+    sessions: dict[str, Any] = {name: compile_session(blueprint) for name, blueprint in plans.items()}
+    rates: dict[str, list[float]] = {name: [] for name in cases}
+    for step, name in enumerate(["generated", *["generated", "text"] * 2, "2020", *["generated", "text"] * 2]):
+        plan, dataset, started = plans[name].plan, plans[name].dataset, time.perf_counter()
+        assert plan and dataset
+        (examples,) = plan.updates(dataset, step)
+        sessions[name].run(Step([examples], 1e-6))
+        rates[name] += [sum(map(len, examples)) / (time.perf_counter() - started)] * (step > 0)
+    return {name: statistics.harmonic_mean(own) for name, own in rates.items()}
+
+
+def other_rows() -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         corpus = Path(folder, "corpus.txt")
         corpus.write_bytes(((ROOT / "sample_data/corpus/train.txt").read_bytes() + b"\n") * 20)
-        text = (*RECIPE, "--input-files", corpus, "--vocab-file", BASE, "--batch-size", 32, "--cache-dir", folder)
-        generated = briskbert(*RECIPE, "--generated-data", "--batch-size", 32)["tokens_per_s"]
-        yield [
-            "Real text, against generated rows",
-            f"{briskbert(*text)['tokens_per_s'] / generated:.0%} of the tokens/s",
-        ]
-        yield ["From the command to the first update", f"{_seconds_to_first_update(*text):.1f} s"]
-    old = "--defaults 2020 --num-layers 12 --batches-per-step 1 --gradient-accumulation-factor 128 --training-steps 2"
-    rate = briskbert(*old.split(), "--generated-data")["tokens_per_s"]
-    yield ["2020's batch 1 with accumulation 128, against 32 x 128", f"{rate / generated:.0%} of the tokens/s"]
+        rates = isolated(rates_in_turns, str(corpus))
+        for name, case in ("text", "Real text"), ("2020", "2020's batch 1 with accumulation 128"):
+            yield [case, f"{rates[name] / rates['generated']:.0%} of the tokens/s of generated rows at 32 x 128"]
+        seconds = _seconds_to_first_update(*RECIPE, "--input-files", corpus, "--vocab-file", BASE)
+        yield ["From the command to the first update, with a warm cache", f"{seconds:.1f} s"]
 
 
 def draw_chart(chart: dict[str, dict[str, float]], path: Path) -> None:
@@ -122,4 +144,4 @@ def main() -> None:
     header = "Batch x length", "transformers", "briskbert", "Ratio", "Limit", "Share of the limit"
     print_table("BERT-base pretraining, sequences/s", header, _shape_rows(chart))
     draw_chart(chart, ROOT / "build" / "training.svg")
-    print_table("The same model; the chart is in build/training.svg", ("Case", "Result"), _other_rows())
+    print_table("The same model; the chart is in build/training.svg", ("Case", "Result"), other_rows())

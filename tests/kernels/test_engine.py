@@ -59,12 +59,13 @@ def test_int8_is_what_quantisation_aware_training_imitates(kernels, extensions):
 
 
 def test_int8_sums_cannot_saturate_without_vnni(kernels):
-    """Pitfall 22: every input at 255 against every weight at its limit."""
+    """Pitfall 22: every input at 255 against every group of weights at its limit."""
     config = small_config(Head.NONE, num_layers=1, activation_type="Relu")
     weights = lively_weights(config)
     weights["layers.0.ff_in.weight"].zero_()
     weights["layers.0.ff_in.bias"].fill_(1)
     weights["layers.0.ff_out.weight"] = weights["layers.0.ff_out.weight"][:, :1].expand(-1, config.ff_size) / 4
+    weights["layers.0.ff_out.weight"][:, ::2] = 0  # so that a group is four weights of exactly 31
     batch = collate(random_examples(config, [9]))
     full = EngineSession(kernels, config, weights, "FLOAT", 1).infer(batch)
     for extensions in True, False:

@@ -1,0 +1,44 @@
+"""Time and memory of whole runs of a small model, as one thing grows tenfold. `prepare` covers the corpus."""
+
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.common import BASE, ROOT, briskbert, print_table
+
+_SMALL = "--num-layers 1 --hidden-size 64 --attention-heads 1"
+_GENERATED = f"{_SMALL} --generated-data --vocab-length 1000"
+
+
+def _questions(count: int, folder: str) -> str:
+    """Copies of the sample, each with contexts of its own."""
+    articles = json.loads((ROOT / "sample_data/squad/train.json").read_text())["data"]
+    sample = [(own["context"], qa) for article in articles for own in article["paragraphs"] for qa in own["qas"]]
+    path = Path(folder, f"{count}.jsonl")
+    with open(path, "w") as stream:
+        for number in range(count):
+            context, question = sample[number % len(sample)]
+            print(json.dumps(question | {"id": number, "context": f"{context} {number // len(sample)}"}), file=stream)
+    return f"{_SMALL} --task squad --vocab-file {BASE} --epochs 1 --input-files {path} --validation-files {path}"
+
+
+def _rows(folder: str) -> Iterator[list[str]]:
+    cases = {
+        "Questions: 2,000 to 20,000": [_questions(count, folder) for count in (2000, 20000)],
+        "Batch: 512 to 5,120": [f"{_GENERATED} --training-steps 3 --batch-size {size}" for size in (512, 5120)],
+        "Steps: 500 to 5,000": [f"{_GENERATED} --training-steps {steps} --batch-size 1" for steps in (500, 5000)],
+    }
+    for name, commands in cases.items():
+        seconds, memory = [], []
+        for flags in commands:
+            started = time.perf_counter()
+            memory.append(f"{briskbert(*flags.split(), '--cache-dir', folder)['peak_memory_gb']:.2f}")
+            seconds.append(f"{time.perf_counter() - started:.1f}")
+        yield [name, " to ".join(seconds), " to ".join(memory)]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print_table("Ten times the work, for one layer of width 64", ("", "Seconds", "Peak GB"), _rows(folder))
