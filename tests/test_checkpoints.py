@@ -273,3 +273,10 @@ def test_a_damaged_tensorflow_checkpoint_loads_right_or_gets_a_message(shared):
         except briskbert.InputError as error:
             refused += name in str(error)
     assert refused > 30
+
+
+def test_a_cached_model_opens_without_asking_the_hub(hub, monkeypatch):
+    name, asked = hub("google/bert_uncased_L-2_H-128_A-2"), []  # which lacks two of the tokenizer's files
+    open_checkpoint(name)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *file: asked.append(file))
+    assert len(open_checkpoint(name).tokenizer) == 30522 and not asked

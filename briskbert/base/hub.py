@@ -1,5 +1,6 @@
 """Files from the Hugging Face hub. A cached file is used without asking the network."""
 
+import contextlib
 import logging
 import re
 from pathlib import Path
@@ -53,11 +54,21 @@ class ModelFiles:
             return None
         except Exception as error:  # the HTTP client's errors share no base with the hub's
             # Offline, or behind a mirror that reports a missing file as a failure, the cached files have to do.
-            if name != "config.json" and self._download("config.json"):
-                if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
+            if name != "config.json" and (config := self._download("config.json")):
+                if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                    _remember_missing(config.parent, name)
+                else:
                     self.excuse = self.excuse or f" The hub did not serve its {name} ({first_line(error)})."
                 return None
             raise InputError(
                 f"{repository}: no such file or folder here, and the Hugging Face hub did not serve its {name} "
                 f"({first_line(error)}). Check the name and the connection, or give a local folder."
             ) from None
+
+
+def _remember_missing(snapshot: Path, name: str) -> None:
+    """In the cache's own way. Behind a mirror the client does not, and offline it would retry for half a minute."""
+    mark = snapshot.parents[1] / ".no_exist" / snapshot.name / name
+    with contextlib.suppress(OSError):  # a cache that is read-only
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
