@@ -23,7 +23,7 @@ demo: install
 	$(BIN)/python bert.py --config configs/pretrain_tiny.json
 
 test: $(VENV)/requirements-dev.installed all
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 # From a wheel, an sdist and a git URL, and without a compiler.
 test-install:

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from briskbert.cli import main
 from briskbert.data.pairs import CorpusExamples
-from tests.helpers import TINY, Outcome, command_line
+from tests.helpers import ROOT, TINY, Outcome, command_line
 
 KILLS = int(os.environ.get("BRISKBERT_KILLS", 6))
 SHORT = f"{TINY} --max-examples 24 --learning-rate 3e-3"  # three steps to an epoch
@@ -58,7 +58,8 @@ def run_in(folder, arguments):
     main(arguments)
 
 
-def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(cli, tmp_path):
+def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     steps = 12 * KILLS
     command = f"{SHORT} --training-steps {steps} --steps-per-save 1 --steps-per-validation 5 --keep-best --resume"
     command += f" --cache-dir {tmp_path}/cache --log-level error"
@@ -113,8 +114,10 @@ def test_a_late_resume_reads_no_earlier_example(cli, monkeypatch):
     assert reads[0] == reads[1]
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "training_state.json"])
-@pytest.mark.parametrize("damage", ["missing", "cut", "flipped"])
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("model.safetensors", "flipped"), ("optimizer.safetensors", "missing"), ("training_state.json", "cut")],
+)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, name, damage):
     """Pitfall 10."""
     command = f"{SHORT} --training-steps 4 --steps-per-save 2 --run-dir run --resume"

@@ -1,5 +1,6 @@
 """TensorBoard, with the 2020 tags. Steps count from 0, as in the log lines."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ _BINS = 64
 
 class TensorBoard(Report):
     def __init__(self, folder: Path, first_step: int = 0) -> None:
+        # Readers take the files in the order of their names, which begin with the second of their making.
+        if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1 - time.time() % 1)
         # `purge_step` makes readers drop what a stopped run wrote after its checkpoint.
         self._writer = SummaryWriter(str(folder), purge_step=first_step)
 
