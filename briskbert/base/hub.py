@@ -54,11 +54,12 @@ class ModelFiles:
             return None
         except Exception as error:  # the HTTP client's errors share no base with the hub's
             # Offline, or behind a mirror that reports a missing file as a failure, the cached files have to do.
-            if name != "config.json" and (config := self._download("config.json")):
-                if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-                    _remember_missing(config.parent, name)
-                else:
-                    self.excuse = self.excuse or f" The hub did not serve its {name} ({first_line(error)})."
+            missing = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+            if missing and name != "config.json" and (config := self._download("config.json")):
+                _remember_missing(config.parent, name)
+                return None
+            if isinstance(huggingface_hub.try_to_load_from_cache(repository, "config.json"), str):
+                self.excuse = self.excuse or f" The hub did not serve its {name} ({first_line(error)})."
                 return None
             raise InputError(
                 f"{repository}: no such file or folder here, and the Hugging Face hub did not serve its {name} "
