@@ -46,7 +46,7 @@ sanitize: $(VENV)/requirements-dev.installed
 		EXTRA="-fsanitize=address,undefined -fno-sanitize-recover=all"
 	BRISKBERT_CUSTOM_OPS=build/sanitize/custom_ops.so ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -q --capture=sys tests/kernels
+		$(BIN)/python -m pytest -q --capture=sys tests/kernels -k "not triton"
 
 bench: $(VENV)/requirements-bench.installed all
 	$(BIN)/python -m benchmarks $(BENCH)

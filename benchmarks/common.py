@@ -25,7 +25,7 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def command(*flags: object) -> list[str]:
-    return [sys.executable, str(ROOT / "bert.py"), *map(str, flags), "--device", "cpu", "--run-dir", "run"]
+    return [sys.executable, str(ROOT / "bert.py"), "--device", "cpu", *map(str, flags), "--run-dir", "run"]
 
 
 def briskbert(*flags: object) -> dict[str, Any]:

@@ -35,26 +35,36 @@ def best_product_rate() -> float:
     return max(rates)
 
 
-def hugging_face(batch: int, length: int, autocast: bool) -> tuple[float, float]:
+def hugging_face_updates(
+    config: BertConfig, batch: int, length: int, device: str, updates: int, autocast: bool, compiled: bool = False
+) -> Iterator[None]:
+    """Yields after each update."""
     import transformers
 
-    model = transformers.BertForPreTraining(transformers.BertConfig()).train()
+    sizes = {"hidden_size": config.hidden_size, "intermediate_size": config.ff_size}
+    sizes |= {"num_hidden_layers": config.num_layers, "num_attention_heads": config.attention_heads}
+    with torch.device(device):
+        model = transformers.BertForPreTraining(transformers.BertConfig(**sizes)).train()
+        ids = torch.randint(model.config.vocab_size, (batch, length))
+        inputs = {
+            "input_ids": ids,
+            "labels": ids.masked_fill(torch.rand(batch, length).argsort(1) >= 20 * length // 128, -100),
+            "next_sentence_label": torch.arange(batch) % 2,
+        }
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, lr=1e-4)
-    ids = torch.randint(model.config.vocab_size, (batch, length))
-    inputs = {
-        "input_ids": ids,
-        "labels": ids.masked_fill(torch.rand(batch, length).argsort(1) >= 20 * length // 128, -100),
-        "next_sentence_label": torch.arange(batch) % 2,
-    }
-    marks = []
-    for _ in range(UPDATES):
-        with torch.autocast("cpu", enabled=autocast):
-            loss = model(**inputs).loss
+    forward = torch.compile(model) if compiled else model
+    for _ in range(updates):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = forward(**inputs).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1)
         optimizer.step()
         model.zero_grad()
-        marks.append(time.perf_counter())
+        yield
+
+
+def hugging_face(batch: int, length: int, autocast: bool) -> tuple[float, float]:
+    marks = [time.perf_counter() for _ in hugging_face_updates(BertConfig(), batch, length, "cpu", UPDATES, autocast)]
     return batch / statistics.median(b - a for a, b in itertools.pairwise(marks)), peak_memory_gb()
 
 

@@ -1,11 +1,11 @@
 # Each kernel source is compiled once for each instruction set, and all go into one library with a plain C interface.
 # It is not linked to PyTorch. Loaded after it, it finds PyTorch's OpenMP runtime in place and shares its threads.
 
-OUT ?= ../custom_ops.so
-BUILD ?= ../build/custom_ops
-OPTIMISE ?= -O3
+OUT = ../custom_ops.so
+BUILD = ../build/custom_ops
+OPTIMISE = -O3
 # Set by CI (-Werror) and by the sanitizer build.
-EXTRA ?=
+EXTRA =
 
 MACHINE := $(shell $(CXX) -dumpmachine)
 ISAS := portable $(if $(findstring x86_64,$(MACHINE)),avx2 avx512)

@@ -23,8 +23,7 @@ class Task {
         padded_length(round_up(length, kLanes)),
         width(round_up(size, kLanes)),
         stride(padded_length + 16),  // off a power of two, whose rows would share cache sets
-        scale(1 / __builtin_sqrtf(size)),
-        bias_(shape.bias) {
+        scale(1 / __builtin_sqrtf(size)) {
     static thread_local Scratch scratch;
     next_ = scratch.get(stride * (matrices * width + 2 * kQueries));
   }
@@ -34,14 +33,13 @@ class Task {
 
   // This head's columns of a [tokens, columns] tensor, from `column` on.
   template <class T>
-  float* gather(const T* tensor, Index columns, Index column, const float* bias, float factor) {
+  float* gather(const T* tensor, Index columns, Index column, float factor) {
     float* const to = matrix();
     for (Index row = 0; row < length; ++row) {
       const T* from = tensor + (start + row) * columns + column;
       for_lanes(size, [&](Index at, int count) LAMBDA_INLINE {
         __builtin_prefetch(from + at + min<Index>(8, length - 1 - row) * columns);
-        const Floats value = load(from + at, count);
-        store(to + row * width + at, (bias ? value + load(bias + column + at, count) : value) * factor);
+        store(to + row * width + at, load(from + at, count) * factor);
       });
     }
     std::memset(to + length * width, 0, (padded_length - length) * width * sizeof(float));
@@ -51,7 +49,7 @@ class Task {
   // Part 0 is the queries, already scaled; 1 the keys; 2 the values.
   template <class T>
   float* gather_part(const T* qkv, int part) {
-    return gather(qkv, 3 * hidden, part * hidden + head * size, bias_, part ? 1 : scale);
+    return gather(qkv, 3 * hidden, part * hidden + head * size, part ? 1 : scale);
   }
 
   template <class T>
@@ -75,7 +73,6 @@ class Task {
  private:
   float* take(Index count) { return (next_ += count) - count; }
 
-  const float* bias_;
   float* next_;
 };
 
@@ -86,7 +83,7 @@ void attend_backward(const Attention& shape, Index index, const Dropout& dropout
   const Index length = task.length, width = task.width, stride = task.stride, column = task.head * task.size;
   const float *queries = task.gather_part(qkv, 0), *keys = task.gather_part(qkv, 1);
   const float *keys_t = task.transposed(keys), *values_t = task.transposed(task.gather_part(qkv, 2));
-  const float* incoming = task.gather(context_grad, task.hidden, column, nullptr, 1);
+  const float* incoming = task.gather(context_grad, task.hidden, column, 1);
   float *query_grad = task.matrix(), *key_grad = task.matrix(), *value_grad = task.matrix();
   float *weights = task.block(), *score_grad = task.block();
 

@@ -5,11 +5,10 @@
 
 namespace ISA {
 
-// qkv is [tokens, 3 * heads * head_size]: all queries, all keys, then all values. Its bias may be null.
+// qkv is [tokens, 3 * heads * head_size]: all queries, all keys, then all values.
 struct Attention {
   Index sequences, heads, head_size;
   const int64_t* offsets;  // [sequences + 1]
-  const float* bias;
 };
 
 // Writes the task's part of context [tokens, heads * head_size] and, unless null, of log_sums [tokens, heads].

@@ -3,8 +3,12 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel; those about threads ask for more
 
 import pytest
+import torch
 
 from tests.helpers import SHARED, TINY, Cli
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

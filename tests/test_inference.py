@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import briskbert
 from briskbert.backends.engine import session as engine
-from briskbert.backends.pytorch.graphs import Graphs
+from briskbert.backends.pytorch.graphs import ReplayedInference
 from briskbert.data.examples import collate
 from briskbert.ops.library import instruction_sets
 from briskbert.ops.quantization import round_weight
@@ -146,7 +146,7 @@ def test_graph_buckets_give_the_plain_logits(head):
     """On a CPU, with a plain call in the place of CUDA's recording."""
     config, recorded = small_config(head), []
     session = session_for(config, lively_weights(config), "reference", inference=True)
-    graphs = Graphs(session.model.eval(), torch.device("cpu"), lambda forward: recorded.append(forward) or forward)
+    graphs = ReplayedInference(session.model.eval(), torch.device("cpu"), lambda work: recorded.append(work) or work)
     for lengths in [5, 9], [20, 3], [32], [40, 1]:
         batch = collate(random_examples(config, lengths))
         assert_same_logits(graphs.infer(batch), session.infer(batch))

@@ -43,7 +43,7 @@ class Step:
     learning_rate: float
     loss_scale: float = 1.0
     progress: Callable[[int], None] = lambda examples: None  # told of examples as they are finished
-    meanwhile: Callable[[], None] = lambda: None  # work for the host while a device finishes an update
+    upcoming: Callable[[], Sequence[Example] | None] = lambda: None  # the next update, to get ready as one finishes
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,8 @@ class Session(ABC):
 
 
 class TrainingSession(Session):
+    spare_cores = 0  # of the host, which may make examples
+
     @abstractmethod
     def run(self, step: Step) -> list[Anchors]:
         """Train for one step."""

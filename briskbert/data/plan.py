@@ -3,9 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-
-import numpy as np
+from functools import lru_cache, partial
 
 from briskbert.base.randomness import Stream, generator, random_key
 from briskbert.config.options import Options
@@ -77,18 +75,23 @@ class Plan:
 
     def updates(self, dataset: Dataset, step: int, share: Callable[[int], slice] = slice) -> Iterator[list[Example]]:
         """The examples of each of a step's updates, or a share of each, made when they are asked for."""
-        dropout_seed = self.seed if self.dropout_seed is None else self.dropout_seed
+        return (make() for make in self.makers(dataset, step, share))
+
+    def makers(self, dataset: Dataset, step: int, share: Callable[[int], slice]) -> list[Callable[[], list[Example]]]:
+        """For each of a step's updates, the call that makes its share."""
         epoch, place = divmod(step, self.steps_per_epoch)
-        end = min(self.examples, (place + 1) * self.step_size)
-        for start in range(place * self.step_size, end, self.update_size):
-            indices = np.arange(start, min(start + self.update_size, end))
-            indices = indices[share(len(indices))]
-            if self.shuffle:
-                indices = _order(self.seed, epoch, self.examples)[indices]
-            examples = [dataset.example(index, epoch) for index in indices.tolist()]
-            for example, index in zip(examples, indices.tolist(), strict=True):
-                example.key = random_key(dropout_seed, Stream.DROPOUT, epoch, index)
-            yield examples
+        places = range(place * self.step_size, min(self.examples, (place + 1) * self.step_size))
+        updates = (places[start : start + self.update_size] for start in range(0, len(places), self.update_size))
+        return [partial(self._examples, dataset, epoch, update[share(len(update))]) for update in updates]
+
+    def _examples(self, dataset: Dataset, epoch: int, places: range) -> list[Example]:
+        dropout_seed = self.seed if self.dropout_seed is None else self.dropout_seed
+        shuffled = _order(self.seed, epoch, self.examples)[places.start : places.stop] if self.shuffle else None
+        indices = places if shuffled is None else shuffled.tolist()
+        examples = [dataset.example(index, epoch) for index in indices]
+        for example, index in zip(examples, indices, strict=True):
+            example.key = random_key(dropout_seed, Stream.DROPOUT, epoch, index)
+        return examples
 
 
 @lru_cache(maxsize=1)

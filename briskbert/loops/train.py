@@ -1,6 +1,5 @@
 """Fetch, step, report; then validate and save."""
 
-import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from briskbert.base.errors import RunError
 from briskbert.base.timeline import turn_to
 from briskbert.data.examples import Array, Dataset, Example
 from briskbert.data.plan import Plan
+from briskbert.loops.ahead import Ahead, made_ahead
 from briskbert.optim.schedules import Schedules
 from briskbert.report.report import Report, StepRecord
 from briskbert.tasks.objectives import total
@@ -21,21 +21,7 @@ from briskbert.tasks.task import Task
 log = logging.getLogger(__name__)
 
 _MOST_SKIPS_IN_A_ROW = 10
-
-
-class _Ahead:
-    """Updates, of which the next can be made before it is asked for."""
-
-    def __init__(self, updates: Iterator[list[Example]]) -> None:
-        self._updates = updates
-        self._ready: list[list[Example]] = []
-
-    def prepare(self) -> None:
-        self._ready = self._ready or list(itertools.islice(self._updates, 1))
-
-    def take(self) -> list[Example]:
-        self.prepare()
-        return self._ready.pop()
+_MOST_WORKERS = 4
 
 
 @dataclass
@@ -51,20 +37,21 @@ class TrainingLoop:
     def run(self, first_step: int, after_step: Callable[[StepRecord], bool]) -> None:
         """Train to the end of the plan, or until `after_step` returns false."""
         steps, share = range(first_step, self.plan.steps), self.session.replicas.share
-        ahead = _Ahead(examples for step in steps for examples in self.plan.updates(self.dataset, step, share))
-        for step in steps:
-            record = self._step(step, ahead)
-            self.report.step(record)
-            if self._skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.plan.updates_before(self.plan.steps)):
-                raise RunError(
-                    f"Step {step + 1}: "
-                    f"the loss or the gradient was not finite in {self._skips_in_a_row} updates in a row. "
-                    "None of them reached the weights or a checkpoint. Lower --learning-rate or --loss-scaling."
-                )
-            if not after_step(record):
-                break
+        makers = (make for step in steps for make in self.plan.makers(self.dataset, step, share))
+        with made_ahead(makers, min(_MOST_WORKERS, self.session.spare_cores)) as ahead:
+            for step in steps:
+                record = self._step(step, ahead)
+                self.report.step(record)
+                if self._skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.plan.updates_before(self.plan.steps)):
+                    raise RunError(
+                        f"Step {step + 1}: "
+                        f"the loss or the gradient was not finite in {self._skips_in_a_row} updates in a row. "
+                        "None of them reached the weights or a checkpoint. Lower --learning-rate or --loss-scaling."
+                    )
+                if not after_step(record):
+                    break
 
-    def _step(self, step: int, ahead: _Ahead) -> StepRecord:
+    def _step(self, step: int, ahead: Ahead) -> StepRecord:
         started, replicas = time.perf_counter(), self.session.replicas
         lengths: list[int] = []
         labels: list[dict[str, Array]] = []
@@ -79,7 +66,7 @@ class TrainingLoop:
                 yield examples
 
         rate, scale = self.schedules.learning_rate(step), self.schedules.loss_scale(step)
-        anchors = self.session.run(Step(updates(), rate, scale, self.report.progress, ahead.prepare))
+        anchors = self.session.run(Step(updates(), rate, scale, self.report.progress, ahead.peek))
         samples, tokens = replicas.totals([len(lengths), sum(lengths)])
         seconds = time.perf_counter() - started
 

@@ -44,8 +44,8 @@ class Dense(nn.Module):
         return self.ops.linear(x, self.weight)
 
     def biased(self, x: Tensor) -> Tensor:
-        """In fp32, for the heads' few rows or columns."""
-        return self.ops.linear(x.float(), self.weight, self.bias)
+        """With the bias, where no such operation follows."""
+        return self.ops.linear(x, self.weight, self.bias)
 
 
 class QuantizedDense(Dense):
@@ -57,6 +57,9 @@ class QuantizedDense(Dense):
 
     def forward(self, x: Tensor) -> Tensor:
         return quantized_linear(x, self.weight, self.balance, self.clip)
+
+    def biased(self, x: Tensor) -> Tensor:
+        return self(x) if self.bias is None else (self(x) + self.bias).to(x.dtype)
 
 
 class AddNorm(nn.Module):
@@ -116,7 +119,7 @@ class Layer(_Block):
         """[T, H] to [T, H], or to just `rows` of it."""
         config, keys = self.config, inputs.keys
         dropout = self.drop(config.attn_dropout_prob, keys, self.site)
-        context = self.ops.attention(self.qkv(x), self.qkv.bias, inputs.sequences, config.attention_heads, dropout)
+        context = self.ops.attention(self.qkv.biased(x), inputs.sequences, config.attention_heads, dropout)
         if rows is not None:
             x, context, keys = (tensor.index_select(0, rows) for tensor in (x, context, keys))
 
@@ -180,13 +183,13 @@ class Bert(_Block):
         if head == Head.NONE:
             return {"hidden": x}
         if head == Head.SPAN:
-            return dict(zip(("start", "end"), self.span.biased(x).unbind(1), strict=True))
+            return dict(zip(("start", "end"), self.span.biased(x.float()).unbind(1), strict=True))
         if self.config.predicts_words:
             masked, x = x.split([len(inputs.masked), len(x) - len(inputs.masked)])
             logits["mlm"] = self.mlm(masked, self.embeddings.word)
         if head == Head.PRETRAINING:
-            logits["nsp"] = self.nsp.biased(self.pooler.biased(x).tanh())
+            logits["nsp"] = self.nsp.biased(self.pooler.biased(x.float()).tanh())
         elif self.config.pools:
             dropout = self.drop(self.config.dropout_prob, inputs.keys[inputs.sequences.offsets[:-1]], site=1)
-            logits["label"] = self.classifier.biased(self.ops.dropout(self.pooler.biased(x).tanh(), dropout))
+            logits["label"] = self.classifier.biased(self.ops.dropout(self.pooler.biased(x.float()).tanh(), dropout))
         return logits

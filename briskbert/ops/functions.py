@@ -1,31 +1,22 @@
-"""The kernels as autograd functions.
+"""A set of kernels as autograd functions, and as the operations of `plain.Ops`.
 
 A parameter's gradient is added straight into its `.grad`, and autograd is handed None for it: no temporary of the
 parameter's size, and no second pass to add it. Autograd still visits the parameter, so its hooks fire.
 """
 
-import ctypes
-from ctypes import c_double, c_int64, c_void_p
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from briskbert.config.sections import ACTIVATIONS
-from briskbert.ops.library import Kernels, address, structure
+from briskbert.ops.kernels import KernelSet
+from briskbert.ops.plain import Ops
 from briskbert.ops.settings import Activation, Dropout, Sequences
 
-_Dropout = structure("Dropout", keys=c_void_p, site=c_int64, threshold=c_int64, scale=c_double)
-_Attention = structure(
-    "Attention", sequences=c_int64, heads=c_int64, head_size=c_int64, offsets=c_void_p, bias=c_void_p
-)
-
-
-def _dropout(dropout: Dropout | None) -> Any:
-    if dropout is None or not dropout.threshold:
-        return _Dropout()
-    return _Dropout(address(dropout.keys), dropout.site, dropout.threshold, 1 / (1 - dropout.rate))
+Gradients = tuple[Tensor | None, ...]
 
 
 def gradient_of(parameter: Tensor | None) -> Tensor | None:
@@ -37,99 +28,65 @@ def gradient_of(parameter: Tensor | None) -> Tensor | None:
     return parameter.grad
 
 
-def add_bias_gradient(kernels: Kernels, grad: Tensor, bias: Tensor | None) -> None:
-    if (total := gradient_of(bias)) is not None:
-        kernels.add_column_sums(grad.dtype, *grad.shape, grad, total)
-
-
 class Embed(Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, dtype: torch.dtype, indices: list[Tensor], *tables: Tensor) -> Tensor:
-        y = torch.empty(len(indices[0]), tables[0].shape[1], dtype=dtype)
-        pointers = [(ctypes.c_void_p * len(tables))(*map(address, tensors)) for tensors in (tables, indices)]
-        kernels.embed(dtype, *y.shape, len(tables), *pointers, y)
-        ctx.state = kernels, indices, tables
-        return y
+    def forward(ctx: Any, ops: "KernelOps", indices: Sequence[Tensor], *tables: Tensor) -> Tensor:
+        ctx.state = ops.kernels, indices, tables
+        return ops.kernels.embed(tables, indices, ops.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         kernels, indices, tables = ctx.state
         grad = grad.contiguous()
         for table, index in zip(tables, indices, strict=True):
             if (total := gradient_of(table)) is not None:
-                kernels.embed_backward(grad.dtype, *grad.shape, index, grad, total)
-        return (None,) * (3 + len(tables))
-
-
-def _is_small(matrix: Tensor) -> bool:
-    """Whether custom_ops/linear.cpp takes it."""
-    outputs, inputs = matrix.shape
-    return matrix.dtype == torch.float32 and outputs * inputs <= 2**18 and not outputs % 16 and not inputs % 16
+                kernels.embed_backward(grad, index, total)
+        return (None,) * (2 + len(tables))
 
 
 class Linear(Function):
-    """`matrix` is `weight` in x's type."""
-
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, x: Tensor, weight: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.state = kernels, weight, matrix, bias
+    def forward(ctx: Any, ops: "KernelOps", x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        matrix = ops.in_type(weight, x.dtype)
+        ctx.state = ops.kernels, weight, matrix, bias
         ctx.save_for_backward(x if weight.requires_grad else None)
-        if bias is None and _is_small(matrix):
-            y = x.new_empty(len(x), len(matrix))
-            kernels.linear(len(x), *matrix.shape, x, matrix, y)
-            return y
-        return torch.nn.functional.linear(x, matrix, None if bias is None else bias.to(x.dtype))
+        return ops.kernels.product(x, matrix, None if bias is None else ops.in_type(bias, x.dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         kernels, weight, matrix, bias = ctx.state
-        grad = grad.contiguous()
+        grad = kernels.readable(grad)
+        if (total := gradient_of(bias)) is not None:
+            kernels.add_column_sums(grad, total)
         if (total := gradient_of(weight)) is not None:
-            (x,) = ctx.saved_tensors
-            if x.dtype == total.dtype:
-                total.addmm_(grad.T, x)
-            else:
-                total.add_(grad.T @ x)
-        add_bias_gradient(kernels, grad, bias)
-        x_grad = None
-        if ctx.needs_input_grad[1] and _is_small(matrix):
-            x_grad = grad.new_empty(len(grad), matrix.shape[1])
-            kernels.linear_input_gradient(len(grad), *matrix.shape, grad, matrix, x_grad)
-        elif ctx.needs_input_grad[1]:
-            x_grad = grad @ matrix
-        return None, x_grad, None, None, None
+            kernels.add_weight_gradient(grad, *ctx.saved_tensors, total)
+        return None, kernels.input_gradient(grad, matrix) if ctx.needs_input_grad[1] else None, None, None
 
 
 class Drop(Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, x: Tensor, dropout: Dropout) -> Tensor:
+    def forward(ctx: Any, kernels: KernelSet, x: Tensor, dropout: Dropout) -> Tensor:
         ctx.state = kernels, dropout
-        y = torch.empty_like(x)
-        kernels.dropout(x.dtype, *x.shape, _dropout(dropout), x, y)
-        return y
+        return kernels.dropout(x, dropout)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         kernels, dropout = ctx.state
-        return None, Drop.apply(kernels, grad.contiguous(), dropout), None
+        return None, kernels.dropout(grad.contiguous(), dropout), None
 
 
 class BiasActivation(Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
-        settings = x.dtype, *x.shape, ACTIVATIONS.index(activation.name), float(activation.leak)
-        y = torch.empty_like(x)
-        kernels.bias_activation(*settings, x, bias, y)
-        ctx.state = kernels, settings, bias
+    def forward(ctx: Any, kernels: KernelSet, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        ctx.state = kernels, bias, activation
         ctx.save_for_backward(x)
-        return y
+        return kernels.bias_activation(x, bias, activation)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, settings, bias = ctx.state
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        kernels, bias, activation = ctx.state
         (x,) = ctx.saved_tensors
-        x_grad = torch.empty_like(x)
-        kernels.bias_activation_backward(*settings, x, bias, grad.contiguous(), x_grad, gradient_of(bias))
+        x_grad = kernels.bias_activation_backward(grad.contiguous(), x, bias, activation, gradient_of(bias))
         return None, x_grad, None, None
 
 
@@ -137,7 +94,7 @@ class AddNorm(Function):
     @staticmethod
     def forward(
         ctx: Any,
-        kernels: Kernels,
+        kernels: KernelSet,
         x: Tensor,
         residual: Tensor | None,
         bias: Tensor | None,
@@ -146,42 +103,17 @@ class AddNorm(Function):
         dropout: Dropout | None,
         eps: float,
     ) -> Tensor:
-        y, normalised, inverse_stds = torch.empty_like(x), torch.empty_like(x), torch.empty(len(x))
-        kernels.add_norm(
-            x.dtype,
-            *x.shape,
-            float(eps),
-            _dropout(dropout),
-            x,
-            bias,
-            residual,
-            gamma,
-            beta,
-            y,
-            normalised,
-            inverse_stds,
-        )
+        y, kept = kernels.add_norm(x, bias, dropout, residual, gamma, beta, eps)
         ctx.state = kernels, dropout, (bias, gamma, beta)
-        ctx.save_for_backward(normalised, inverse_stds)
+        ctx.save_for_backward(*kept)
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         kernels, dropout, parameters = ctx.state
-        normalised, inverse_stds = ctx.saved_tensors
-        x_grad = torch.empty_like(normalised)
-        residual_grad = torch.empty_like(normalised) if ctx.needs_input_grad[2] else None
-        kernels.add_norm_backward(
-            grad.dtype,
-            *grad.shape,
-            _dropout(dropout),
-            grad.contiguous(),
-            normalised,
-            inverse_stds,
-            parameters[1],
-            x_grad,
-            residual_grad,
-            *map(gradient_of, parameters),
+        totals = tuple(map(gradient_of, parameters))
+        x_grad, residual_grad = kernels.add_norm_backward(
+            grad.contiguous(), ctx.saved_tensors, dropout, parameters[1], ctx.needs_input_grad[2], totals
         )
         return None, x_grad, residual_grad, None, None, None, None, None
 
@@ -189,42 +121,86 @@ class AddNorm(Function):
 class Attention(Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: Kernels, qkv: Tensor, bias: Tensor | None, sequences: Sequences, heads: int, dropout: Dropout
+        ctx: Any, kernels: KernelSet, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout
     ) -> Tensor:
-        tokens, hidden = len(qkv), qkv.shape[1] // 3
-        shape = _Attention(
-            len(sequences.offsets) - 1, heads, hidden // heads, address(sequences.offsets), address(bias)
-        )
-        context, log_sums = qkv.new_empty(tokens, hidden), torch.empty(tokens, heads)
-        kernels.attention(qkv.dtype, shape, _dropout(dropout), qkv, context, log_sums)
-        ctx.state = kernels, shape, bias, dropout, sequences  # `sequences` keeps the offsets of `shape` alive
-        ctx.save_for_backward(qkv, log_sums)
+        context, kept = kernels.attention(qkv, sequences, heads, dropout)
+        ctx.state = kernels, sequences, heads, dropout
+        ctx.save_for_backward(*kept)
         return context
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, shape, bias, dropout, _ = ctx.state
-        qkv, log_sums = ctx.saved_tensors
-        qkv_grad = torch.empty_like(qkv)
-        kernels.attention_backward(qkv.dtype, shape, _dropout(dropout), qkv, log_sums, grad.contiguous(), qkv_grad)
-        add_bias_gradient(kernels, qkv_grad, bias)
-        return None, qkv_grad, None, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        kernels, *settings = ctx.state
+        return None, kernels.attention_backward(grad.contiguous(), ctx.saved_tensors, *settings), None, None, None
 
 
 class CrossEntropy(Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        results = torch.empty(3, len(logits))
-        kernels.cross_entropy(logits.dtype, *logits.shape, logits, labels, results)
-        ctx.state = kernels, labels, results[2]
+    def forward(ctx: Any, kernels: KernelSet, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        losses, right, log_sums = kernels.cross_entropy(logits, labels)
+        ctx.state = kernels, labels, log_sums
         ctx.save_for_backward(logits)
-        correct = results[1].count_nonzero()
+        correct = right.count_nonzero()
         ctx.mark_non_differentiable(correct)
-        return results[0].sum(), correct
+        return losses.sum(), correct
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:
         kernels, labels, log_sums = ctx.state
         (logits,) = ctx.saved_tensors
-        kernels.cross_entropy_backward(logits.dtype, *logits.shape, float(grad), labels, log_sums, logits)
+        kernels.cross_entropy_backward(grad, logits, labels, log_sums)
         return None, logits.detach(), None
+
+
+class KernelOps(Ops):
+    def __init__(self, kernels: KernelSet, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self.kernels = kernels
+        self._copies = WeakTensorKeyDictionary()
+
+    def in_type(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """Converted once for each update, not for each micro-batch."""
+        if weight.dtype == dtype:
+            return weight.detach()
+        version, copy = self._copies.get(weight, (None, None))
+        if version != weight._version:
+            copy = weight.detach().to(dtype) if copy is None else copy.copy_(weight.detach())
+            self._copies[weight] = weight._version, copy
+        return copy
+
+    def renew_copies(self) -> None:
+        """Now, and in a few launches, in place of one for each weight when it is next used."""
+        stale = {weight: copy for weight, (version, copy) in self._copies.items() if version != weight._version}
+        if stale:
+            torch._foreach_copy_(list(stale.values()), [weight.detach() for weight in stale])
+            self._copies.update({weight: (weight._version, copy) for weight, copy in stale.items()})
+
+    def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+        return Embed.apply(self, indices, *tables)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return Linear.apply(self, x.contiguous(), weight, bias)
+
+    def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
+        return Drop.apply(self.kernels, x.contiguous(), dropout) if dropout.rate else x
+
+    def bias_activation(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        return BiasActivation.apply(self.kernels, x.contiguous(), bias, activation)
+
+    def add_norm(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        dropout: Dropout | None,
+        residual: Tensor | None,
+        gamma: Tensor,
+        beta: Tensor,
+        eps: float,
+    ) -> Tensor:
+        return AddNorm.apply(self.kernels, x.contiguous(), residual, bias, gamma, beta, dropout, eps)
+
+    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
+        return Attention.apply(self.kernels, qkv.contiguous(), sequences, heads, dropout)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return CrossEntropy.apply(self.kernels, self.kernels.readable(logits), labels)

@@ -77,9 +77,9 @@ class Ops:
             y = y + residual
         return functional.layer_norm(y, gamma.shape, gamma, beta, eps).to(x.dtype)
 
-    def attention(self, qkv: Tensor, bias: Tensor | None, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
+    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
         """[T, H] from [T, 3H], whose columns are all queries, all keys, then all values."""
-        rows, index = padded(qkv if bias is None else (qkv + bias).to(qkv.dtype), sequences)
+        rows, index = padded(qkv, sequences)
         query, key, value = rows.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [B, heads, longest, d]
         real = torch.arange(sequences.longest, device=qkv.device) < sequences.offsets.diff()[:, None, None, None]
         if qkv.is_cuda or not dropout.rate:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from briskbert.base.errors import InputError, first_line
-from briskbert.ops.cuda import CudaOps
+from briskbert.ops.functions import KernelOps
+from briskbert.ops.gpu.flash import CudaOps, FlashOps
 from briskbert.ops.library import Kernels, Unavailable, instruction_sets
 from briskbert.ops.native import NativeOps
 from briskbert.ops.plain import Ops
@@ -37,30 +38,39 @@ def select_ops(name: str, dtype: torch.dtype) -> Ops:
     return portable
 
 
-def select_cuda_ops(dtype: torch.dtype, device: torch.device, flash: bool, compiled: bool) -> Ops:
-    """What fails on this GPU, or disagrees there with plain PyTorch, is left out."""
-    for route in dict.fromkeys([(flash, compiled), (flash, False), (False, False)]):
-        ops = CudaOps(dtype, route[0], torch.compile if route[1] else None)
+def select_cuda_ops(dtype: torch.dtype, device: torch.device) -> Ops:
+    """From compute capability 8.0. What fails on this GPU, or disagrees with the CPU, gives way to the next."""
+    routes = {"triton": _triton_ops, **({} if dtype == torch.float32 else {"flash": FlashOps})}
+    for name, route in routes.items():
         try:
-            if agree(ops, Ops(dtype), device):
+            ops = route(dtype)
+            if agree(ops, Ops(), device):
                 return ops
             reason = "they disagree with plain PyTorch"
         except Exception as error:  # Triton, its C compiler and the driver each have errors of their own
             reason = first_line(error)
-        log.warning(f"The {ops.name} kernels are not used: {reason}.")
-    return Ops(dtype)
+        log.warning(f"The {name} kernels are not used, so the run is slower: {reason}.")
+    return CudaOps(dtype)
+
+
+def _triton_ops(dtype: torch.dtype) -> Ops:
+    from briskbert.ops.gpu.kernels import TritonOps  # Triton comes only with PyTorch's CUDA builds for Linux
+
+    return TritonOps(dtype)
 
 
 def agree(one: Ops, other: Ops, device: torch.device | None = None) -> bool:
+    """`one` runs on the device, and `other` on the CPU."""
     tolerance = 1e-4 if one.dtype == torch.float32 else 5e-2
-    pairs = zip(_exercise(one, device), _exercise(other, device), strict=True)
-    return all(bool((a - b).abs().max() <= tolerance * (1 + b.abs().max())) for a, b in pairs)
+    rate = 0.2 * isinstance(one, KernelOps)  # PyTorch's own dropout on a GPU has other masks
+    width = 32 if device else 38  # with partial vectors on a CPU
+    pairs = zip(_exercise(one, width, rate, device), _exercise(other, width, rate, None), strict=True)
+    return all(bool((a.cpu() - b).abs().max() <= tolerance * (1 + b.abs().max())) for a, b in pairs)
 
 
 @torch.enable_grad()
-def _exercise(ops: Ops, device: torch.device | None) -> list[Tensor]:
-    """Every operation, forward and backward. On the CPU that takes a millisecond, on shapes with partial vectors."""
-    width, rate = (32, 0.0) if device else (38, 0.2)  # a GPU's dropout does not repeat from one route to another
+def _exercise(ops: Ops, width: int, rate: float, device: torch.device | None) -> list[Tensor]:
+    """Every operation, forward and backward. On the CPU that takes a millisecond."""
     generator = torch.Generator().manual_seed(0)
     shapes = (23, width), (3 * width, width), (3 * width,), (width,), (width,), (width,)
     table, weight, qkv_bias, bias, gamma, beta = parameters = [
@@ -70,7 +80,7 @@ def _exercise(ops: Ops, device: torch.device | None) -> list[Tensor]:
     sequences = Sequences(torch.tensor([0, 19, 22], device=device), tokens % 19, 19)
     dropout = Dropout(rate, tokens.int(), 0)
     x = ops.dropout(ops.embed([table], [tokens]), dropout)
-    context = ops.attention(ops.linear(x, weight), qkv_bias, sequences, 2, dropout)
+    context = ops.attention(ops.linear(x, weight, qkv_bias), sequences, 2, dropout)
     y = ops.add_norm(ops.bias_activation(context, bias, Activation("Gelu")), bias, dropout, x, gamma, beta, 1e-5)
     small = ops.linear(
         y[:, :32], weight.detach()[:80, :32].contiguous()

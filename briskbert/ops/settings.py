@@ -14,7 +14,7 @@ class Sequences(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    """On a CPU the mask is a hash of a token's key, the site and the column: it needs no state and no memory."""
+    """The mask is a hash of a token's key, the site and the column: it needs no state and no memory."""
 
     rate: float
     keys: Tensor  # [rows] int32

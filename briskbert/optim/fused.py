@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim.adam import adam
 
 from briskbert.config.sections import OptimizerOptions
@@ -46,3 +47,4 @@ class FusedAdam(Optimizer):
                 maximize=False,
             )
             torch._foreach_zero_(gradients)
+            increment_version(weights)  # which the fused kernel leaves undone

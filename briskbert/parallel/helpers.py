@@ -40,7 +40,7 @@ def helpers(size: int, work: Callable[[Place], object]) -> Iterator[Place]:
     with tempfile.TemporaryDirectory(prefix="briskbert-") as name:
         folder, done = Path(name), threading.Event()
         arguments = size, folder, os.getpid(), work
-        processes = torch.multiprocessing.spawn(_help, arguments, size - 1, join=False, daemon=True).processes
+        processes = torch.multiprocessing.spawn(_help, arguments, size - 1, join=False).processes
         watcher = threading.Thread(target=_watch, args=(processes, folder, done), daemon=True)
         watcher.start()
         try:

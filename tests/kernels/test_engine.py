@@ -4,8 +4,10 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 from briskbert.backends.engine.session import EngineSession
+from briskbert.backends.pytorch.feed import Feed
 from briskbert.base.errors import InputError
 from briskbert.config.bert_config import Head
 from briskbert.data.examples import Example, collate
@@ -75,7 +77,7 @@ def test_int8_sums_cannot_saturate_without_vnni(kernels):
 def test_an_encoder_alone_gives_its_hidden_states(kernels):
     config = small_config(Head.NONE)
     weights, batch = lively_weights(config), collate(random_examples(config, [9, 4]))
-    inputs = session_for(small_config(), lively_weights(small_config()), inference=True).passes.inputs(batch)
+    inputs = Feed.of(batch, torch.device("cpu")).unpacked()[0]
     expected = {"hidden": build_model(Ops(), config, weights).eval()(inputs)["hidden"].detach().numpy()}
     assert_same_logits(EngineSession(kernels, config, weights, "FLOAT", 2).infer(batch), expected)
 

@@ -1,8 +1,9 @@
-"""Each native operation against its plain twin, forward and backward. `make sanitize` runs these under ASan."""
+"""Each C++ and Triton operation against its plain twin, forward and backward. `make sanitize` runs these under ASan."""
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.ops import select
@@ -13,6 +14,9 @@ from briskbert.ops.plain import Ops
 from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
 
 SHAPES = [(1, 1), (3, 7), (5, 16), (2, 33), (67, 300)]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CPU_ROUTES = [(name, dtype) for name in instruction_sets() for dtype in (torch.float32, torch.bfloat16)]
+TRITON_ROUTES = [("triton", dtype) for dtype in [torch.float32, *[torch.bfloat16, torch.float16] * (DEVICE == "cuda")]]
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +33,23 @@ def kernels(request):
     return Kernels(request.param)
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-def ops(request, kernels):
-    return NativeOps(kernels, request.param)
+class OnDevice:
+    """The Triton ops on a GPU, or else in Triton's interpreter, for indices and keys that are on the host."""
+
+    def __init__(self, dtype):
+        pytest.importorskip("triton")
+        from briskbert.ops.gpu.kernels import TritonOps
+
+        self.ops, self.dtype = TritonOps(dtype), dtype
+
+    def __getattr__(self, name):
+        return lambda *values: getattr(self.ops, name)(*tree_map_only(torch.Tensor, lambda x: x.to(DEVICE), values))
+
+
+@pytest.fixture(params=[*CPU_ROUTES, *TRITON_ROUTES], ids=lambda route: f"{route[0]}-{str(route[1])[6:]}")
+def ops(request):
+    name, dtype = request.param
+    return OnDevice(dtype) if name == "triton" else NativeOps(Kernels(name), dtype)
 
 
 def dropout_for(rows, rate=0.3):
@@ -43,10 +61,10 @@ def assert_twins(ops, call, activations, parameters):
     results = []
     for one in ops, Ops():
         leaves = [x.to(ops.dtype).to(one.dtype, copy=True) for x in activations] + [p.clone() for p in parameters]
-        leaves = [leaf.requires_grad_() for leaf in leaves]
+        leaves = [leaf.to(DEVICE if isinstance(one, OnDevice) else "cpu").requires_grad_() for leaf in leaves]
         y = call(one, *(leaf.clone() for leaf in leaves[: len(activations)]), *leaves[len(activations) :])
-        y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(ops.dtype).to(y.dtype))
-        results.append([y.detach().float(), *(leaf.grad.float() for leaf in leaves)])
+        y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(ops.dtype).to(y))
+        results.append([value.float().cpu() for value in (y.detach(), *(leaf.grad for leaf in leaves))])
     tolerance = 2e-5 if ops.dtype == torch.float32 else 2e-2
     for ours, twin in zip(*results, strict=True):
         scale = max(1.0, float(twin.abs().max())) if twin.numel() else 1.0
@@ -78,17 +96,16 @@ def test_add_norm(ops, rows, columns):
 
 @pytest.mark.parametrize(
     ("lengths", "heads", "size"),
-    [([1], 1, 1), ([1, 1, 2], 2, 8), ([17, 5, 49], 3, 13), ([600, 2], 1, 64), ([48, 96], 2, 80)],
+    [([1], 1, 1), ([1, 1, 2], 2, 8), ([17, 5, 49], 3, 13), ([600, 2], 1, 64), ([128, 65], 2, 64), ([48, 96], 2, 80)],
 )
 @pytest.mark.parametrize("rate", [0, 0.3])
 def test_attention(ops, lengths, heads, size, rate):
+    if isinstance(ops, OnDevice) and DEVICE == "cpu":
+        lengths = [min(length, 70) for length in lengths]  # the interpreter is slow, and this spans three tiles
     positions = torch.cat([torch.arange(length) for length in lengths])
     sequences = Sequences(torch.tensor(np.cumsum([0, *lengths])), positions, max(lengths))
     dropout, qkv = dropout_for(len(positions), rate), torch.randn(len(positions), 3 * heads * size)
-    assert_twins(
-        ops, lambda o, x, bias: o.attention(x, bias, sequences, heads, dropout), [qkv], [torch.randn(qkv.shape[1])]
-    )
-    assert_twins(ops, lambda o, x: o.attention(x, None, sequences, heads, dropout), [qkv], [])
+    assert_twins(ops, lambda o, x: o.attention(x, sequences, heads, dropout), [qkv], [])
 
 
 @pytest.mark.parametrize(("rows", "columns"), SHAPES)
@@ -111,13 +128,31 @@ def test_cross_entropy(ops, rows, classes):
     assert ops.cross_entropy(logits, labels)[1] == (logits.argmax(1) == labels).sum()
 
 
+def test_the_gradient_of_rows_that_many_tokens_share(ops):
+    indices = torch.tensor([0] * 32 + [1] * 1050 + [2, 3, 3] + list(range(4, 40)))[torch.randperm(1121)]
+    assert_twins(ops, lambda o, table: o.embed([table], [indices]), [], [torch.randn(41, 5)])
+
+
+def test_a_vocabulary_of_any_size_goes_from_the_product_to_the_loss(ops):
+    labels, parameters = torch.tensor([36, -1, 0, 7]), [torch.randn(37, 16).bfloat16().float() / 4, torch.randn(37)]
+    assert_twins(
+        ops, lambda o, x, w, b: o.cross_entropy(o.linear(x, w, b), labels)[0], [torch.randn(4, 16)], parameters
+    )
+
+
+def test_a_tie_goes_to_the_first_class(ops):
+    logits = torch.zeros(2, 5000, dtype=ops.dtype).index_fill(1, torch.tensor([7, 4103]), 1)
+    assert [int(ops.cross_entropy(logits, torch.tensor([label, -1]))[1]) for label in (7, 4103)] == [1, 0]
+
+
 def test_a_nan_logit_is_not_hidden(ops):
     logits = torch.zeros(1, 40, dtype=ops.dtype)
     logits[0, 20] = torch.nan
     assert ops.cross_entropy(logits, torch.tensor([3]))[0].isnan()
 
 
-def test_indices_are_checked_before_memory_is_touched(ops):
+def test_indices_are_checked_before_memory_is_touched(kernels):
+    ops = NativeOps(kernels)
     with pytest.raises(IndexError):
         ops.embed([torch.zeros(4, 8)], [torch.tensor([4])])
     with pytest.raises(IndexError):

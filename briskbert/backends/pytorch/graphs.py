@@ -1,77 +1,84 @@
-"""Low latency on CUDA: a forward pass is recorded once for each bucket of shapes, and then replayed in one launch."""
+"""CUDA graphs: a pass is recorded once for each bucket of shapes, and then replayed in one launch.
+
+Python needs longer to launch BERT's kernels than a fast GPU needs to run them, unless the batch is very large.
+"""
 
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from briskbert.data.examples import Batch, Example, collate
-from briskbert.model.bert import Bert, Inputs
-from briskbert.ops.settings import Sequences
+from briskbert.backends.pytorch.feed import Feed, filled
+from briskbert.data.examples import Batch
+from briskbert.model.bert import Bert
 from briskbert.tasks.task import Logits
 
 Replay = Callable[[], dict[str, Tensor]]
-_BUCKET = 32
+Recorder = Callable[[Replay], Replay]
 
 
-def record_cuda_graph(forward: Replay) -> Replay:
-    """PyTorch's recipe: warm up on a side stream, then capture. A replay writes into the same output tensors."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            forward()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = forward()
+class CudaRecorder:
+    """Its graphs share their memory, so a replay's outputs last only until the next replay of any of them."""
 
-    def replay() -> dict[str, Tensor]:
-        graph.replay()
-        return outputs
+    def __init__(self) -> None:
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._warm = False
 
-    return replay
+    def __call__(self, work: Replay) -> Replay:
+        """The very first `work` is also run once, so that libraries set themselves up outside a recording."""
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            if not self._warm:
+                work()
+                torch.cuda.empty_cache()
+                self._warm = True
+            graph.capture_begin(self._pool, "relaxed")
+            outputs = work()
+            graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
 
+        def replay() -> dict[str, Tensor]:
+            graph.replay()
+            return outputs
 
-def _bucket(count: int) -> int:
-    return -(-count // _BUCKET) * _BUCKET
+        return replay
 
 
 class Graphs:
-    def __init__(
-        self, model: Bert, device: torch.device, record: Callable[[Replay], Replay] = record_cuda_graph
-    ) -> None:
-        self._model, self._device, self._record = model, device, record
-        self._recorded: dict[tuple[int, ...], tuple[Tensor, Replay]] = {}
+    def __init__(self, work: Callable[[Feed], dict[str, Tensor]], record: Recorder) -> None:
+        self._work, self._record = work, record
+        self._recorded: dict[Hashable, tuple[Feed, Replay]] = {}
+
+    def __call__(self, feed: Feed) -> dict[str, Tensor]:
+        shape = feed.layout, feed.longest
+        if shape not in self._recorded:
+            own = dataclasses.replace(feed, buffer=feed.buffer.clone())
+            self._recorded[shape] = own, self._record(lambda: self._work(own))
+        static, replay = self._recorded[shape]
+        static.buffer.copy_(feed.buffer)
+        return replay()
+
+
+def without_fillers(logits: dict[str, Tensor], batch: Batch, examples: int) -> dict[str, Tensor]:
+    """The logits of a batch's first so many examples."""
+    masked = sum(len(example.masked) for example in batch.examples[:examples]) if "mlm" in logits else 0
+    rows = {"mlm": masked, "nsp": examples, "label": examples}
+    return {name: own[: rows.get(name, batch.offsets[examples])] for name, own in logits.items()}
+
+
+class ReplayedInference:
+    def __init__(self, model: Bert, device: torch.device, record: Recorder) -> None:
+        self._device, self._most = device, model.config.max_positional_length
+        self._graphs = Graphs(lambda feed: model(feed.unpacked()[0]), record)
         self._turn = threading.Lock()  # a graph has one set of inputs and outputs
 
     @torch.no_grad()
     def infer(self, batch: Batch) -> Logits:
-        tokens, sequences, masked = len(batch.ids), len(batch.examples), len(batch.masked)
-        # One more sequence fills the tokens up to the bucket. No other attends to it, and its outputs are cut off.
-        filler = np.zeros(_bucket(tokens + 1) - tokens, np.int64)
-        examples = [dataclasses.replace(example, labels={}) for example in batch.examples]
-        filled = collate([*examples, Example(filler, filler, masked=np.zeros(_bucket(masked) - masked, np.int64))])
-        table_rows = np.minimum(filled.positions, self._model.config.max_positional_length - 1)
-        arrays = filled.ids, filled.segments, filled.offsets, table_rows, filled.masked
-        shape = (*map(len, arrays), _bucket(max(map(len, filled.examples))))
-        values = torch.from_numpy(np.concatenate(arrays))  # so that one copy brings all the inputs
+        longest = min(self._most, -(-max(map(len, batch.examples)) // 64) * 64)
+        whole = filled(batch.examples, (), longest, least_step=32)
         with self._turn:
-            if shape not in self._recorded:
-                self._recorded[shape] = self._prepare(values, shape)
-            inputs, replay = self._recorded[shape]
-            inputs.copy_(values)
-            kept = {"mlm": masked, "nsp": sequences, "label": sequences}
-            return {
-                name: logits[: kept.get(name, tokens)].to("cpu", torch.float32, copy=True).numpy()
-                for name, logits in replay().items()
-            }
-
-    def _prepare(self, values: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Replay]:
-        static = values.to(self._device, copy=True)
-        ids, segments, offsets, positions, masked = static.split(list(shape[:-1]))
-        inputs = Inputs(ids, segments, Sequences(offsets, positions, shape[-1]), masked, keys=ids)  # nothing is dropped
-        return static, self._record(lambda: self._model(inputs))
+            logits = without_fillers(self._graphs(Feed.of(whole, self._device, longest)), whole, len(batch.examples))
+            return {name: own.to("cpu", torch.float32, copy=True).numpy() for name, own in logits.items()}

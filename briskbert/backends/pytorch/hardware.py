@@ -8,6 +8,7 @@ from briskbert.backends.session import Blueprint
 from briskbert.base.errors import InputError
 from briskbert.base.machine import keep_freed_pages
 from briskbert.config.sections import DeviceOptions
+from briskbert.ops.gpu.flash import CudaOps
 from briskbert.ops.plain import Ops
 from briskbert.ops.select import select_cuda_ops, select_ops
 
@@ -41,8 +42,7 @@ def choose_ops(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -
         return Ops(dtype)
     if kernels != "auto":
         log.warning(f"No effect here: --kernels {kernels} (for CPUs).")
-    flash = dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
-    return select_cuda_ops(dtype, device, flash, compiled=bool(blueprint.trained))
+    return select_cuda_ops(dtype, device) if torch.cuda.get_device_capability(device) >= (8, 0) else CudaOps(dtype)
 
 
 def choose_micro_batch_tokens(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> int:

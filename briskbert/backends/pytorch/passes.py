@@ -1,8 +1,10 @@
 """Forward and backward passes of a model that each replica holds whole."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,24 +12,41 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from briskbert.backends.pytorch.feed import Feed, filler
+from briskbert.backends.pytorch.graphs import without_fillers
 from briskbert.backends.session import Blueprint
 from briskbert.base.timeline import turn_to
-from briskbert.data.examples import IGNORED, Batch, Example, collate, micro_batches
+from briskbert.data.examples import Batch, Example, collate, micro_batches
 from briskbert.model.bert import Inputs
 from briskbert.model.weights import build_model
 from briskbert.ops.plain import Ops
-from briskbert.ops.settings import Sequences
-from briskbert.tasks.objectives import Kind
 from briskbert.tasks.task import Logits
 
-# From a micro-batch, its inputs and its logits to its part of the update's loss.
-Loss = Callable[[Batch, Inputs, dict[str, Tensor]], Tensor]
+_SUMS = "sums"  # among a micro-batch's anchors, beside the watched logits
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU takes its turn without holding up the host."""
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+class Part(NamedTuple):
+    """A micro-batch, on its way to the device."""
+
+    examples: int  # those of the batch that are no fillers
+    batch: Batch
+    feed: Feed
+    last: bool
+
+
+class Measured:
+    """What an update's micro-batches have handed back."""
+
+    def __init__(self, objectives: int, device: torch.device) -> None:
+        self.sums = torch.zeros(objectives, 2, dtype=torch.float64, device=device)  # the loss, and the right labels
+        self.watched: list[dict[str, Tensor]] = []
+
+    def add(self, part: Part, anchors: dict[str, Tensor]) -> None:
+        self.sums += anchors[_SUMS]
+        logits = {name: own for name, own in anchors.items() if name != _SUMS}
+        if part.examples and logits:
+            kept = without_fillers(logits, part.batch, part.examples)
+            self.watched.append({name: own.clone() for name, own in kept.items()})
 
 
 def on_host(parts: Sequence[dict[str, Tensor]]) -> Logits:
@@ -47,9 +66,9 @@ class Passes:
         self.trained = {name: self.weights[name] for name in blueprint.trained if name in weights}
         for weight in self.trained.values():
             weight.requires_grad_().grad = torch.zeros_like(weight)
-        # For a process that has no example left but must take part. It has no label, so it adds exactly nothing.
-        ignored = {o.name: np.array([np.nan if o.kind is Kind.VALUE else IGNORED]) for o in blueprint.objectives}
-        self.filler = Example(np.zeros(1, np.int64), np.zeros(1, np.int64), ignored, masked=np.zeros(1, np.int64))
+        # What one label's loss is multiplied by in this update, for each objective.
+        self.loss_weights = torch.zeros(len(blueprint.objectives), device=device)
+        self._ready: tuple[Sequence[Example], Iterator[Part]] | None = None
         self._replicated: DistributedDataParallel | None = None
         if blueprint.trained:
             self.connect()
@@ -64,29 +83,57 @@ class Passes:
             )
             # DDP reorders its buckets after one pass, and with them the order of its sums. Once that pass is over, a
             # resumed run rounds like an unbroken one.
-            self.accumulate([], lambda batch, inputs, logits: 0 * torch.stack([x.sum() for x in logits.values()]).sum())
+            self.accumulate([])
 
-    def inputs(self, batch: Batch) -> Inputs:
-        arrays = batch.ids, batch.segments, batch.offsets, batch.positions, batch.masked, batch.keys
-        ids, segments, offsets, positions, masked, keys = (to_device(array, self.device) for array in arrays)
-        return Inputs(ids, segments, Sequences(offsets, positions, max(map(len, batch.examples))), masked, keys)
+    def _part(self, examples: Sequence[Example], last: bool) -> Part:
+        """A process with no example left must still take part."""
+        batch = collate(examples or [filler(self.blueprint.objectives)])
+        return Part(len(examples), batch, Feed.of(batch, self.device), last)
 
-    def accumulate(self, examples: Sequence[Example], loss_of: Loss, done: Callable[[int], object] = int) -> None:
-        """Add the whole update's gradient, over all replicas, to each trained tensor's."""
+    def _parts(self, examples: Sequence[Example]) -> Iterator[Part]:
         parts = list(micro_batches(examples, self.most_tokens)) or [[]]
-        for part in parts:
-            exchanges = self._replicated is not None and part is parts[-1]  # once, as its backward pass goes on
+        return (self._part(part, part is parts[-1]) for part in parts)
+
+    def get_ready(self, examples: Sequence[Example]) -> None:
+        """Send the next update's first micro-batch now, so that a GPU need not wait for it."""
+        parts = self._parts(examples)
+        self._ready = examples, itertools.chain([next(parts)], parts)
+
+    def accumulate(self, examples: Sequence[Example], done: Callable[[int], object] = int) -> Measured:
+        """Add the whole update's gradient, over all replicas, to each trained tensor's."""
+        turn_to("data")
+        measured = Measured(len(self.loss_weights), self.device)
+        ready, self._ready = self._ready, None
+        for part in ready[1] if ready and ready[0] is examples else self._parts(examples):
+            measured.add(part, self._pass(part))
+            done(part.examples)
             turn_to("data")
-            batch = collate(part or [self.filler])
-            inputs = self.inputs(batch)
-            turn_to("forward")
-            with nullcontext() if exchanges or self._replicated is None else self._replicated.no_sync():
-                loss = loss_of(batch, inputs, (self._replicated or self.model)(inputs))
-                turn_to("backward")
-                if exchanges:
-                    loss.register_hook(_mark_exchange)
-                (loss * self.world.replicas.size).backward()  # DDP takes the mean
-            done(len(part))
+        return measured
+
+    def _pass(self, part: Part) -> dict[str, Tensor]:
+        turn_to("forward")
+        inputs, labels = part.feed.unpacked()
+        exchanges = self._replicated is not None and part.last  # once, as its backward pass goes on
+        with nullcontext() if exchanges or self._replicated is None else self._replicated.no_sync():
+            loss, anchors = self.loss(inputs, labels, (self._replicated or self.model)(inputs))
+            turn_to("backward")
+            if exchanges:
+                loss.register_hook(mark_backward)
+            (loss * self.world.replicas.size).backward()  # DDP takes the mean
+        return anchors
+
+    def loss(
+        self, inputs: Inputs, labels: dict[str, Tensor], logits: dict[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """A micro-batch's part of the update's loss, and its anchors. The backward pass may overwrite the logits."""
+        watched = {name: logits[name].detach().clone() for name in self.blueprint.watched}
+        measures = [
+            objective.measure(self.model.ops, logits[objective.name], labels[objective.name], inputs.sequences)
+            for objective in self.blueprint.objectives
+        ]
+        losses, correct = map(torch.stack, zip(*measures, strict=True))
+        sums = torch.stack([losses.detach().double(), correct.double()], 1)
+        return (losses * self.loss_weights).sum(), {_SUMS: sums, **watched}
 
     def squared_norms(self) -> Tensor:
         """Of every gradient of the model, in the order of `blueprint.trained`."""
@@ -98,13 +145,14 @@ class Passes:
     def infer(self, batch: Batch) -> Logits:
         whole = len(batch.ids) <= self.most_tokens
         parts = [batch] if whole else map(collate, micro_batches(batch.examples, self.most_tokens))
-        return on_host([self.forward(self.inputs(part)) for part in parts])
+        return on_host([self.forward(Feed.of(part, self.device).unpacked()[0]) for part in parts])
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         logits: dict[str, Tensor] = self.model(inputs)
         return logits
 
 
-def _mark_exchange(_: Tensor) -> None:
-    """After the backward pass, DDP waits for the part of the exchange that the pass did not hide."""
+def mark_backward(_: Tensor) -> None:
+    """A gradient hook. What follows the backward pass is the part of the exchange that the pass did not hide."""
+    turn_to("backward")
     torch.autograd.Variable._execution_engine.queue_callback(lambda: turn_to("exchange"))

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from briskbert.backends.pytorch.passes import Loss, Passes
+from briskbert.backends.pytorch.passes import Measured, Passes, mark_backward
 from briskbert.backends.session import Blueprint
 from briskbert.base.errors import InputError
 from briskbert.base.timeline import turn_to
-from briskbert.data.examples import Batch, Example, collate, micro_batches
+from briskbert.data.examples import Batch, Example, micro_batches
 from briskbert.model.bert import Inputs
 from briskbert.model.weights import WORD_TABLE, layer_of
 from briskbert.ops.plain import Ops
@@ -37,8 +37,8 @@ class Stage(Passes):
             raise InputError(f"--pipeline-stages {self.stages.size}: the model has only {layers} layers. Lower it.")
         self.first, self.last = self.stages.leads, self.stages.index == self.stages.size - 1
         self.layers = range(layers)[self.stages.share(layers)]
-        self._parts: Iterator[Sequence[Example]] = iter(())
-        self._loss_of: Loss
+        self._waiting: Iterator[Sequence[Example]] = iter(())
+        self._measured: Measured
         super().__init__(blueprint, ops, device, most_tokens)
 
     def holds(self, name: str) -> bool:
@@ -71,15 +71,17 @@ class Stage(Passes):
     def _train_on(self, received: Tensor) -> Tensor:
         """The schedule calls this for each micro-batch, in order."""
         turn_to("data")
-        batch = collate(next(self._parts) or [self.filler])
-        inputs = self.inputs(batch)
+        part = self._part(next(self._waiting), last=False)
+        inputs, labels = part.feed.unpacked()
         turn_to("forward")
         x = self._part_of_forward(inputs, received)
         if self.last:
-            result = self._loss_of(batch, inputs, self.model.head(x, inputs)).float().reshape(1)
+            loss, anchors = self.loss(inputs, labels, self.model.head(x, inputs))
+            self._measured.add(part, anchors)
+            result = loss.float().reshape(1)
         else:
             result = nn.functional.pad(x, (0, 0, 0, self.most_tokens - len(x))).requires_grad_()  # it may be frozen
-        result.register_hook(_mark_backward)
+        result.register_hook(mark_backward)
         turn_to("exchange")
         return result
 
@@ -92,9 +94,12 @@ class Stage(Passes):
             parts[at : at + 1] = parts[at][:half], parts[at][half:]
         return parts
 
-    def accumulate(self, examples: Sequence[Example], loss_of: Loss, done: Callable[[int], object] = int) -> None:
+    def get_ready(self, examples: Sequence[Example]) -> None:
+        """The schedule asks for each micro-batch when its turn comes."""
+
+    def accumulate(self, examples: Sequence[Example], done: Callable[[int], object] = int) -> Measured:
         parts, nothing = self._cut(examples), torch.zeros(self._round, device=self.device)
-        self._parts, self._loss_of = iter(parts), loss_of
+        self._waiting, self._measured = iter(parts), Measured(len(self.loss_weights), self.device)
         for start in range(0, len(parts), self._round):
             self._schedule.step(*[nothing] * self.first, target=nothing if self.last else None)
             done(sum(map(len, parts[start : start + self._round])))
@@ -102,6 +107,7 @@ class Stage(Passes):
         self.world.replicas.add_up(*gradients.values())
         if WORD_TABLE in gradients and self.model.config.predicts_words:
             self.world.ends.add_up(gradients[WORD_TABLE])
+        return self._measured
 
     def squared_norms(self) -> Tensor:
         own = dict(zip(self.trained, super().squared_norms(), strict=True)) if self.trained else {}
@@ -124,8 +130,3 @@ class Stage(Passes):
             return self.model.head(x, inputs)
         distributed.send(x, group=stages.handle, group_dst=stages.index + 1)
         return {}
-
-
-def _mark_backward(_: Tensor) -> None:
-    turn_to("backward")
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: turn_to("exchange"))

@@ -5,21 +5,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from briskbert.backends.pytorch import hardware
-from briskbert.backends.pytorch.graphs import Graphs
-from briskbert.backends.pytorch.passes import Passes, on_host, to_device
+from briskbert.backends.pytorch.feed import to_device
+from briskbert.backends.pytorch.graphs import CudaRecorder, Recorder, ReplayedInference
+from briskbert.backends.pytorch.passes import Passes, on_host
+from briskbert.backends.pytorch.replayed import ReplayedPasses
 from briskbert.backends.session import Anchors, Blueprint, OptimizerState, Session, Step, TrainingSession
 from briskbert.base.machine import thread_count
 from briskbert.base.randomness import random_key
 from briskbert.base.timeline import turn_to
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Batch, Example
-from briskbert.model.bert import Inputs
 from briskbert.model.weights import Weights
+from briskbert.ops.functions import KernelOps
 from briskbert.ops.plain import Ops
 from briskbert.optim.fused import FusedAdam
 from briskbert.optim.loss_scale import LossScale
@@ -32,21 +34,30 @@ def compile_session(blueprint: Blueprint) -> Session:
     device = hardware.choose_device(options)
     torch.set_num_threads(thread_count(options.threads, blueprint.world.cores))
     dtype = hardware.DTYPES[hardware.choose_dtype(options.dtype, device)]
-    return PyTorchSession(blueprint, hardware.choose_ops(blueprint, device, dtype), device)
+    record = CudaRecorder() if device.type == "cuda" else None
+    return PyTorchSession(blueprint, hardware.choose_ops(blueprint, device, dtype), device, record)
+
+
+def _passes(blueprint: Blueprint, ops: Ops, device: torch.device, record: Recorder | None) -> Passes:
+    options, world = blueprint.options, blueprint.world
+    most_tokens = min(world.everyone.gathered(hardware.choose_micro_batch_tokens(blueprint, device, ops.dtype)))
+    if world.stages.size > 1:
+        from briskbert.backends.pytorch.pipeline import Stage
+
+        return Stage(blueprint, ops, device, most_tokens)
+    # A graph would hide its parts from DDP's hooks and from the profile.
+    one_piece = world.everyone.size == 1 and not options.recomputes and not options.report.profile
+    if record and blueprint.trained and one_piece and isinstance(ops, KernelOps):
+        return ReplayedPasses(blueprint, ops, device, most_tokens, record)
+    return Passes(blueprint, ops, device, most_tokens)
 
 
 class PyTorchSession(TrainingSession):
-    def __init__(self, blueprint: Blueprint, ops: Ops, device: torch.device) -> None:
+    def __init__(self, blueprint: Blueprint, ops: Ops, device: torch.device, record: Recorder | None = None) -> None:
         options, world = blueprint.options, blueprint.world
         self.options, self.objectives, self.watched = options, blueprint.objectives, blueprint.watched
         self.ops, self.device, self.world, self.replicas = ops, device, world, world.replicas
-        most_tokens = min(world.everyone.gathered(hardware.choose_micro_batch_tokens(blueprint, device, ops.dtype)))
-        if world.stages.size > 1:
-            from briskbert.backends.pytorch.pipeline import Stage
-
-            self.passes: Passes = Stage(blueprint, ops, device, most_tokens)
-        else:
-            self.passes = Passes(blueprint, ops, device, most_tokens)
+        self.passes = _passes(blueprint, ops, device, record)
         self.model, self.trained = self.passes.model, self.passes.trained
         if blueprint.trained:
             blueprint.weights.clear()  # frees those of other stages, and the host's copies of a GPU's
@@ -61,8 +72,9 @@ class PyTorchSession(TrainingSession):
         }
         held = {Scope.PYTORCH_TRAINING: options.trains, Scope.REPLICAS: options.trains and self.replicas.size > 1}
         self.scopes = frozenset({Scope.PYTORCH, Scope.CPU_OR_GPU, *(scope for scope, holds in held.items() if holds)})
-        replays = device.type == "cuda" and options.run.low_latency_inference and world.stages.size == 1
-        self._graphs = Graphs(self.model, device) if replays else None
+        replays = options.run.low_latency_inference and not options.trains and world.stages.size == 1
+        self._graphs = ReplayedInference(self.model, device, record) if record and replays else None
+        self.spare_cores = torch.get_num_threads() - 1 if device.type == "cuda" else 0
         self.updates = 0
         self.loss_scale = LossScale() if ops.dtype == torch.float16 else None
         self._create_optimizer(blueprint)
@@ -97,35 +109,23 @@ class PyTorchSession(TrainingSession):
         size, *counts = self.replicas.totals([len(examples), *(o.count(examples) for o in objectives)])
         scale = step.loss_scale * (self.loss_scale.value if self.loss_scale else 1)
         weights = [scale * o.weight(count, optim.loss_reduction) for o, count in zip(objectives, counts, strict=True)]
-        sums = torch.zeros(len(objectives), 2, dtype=torch.float64, device=self.device)  # loss and right labels
-        watched: list[dict[str, Tensor]] = []
-        if self.device.type == "cuda" and examples:  # its dropout has a state, which so follows from the data
+        self.passes.loss_weights.copy_(to_device(np.array(weights, np.float32), self.device))
+        if self.device.type == "cuda" and examples:  # PyTorch's own dropout has a state, which so follows the data
             torch.cuda.manual_seed(random_key(examples[0].key, self.world.stages.index) >> 1)
-
-        def loss_of(batch: Batch, inputs: Inputs, logits: dict[str, Tensor]) -> Tensor:
-            if batch.examples[0] is not self.passes.filler:
-                watched.append({name: logits[name].detach().clone() for name in self.watched})
-            losses = []
-            for objective, row, weight in zip(objectives, sums, weights, strict=True):
-                labels = to_device(batch.labels[objective.name], self.device)
-                loss, correct = objective.measure(self.ops, logits[objective.name], labels, inputs.sequences)
-                row += torch.stack([loss.detach().double(), correct.double()])
-                losses.append(loss * weight)
-            return torch.stack(losses).sum()
-
-        self.passes.accumulate(examples, loss_of, lambda done: step.progress(done * (size // max(1, len(examples)))))
+        measured = self.passes.accumulate(examples, lambda done: step.progress(done * (size // max(1, len(examples)))))
         step.progress(size % max(1, len(examples)))
         turn_to("exchange")
-        self.world.everyone.add_up(sums)
+        self.world.everyone.add_up(measured.sums)
         turn_to("optimizer")
         squared_norms = self.passes.squared_norms() / scale**2
-        figures = torch.cat([sums.flatten(), squared_norms.sum().sqrt()[None]])
+        figures = torch.cat([measured.sums.flatten(), squared_norms.sum().sqrt()[None]])
         factors = clip_factors(squared_norms, optim) / scale
         self._apply(Update(self.updates + 1, step.learning_rate, factors, figures.isfinite().all()))
         turn_to("data")
-        step.meanwhile()
+        if self.ops.queues_work and (upcoming := step.upcoming()):
+            self.passes.get_ready(upcoming)
         turn_to("other")
-        logits = self.world.everyone.joined(on_host(watched)) if self.watched else {}
+        logits = self.world.everyone.joined(on_host(measured.watched)) if self.watched else {}
         return self._conclude(figures.tolist(), counts, scale, logits)
 
     def _apply(self, update: Update) -> None:

@@ -1,0 +1,82 @@
+"""A micro-batch as tensors on a device."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from briskbert.data.examples import IGNORED, Array, Batch, Example, collate
+from briskbert.model.bert import Inputs
+from briskbert.ops.settings import Sequences
+from briskbert.tasks.objectives import Kind, Objective
+
+_ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is not so aligned
+_INPUTS = ("ids", "segments", "offsets", "positions", "masked", "keys")
+Layout = tuple[tuple[str, torch.dtype, int], ...]  # each array's name, type and bytes
+
+
+@dataclass(frozen=True)
+class Feed:
+    """All of a batch's arrays in one buffer, so that one copy brings them."""
+
+    buffer: Tensor
+    layout: Layout
+    longest: int
+
+    @classmethod
+    def of(cls, batch: Batch, device: torch.device, longest: int | None = None) -> "Feed":
+        arrays = {name: getattr(batch, name) for name in _INPUTS} | batch.labels
+        layout = tuple((name, getattr(torch, array.dtype.name), array.nbytes) for name, array in arrays.items())
+        content = b"".join(part for own in arrays.values() for part in (own.tobytes(), bytes(-own.nbytes % _ALIGNMENT)))
+        buffer = to_device(np.frombuffer(bytearray(content), np.uint8), device)
+        return cls(buffer, layout, longest or int(np.diff(batch.offsets).max()))
+
+    def unpacked(self) -> tuple[Inputs, dict[str, Tensor]]:
+        """The model's inputs, and the labels."""
+        tensors, start = {}, 0
+        for name, dtype, size in self.layout:
+            tensors[name] = self.buffer[start : start + size].view(dtype)
+            start += size + -size % _ALIGNMENT
+        ids, segments, offsets, positions, masked, keys = map(tensors.pop, _INPUTS)
+        return Inputs(ids, segments, Sequences(offsets, positions, self.longest), masked, keys), tensors
+
+
+def to_device(array: Array, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU takes its turn without holding up the host."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def filler(objectives: Sequence[Objective], length: int = 1, masked: int = 1) -> Example:
+    """An example whose labels are all ignored, so that it adds exactly nothing to a loss or a gradient."""
+    labels = {
+        own.name: np.full(masked if own.name == "mlm" else 1, np.float32("nan") if own.kind is Kind.VALUE else IGNORED)
+        for own in objectives
+    }
+    return Example(np.zeros(length, np.int64), np.zeros(length, np.int64), labels, np.zeros(masked, np.int64))
+
+
+def _bucket(count: int, least_step: int, steps: int) -> int:
+    """The next of so many `steps` between two powers of two."""
+    step = max(least_step, (1 << count.bit_length()) // (2 * steps))
+    return -(-count // step) * step
+
+
+def filled(examples: Sequence[Example], objectives: Sequence[Objective], longest: int, least_step: int) -> Batch:
+    """With fillers at the end, which bring its tokens, sequences and masked tokens up to one of a few sizes each.
+
+    No other sequence attends to a filler, and none is longer than `longest`. Only the objectives' labels are kept.
+    """
+    tokens, masked = sum(map(len, examples)), sum(len(example.masked) for example in examples)
+    most_spare = max(least_step, tokens // 64)
+    count = _bucket(len(examples) + -(-most_spare // max(1, longest - 1)), 1, 8) - len(examples)
+    spare = _bucket(tokens + count, least_step, 128) - tokens
+    lengths = [(spare + index) // count for index in range(count)]
+    fillers = [filler(objectives, lengths[0], _bucket(masked, 32, 32) - masked)]
+    fillers += [filler(objectives, length, 0) for length in lengths[1:]]
+    if any(example.labels.keys() != fillers[0].labels.keys() for example in examples):
+        examples = [dataclasses.replace(e, labels={o.name: e.labels[o.name] for o in objectives}) for e in examples]
+    return collate([*examples, *fillers])

@@ -1,0 +1,129 @@
+"""The calls into custom_ops/ for each forward and backward pass."""
+
+from collections.abc import Sequence
+from ctypes import c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from briskbert.config.sections import ACTIVATIONS
+from briskbert.ops.kernels import Kept, KernelSet, Totals
+from briskbert.ops.library import Kernels, address, structure
+from briskbert.ops.settings import Activation, Dropout, Sequences
+
+_Dropout = structure("Dropout", keys=c_void_p, site=c_int64, threshold=c_int64, scale=c_double)
+_Attention = structure("Attention", sequences=c_int64, heads=c_int64, head_size=c_int64, offsets=c_void_p)
+
+
+def _dropout(dropout: Dropout | None) -> Any:
+    if dropout is None or not dropout.threshold:
+        return _Dropout()
+    return _Dropout(address(dropout.keys), dropout.site, dropout.threshold, 1 / (1 - dropout.rate))
+
+
+def _attention(qkv: Tensor, sequences: Sequences, heads: int) -> Any:
+    return _Attention(len(sequences.offsets) - 1, heads, qkv.shape[1] // (3 * heads), address(sequences.offsets))
+
+
+def _activation(x: Tensor, activation: Activation) -> tuple[object, ...]:
+    return x.dtype, *x.shape, ACTIVATIONS.index(activation.name), float(activation.leak)
+
+
+def _is_small(matrix: Tensor) -> bool:
+    """Whether custom_ops/linear.cpp takes it."""
+    outputs, inputs = matrix.shape
+    return matrix.dtype == torch.float32 and outputs * inputs <= 2**18 and not outputs % 16 and not inputs % 16
+
+
+class CpuKernels(KernelSet):
+    def __init__(self, library: Kernels) -> None:
+        self.library = library
+
+    def product(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        if bias is not None or not _is_small(matrix):
+            return super().product(x, matrix, bias)
+        y = x.new_empty(len(x), len(matrix))
+        self.library.linear(len(x), *matrix.shape, x, matrix, y)
+        return y
+
+    def input_gradient(self, grad: Tensor, matrix: Tensor) -> Tensor:
+        if not _is_small(matrix):
+            return super().input_gradient(grad, matrix)
+        x_grad = grad.new_empty(len(grad), matrix.shape[1])
+        self.library.linear_input_gradient(len(grad), *matrix.shape, grad, matrix, x_grad)
+        return x_grad
+
+    def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        y = torch.empty(len(indices[0]), tables[0].shape[1], dtype=dtype)
+        pointers = [(c_void_p * len(tables))(*map(address, tensors)) for tensors in (tables, indices)]
+        self.library.embed(dtype, *y.shape, len(tables), *pointers, y)
+        return y
+
+    def embed_backward(self, grad: Tensor, indices: Tensor, total: Tensor) -> None:
+        self.library.embed_backward(grad.dtype, *grad.shape, indices, grad, total)
+
+    def add_column_sums(self, x: Tensor, total: Tensor) -> None:
+        self.library.add_column_sums(x.dtype, *x.shape, x, total)
+
+    def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
+        y = torch.empty_like(x)
+        self.library.dropout(x.dtype, *x.shape, _dropout(dropout), x, y)
+        return y
+
+    def bias_activation(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        y = torch.empty_like(x)
+        self.library.bias_activation(*_activation(x, activation), x, bias, y)
+        return y
+
+    def bias_activation_backward(
+        self, grad: Tensor, x: Tensor, bias: Tensor, activation: Activation, total: Tensor | None
+    ) -> Tensor:
+        x_grad = torch.empty_like(x)
+        self.library.bias_activation_backward(*_activation(x, activation), x, bias, grad, x_grad, total)
+        return x_grad
+
+    def add_norm(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        dropout: Dropout | None,
+        residual: Tensor | None,
+        gamma: Tensor,
+        beta: Tensor,
+        eps: float,
+    ) -> tuple[Tensor, Kept]:
+        y, kept = torch.empty_like(x), (torch.empty_like(x), torch.empty(len(x)))  # normalised, and inverse stds
+        settings = x.dtype, *x.shape, float(eps), _dropout(dropout)
+        self.library.add_norm(*settings, x, bias, residual, gamma, beta, y, *kept)
+        return y, kept
+
+    def add_norm_backward(
+        self, grad: Tensor, kept: Kept, dropout: Dropout | None, gamma: Tensor, residual: bool, totals: Totals
+    ) -> tuple[Tensor, Tensor | None]:
+        results = torch.empty_like(grad), torch.empty_like(grad) if residual else None
+        self.library.add_norm_backward(
+            grad.dtype, *grad.shape, _dropout(dropout), grad, *kept, gamma, *results, *totals
+        )
+        return results
+
+    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> tuple[Tensor, Kept]:
+        context, log_sums = qkv.new_empty(len(qkv), qkv.shape[1] // 3), torch.empty(len(qkv), heads)
+        self.library.attention(qkv.dtype, _attention(qkv, sequences, heads), _dropout(dropout), qkv, context, log_sums)
+        return context, (qkv, log_sums)
+
+    def attention_backward(
+        self, grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout
+    ) -> Tensor:
+        qkv_grad = torch.empty_like(kept[0])
+        shape = _attention(qkv_grad, sequences, heads)
+        self.library.attention_backward(grad.dtype, shape, _dropout(dropout), *kept, grad, qkv_grad)
+        return qkv_grad
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        results = torch.empty(3, len(logits))
+        self.library.cross_entropy(logits.dtype, *logits.shape, logits, labels, results)
+        return results
+
+    def cross_entropy_backward(self, grad: Tensor, logits: Tensor, labels: Tensor, log_sums: Tensor) -> None:
+        self.library.cross_entropy_backward(logits.dtype, *logits.shape, float(grad), labels, log_sums, logits)

@@ -1,0 +1,227 @@
+"""Flash attention (Dao et al., 2022) over unpadded sequences, with the dropout masks of the CPU.
+
+Scores are in units of log 2, since exp2 is the instruction. The backward pass computes them twice, for the queries'
+gradient and for those of the keys and values, so that it needs no atomic additions and repeats bit for bit.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from briskbert.ops.gpu.hashing import VARYING, dropout_arguments, is_kept, row_keys
+from briskbert.ops.gpu.sums import divide_up
+from briskbert.ops.kernels import Kept
+from briskbert.ops.settings import Dropout, Sequences
+
+LARGEST_HEAD = 128
+_LOG2_E = tl.constexpr(1.4426950409)
+FORWARD, BACKWARD = (64, 32, 4, 3), (64, 32, 4, 3)
+
+
+def _settings(qkv: Tensor, heads: int, tile: tuple[int, ...]) -> dict[str, Any]:
+    size = qkv.shape[1] // (3 * heads)
+    width = max(16, 1 << (size - 1).bit_length())
+    if qkv.dtype == torch.float32 or width > 64:  # so that registers and 99 KB of shared memory are enough
+        tile = 32, 32, 4, 1
+    names = "HEADS", "SIZE", "WIDTH", "SCALE", "OWN", "STEP", "num_warps", "num_stages"
+    return dict(zip(names, (heads, size, width, size**-0.5, *tile), strict=True))
+
+
+@triton.jit
+def _head_rows(
+    first: tl.tensor, token: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses [tokens, WIDTH] of one head's columns, and which of them exist."""
+    column = tl.arange(0, WIDTH)[None, :]
+    return first + token[:, None] * STRIDE + column, (token[:, None] < length) & (column < SIZE)
+
+
+@triton.jit
+def _load(
+    first: tl.tensor, token: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    at, inside = _head_rows(first, token, length, STRIDE, SIZE, WIDTH)
+    return tl.load(at, inside, 0.0)
+
+
+@triton.jit
+def _store(
+    first: tl.tensor, token: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr, value: tl.tensor
+) -> None:
+    at, inside = _head_rows(first, token, length, STRIDE, SIZE, value.shape[1])
+    tl.store(at, value, inside)
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor = None) -> tl.tensor:
+    return tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=[*VARYING, "blocks"])
+def _attention(
+    qkv: tl.tensor,
+    offsets: tl.tensor,
+    context: tl.tensor,
+    log_sums: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    keys: tl.tensor,
+    site: tl.tensor,
+    threshold: tl.tensor,
+    keep_scale: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCALE: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    HIDDEN: tl.constexpr = HEADS * SIZE
+    task, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * OWN
+    head, start = task % HEADS, tl.load(offsets + task // HEADS)
+    length = (tl.load(offsets + task // HEADS + 1) - start).to(tl.int32)
+    if first >= length:
+        return
+    qkv += start * 3 * HIDDEN + head * SIZE
+    asking = first + tl.arange(0, OWN)
+    query = _load(qkv, asking, length, 3 * HIDDEN, SIZE, WIDTH)
+    if keys is not None:
+        own_keys = row_keys(tl.load(keys + start + asking, asking < length, 0), site, head)[:, None]
+    peak, total = tl.full((OWN,), -float("inf"), tl.float32), tl.zeros((OWN,), tl.float32)
+    result = tl.zeros((OWN, WIDTH), tl.float32)
+    for begin in range(0, length, STEP):
+        asked = begin + tl.arange(0, STEP)
+        scores = _dot(query, tl.trans(_load(qkv + HIDDEN, asked, length, 3 * HIDDEN, SIZE, WIDTH)))
+        scores = scores * (SCALE * _LOG2_E) + tl.where(asked < length, 0.0, -float("inf"))[None, :]
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        peak, total = higher, total * shrink + tl.sum(weights, 1)
+        if keys is not None:
+            weights = tl.where(is_kept(own_keys, asked[None, :], threshold), weights, 0.0)
+        value = _load(qkv + 2 * HIDDEN, asked, length, 3 * HIDDEN, SIZE, WIDTH)
+        result = _dot(weights, value, result * shrink[:, None])
+    _store(context + start * HIDDEN + head * SIZE, asking, length, HIDDEN, SIZE, result * (keep_scale / total)[:, None])
+    tl.store(log_sums + head * rows + start + asking, peak + tl.log2(total), asking < length)
+
+
+def attention(qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> tuple[Tensor, Kept]:
+    context, log_sums = qkv.new_empty(len(qkv), qkv.shape[1] // 3), qkv.new_empty(heads, len(qkv), dtype=torch.float32)
+    settings = _settings(qkv, heads, FORWARD)
+    blocks = divide_up(sequences.longest, settings["OWN"])
+    _attention[((len(sequences.offsets) - 1) * heads * blocks,)](
+        qkv, sequences.offsets, context, log_sums, len(qkv), blocks, *dropout_arguments(dropout), **settings
+    )
+    return context, (qkv, context, log_sums)
+
+
+@triton.jit(do_not_specialize=VARYING)
+def _prepare_backward(
+    context_grad: tl.tensor,
+    context: tl.tensor,
+    means: tl.tensor,
+    head_keys: tl.tensor,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    site: tl.tensor,
+    threshold: tl.tensor,
+    keep_scale: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """For each head of each query [heads, rows]: the mean gradient of its weights, and its dropout key."""
+    head, first, token = tl.program_id(0) % HEADS, (tl.program_id(0) // HEADS * 64).to(tl.int64), tl.arange(0, 64)
+    start, own, left = (first * HEADS + head) * SIZE, head * rows + first + token, rows - first
+    products = _load(context + start, token, left, HEADS * SIZE, SIZE, WIDTH).to(tl.float32)
+    products *= _load(context_grad + start, token, left, HEADS * SIZE, SIZE, WIDTH)
+    tl.store(means + own, tl.sum(products, 1) / keep_scale, token < left)
+    if keys is not None:
+        tl.store(head_keys + own, row_keys(tl.load(keys + first + token, token < left), site, head), token < left)
+
+
+@triton.jit(do_not_specialize=["rows", "blocks", "threshold"])
+def _attention_backward(
+    context_grad: tl.tensor,
+    qkv: tl.tensor,
+    log_sums: tl.tensor,
+    means: tl.tensor,
+    head_keys: tl.tensor,
+    offsets: tl.tensor,
+    qkv_grad: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    threshold: tl.tensor,
+    keep_scale: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCALE: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    HIDDEN: tl.constexpr = HEADS * SIZE
+    task, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * OWN
+    head, start = task % HEADS, tl.load(offsets + task // HEADS)
+    length = (tl.load(offsets + task // HEADS + 1) - start).to(tl.int32)
+    if first >= length:
+        return
+    context_grad += start * HIDDEN + head * SIZE
+    qkv += start * 3 * HIDDEN + head * SIZE
+    qkv_grad += start * 3 * HIDDEN + head * SIZE
+    own, row = first + tl.arange(0, OWN), head * rows + start
+
+    # As keys, with scores [OWN, STEP] transposed. Past the end, a query has no gradient and a key's is not stored.
+    key = _load(qkv + HIDDEN, own, length, 3 * HIDDEN, SIZE, WIDTH)
+    value = _load(qkv + 2 * HIDDEN, own, length, 3 * HIDDEN, SIZE, WIDTH)
+    key_grad, value_grad = tl.zeros((OWN, WIDTH), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
+    for begin in range(0, length, STEP):
+        other = begin + tl.arange(0, STEP)
+        query = _load(qkv, other, length, 3 * HIDDEN, SIZE, WIDTH)
+        incoming = _load(context_grad, other, length, HIDDEN, SIZE, WIDTH)
+        log_sum = tl.load(log_sums + row + other, other < length, 0.0)[None, :]
+        mean = tl.load(means + row + other, other < length, 0.0)[None, :]
+        chances = tl.exp2(_dot(key, tl.trans(query)) * (SCALE * _LOG2_E) - log_sum)
+        weights = chances
+        if head_keys is not None:
+            kept = is_kept(tl.load(head_keys + row + other, other < length)[None, :], own[:, None], threshold)
+            weights = tl.where(kept, chances, 0.0)
+        value_grad = _dot(weights, incoming, value_grad)
+        key_grad = _dot(weights * _dot(value, tl.trans(incoming)) - chances * mean, query, key_grad)
+    _store(qkv_grad + HIDDEN, own, length, 3 * HIDDEN, SIZE, key_grad * (SCALE * keep_scale))
+    _store(qkv_grad + 2 * HIDDEN, own, length, 3 * HIDDEN, SIZE, value_grad * keep_scale)
+
+    # As queries.
+    own_query = _load(qkv, own, length, 3 * HIDDEN, SIZE, WIDTH)
+    own_incoming = _load(context_grad, own, length, HIDDEN, SIZE, WIDTH)
+    own_log_sum = tl.load(log_sums + row + own, own < length, 0.0)[:, None]
+    own_mean = tl.load(means + row + own, own < length, 0.0)[:, None]
+    if head_keys is not None:
+        own_keys = tl.load(head_keys + row + own, own < length)[:, None]
+    query_grad = tl.zeros((OWN, WIDTH), tl.float32)
+    for begin in range(0, length, STEP):
+        other = begin + tl.arange(0, STEP)
+        other_key = _load(qkv + HIDDEN, other, length, 3 * HIDDEN, SIZE, WIDTH)
+        weight_grad = _dot(own_incoming, tl.trans(_load(qkv + 2 * HIDDEN, other, length, 3 * HIDDEN, SIZE, WIDTH)))
+        if head_keys is not None:
+            weight_grad = tl.where(is_kept(own_keys, other[None, :], threshold), weight_grad, 0.0)
+        # A chance is at most 1. The bound keeps it finite for the zeros past the end, which then add nothing.
+        logs = tl.minimum(_dot(own_query, tl.trans(other_key)) * (SCALE * _LOG2_E) - own_log_sum, 0.0)
+        query_grad = _dot(tl.exp2(logs) * (weight_grad - own_mean), other_key, query_grad)
+    _store(qkv_grad, own, length, 3 * HIDDEN, SIZE, query_grad * (SCALE * keep_scale))
+
+
+def attention_backward(grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
+    qkv, context, log_sums = kept
+    settings, drops = _settings(qkv, heads, BACKWARD), dropout_arguments(dropout)
+    qkv_grad, blocks = torch.empty_like(qkv), divide_up(sequences.longest, settings["OWN"])
+    prepared = torch.empty_like(log_sums), torch.empty_like(log_sums, dtype=torch.int32) if dropout.threshold else None
+    _prepare_backward[(heads * divide_up(len(qkv), 64),)](
+        grad, context, *prepared, len(qkv), *drops, heads, settings["SIZE"], settings["WIDTH"]
+    )
+    _attention_backward[((len(sequences.offsets) - 1) * heads * blocks,)](
+        grad, qkv, log_sums, *prepared, sequences.offsets, qkv_grad, len(qkv), blocks, *drops[2:], **settings
+    )
+    return qkv_grad

@@ -1,0 +1,92 @@
+"""What a set of kernels offers to the autograd functions: `cpu.py` has the C++ set, and `gpu/` the Triton one.
+
+The mathematics is in `plain.py`. A backward pass is given what its forward pass `Kept`, and adds each parameter's
+gradient to a total, unless that is None.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from briskbert.ops.settings import Activation, Dropout, Sequences
+
+Kept = tuple[Tensor, ...]
+Totals = tuple[Tensor | None, ...]
+
+
+class KernelSet(ABC):
+    def product(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        """x · matrixᵀ + bias, all of one type."""
+        return functional.linear(x, matrix, bias)
+
+    def input_gradient(self, grad: Tensor, matrix: Tensor) -> Tensor:
+        return grad @ matrix
+
+    def add_weight_gradient(self, grad: Tensor, x: Tensor, total: Tensor) -> None:
+        if x.dtype == total.dtype:
+            total.addmm_(grad.T, x)
+        else:
+            total.add_(grad.T @ x)
+
+    def readable(self, x: Tensor) -> Tensor:
+        """A product's result or its gradient, in a layout that these kernels take."""
+        return x.contiguous()
+
+    @abstractmethod
+    def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor], dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def embed_backward(self, grad: Tensor, indices: Tensor, total: Tensor) -> None:
+        """Touches only the rows that were looked up."""
+
+    @abstractmethod
+    def add_column_sums(self, x: Tensor, total: Tensor) -> None: ...
+
+    @abstractmethod
+    def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
+        """It is its own backward pass."""
+
+    @abstractmethod
+    def bias_activation(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor: ...
+
+    @abstractmethod
+    def bias_activation_backward(
+        self, grad: Tensor, x: Tensor, bias: Tensor, activation: Activation, total: Tensor | None
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def add_norm(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        dropout: Dropout | None,
+        residual: Tensor | None,
+        gamma: Tensor,
+        beta: Tensor,
+        eps: float,
+    ) -> tuple[Tensor, Kept]: ...
+
+    @abstractmethod
+    def add_norm_backward(
+        self, grad: Tensor, kept: Kept, dropout: Dropout | None, gamma: Tensor, residual: bool, totals: Totals
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradients of x and, if asked for, of the residual. The totals are those of bias, gamma and beta."""
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> tuple[Tensor, Kept]: ...
+
+    @abstractmethod
+    def attention_backward(
+        self, grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """[3, rows] fp32: each row's loss, whether it is right, and the log of its sum of exponentials."""
+
+    @abstractmethod
+    def cross_entropy_backward(self, grad: Tensor, logits: Tensor, labels: Tensor, log_sums: Tensor) -> None:
+        """Overwrites the logits with their gradient, so the largest tensor of a step exists only once."""
