@@ -13,14 +13,15 @@ INLINE Floats broadcast(const float* from) {
   return (Floats)(Bits{} + word);
 }
 
-template <class Dot, int Rows, int Vectors>
+template <class Dot, int Rows, int Vectors, bool Fetches>
 void tile(Index depth, const LeftMatrix& a, const float* b, Index b_stride, float* c, Index c_stride, bool add,
           Prefetch ahead) {
   Floats sums[Rows][Vectors] = {};
   const float* left = a.data;
   const Index row_stride = a.row_stride, depth_stride = a.depth_stride;
+#pragma GCC unroll 2
   for (Index k = 0; k < depth; ++k, left += depth_stride, b += b_stride, ahead.address += ahead.step) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+    if (Fetches) __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
     Floats right[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
@@ -62,9 +63,11 @@ INLINE void add_int8_words(Index rows, const float* a, Index row_stride, const f
 }
 
 template <class Dot, int... Shape>
-auto tile_of(int rows, int vectors, std::integer_sequence<int, Shape...>) {
-  static constexpr decltype(&tile<Dot, 1, 1>) kTiles[] = {tile<Dot, Shape / kTileVectors + 1, Shape % kTileVectors + 1>...};
-  return kTiles[(rows - 1) * kTileVectors + vectors - 1];
+auto tile_of(int rows, int vectors, bool fetches, std::integer_sequence<int, Shape...>) {
+  static constexpr decltype(&tile<Dot, 1, 1, true>) kTiles[][2] = {
+      {tile<Dot, Shape / kTileVectors + 1, Shape % kTileVectors + 1, false>,
+       tile<Dot, Shape / kTileVectors + 1, Shape % kTileVectors + 1, true>}...};
+  return kTiles[(rows - 1) * kTileVectors + vectors - 1][fetches];
 }
 
 }  // namespace
@@ -75,12 +78,13 @@ void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float*
   if (rows == 0) return;
   // Each tile fetches its share of the next panel, so that memory works evenly while the units multiply.
   const Index tiles = divide_up(rows, kTileRows);
+  const Index low = rows / tiles, higher = rows % tiles;  // even heights: a tile of one row would starve the units
   const uintptr_t step = next ? min<Index>(64, divide_up(kPanel * sizeof(float), tiles)) : 0;
   for (Index column = 0; column < columns; column += kPanel) {
-    Prefetch ahead{reinterpret_cast<uintptr_t>(next ? next : b), step};
+    Prefetch ahead{reinterpret_cast<uintptr_t>(next), step};
     for (Index index = 0, row = 0; index < tiles; ++index, ahead.address += step * depth) {
-      const Index height = (rows - row) / (tiles - index);  // even heights: a tile of one row would starve the units
-      const auto run = tile_of<Dot>(height, min<Index>(kPanel, columns - column) / kLanes,
+      const Index height = low + (index < higher);
+      const auto run = tile_of<Dot>(height, min<Index>(kPanel, columns - column) / kLanes, next,
                                     std::make_integer_sequence<int, kTileRows * kTileVectors>{});
       const LeftMatrix part{a.data + row * a.row_stride, a.row_stride, a.depth_stride};
       run(depth, part, b + column, b_stride, c + row * c_stride + column, c_stride, add, ahead);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <omp.h>
+#include <sys/mman.h>
 
 #include <cstdlib>
 
@@ -40,13 +41,21 @@ class Scratch {
     const Index bytes = round_up(max<Index>(count, 1) * sizeof(T), 64);
     if (bytes > bytes_) {
       std::free(data_);
-      data_ = std::aligned_alloc(64, bytes_ = bytes);
+      // On small pages, which lie anywhere, a block that should fit the L2 cache overflows some of its sets.
+      const bool large = bytes >= kHugePage / 8;
+      bytes_ = large ? round_up(bytes, kHugePage) : bytes;
+      data_ = std::aligned_alloc(large ? kHugePage : 64, bytes_);
       if (!data_) std::abort();
+#if defined(MADV_HUGEPAGE)
+      if (large) madvise(data_, bytes_, MADV_HUGEPAGE);
+#endif
     }
     return static_cast<T*>(data_);
   }
 
  private:
+  static constexpr Index kHugePage = 2 << 20;
+
   void* data_ = nullptr;
   Index bytes_ = 0;
 };

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.ops.kernels import Kept, KernelSet, Totals
-from briskbert.ops.library import Kernels, address, structure
+from briskbert.ops.library import Kernels, address, cpu_features, structure
 from briskbert.ops.settings import Activation, Dropout, Sequences
 
 _Dropout = structure("Dropout", keys=c_void_p, site=c_int64, threshold=c_int64, scale=c_double)
@@ -30,29 +30,37 @@ def _activation(x: Tensor, activation: Activation) -> tuple[object, ...]:
     return x.dtype, *x.shape, ACTIVATIONS.index(activation.name), float(activation.leak)
 
 
-def _is_small(matrix: Tensor) -> bool:
-    """Whether custom_ops/linear.cpp takes it."""
-    outputs, inputs = matrix.shape
-    return matrix.dtype == torch.float32 and outputs * inputs <= 2**18 and not outputs % 16 and not inputs % 16
-
-
 class CpuKernels(KernelSet):
     def __init__(self, library: Kernels) -> None:
         self.library = library
+        self._has_untuned_blas = library.instruction_set != "portable" and "intel" not in cpu_features()
+
+    def _takes(self, x: Tensor, weight: Tensor, few_rows: bool = False) -> bool:
+        """Whether custom_ops/linear.cpp is quicker than PyTorch's BLAS. On AMD's CPUs, MKL leaves AVX-512 unused."""
+        small = weight.numel() <= 2**18 and min(weight.shape) >= 16
+        untuned = self._has_untuned_blas and (few_rows or self.library.instruction_set == "avx512")
+        return x.dtype == torch.float32 and x.numel() > 0 and (small or untuned)
 
     def product(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is not None or not _is_small(matrix):
+        if not self._takes(x, matrix, few_rows=8 <= len(x) <= 512):
             return super().product(x, matrix, bias)
         y = x.new_empty(len(x), len(matrix))
-        self.library.linear(len(x), *matrix.shape, x, matrix, y)
+        self.library.linear(len(x), *matrix.shape, x, matrix, bias, y)
         return y
 
     def input_gradient(self, grad: Tensor, matrix: Tensor) -> Tensor:
-        if not _is_small(matrix):
+        if not self._takes(grad, matrix):
             return super().input_gradient(grad, matrix)
         x_grad = grad.new_empty(len(grad), matrix.shape[1])
         self.library.linear_input_gradient(len(grad), *matrix.shape, grad, matrix, x_grad)
         return x_grad
+
+    def add_weight_gradient(self, grad: Tensor, x: Tensor, total: Tensor) -> None:
+        # Its tasks share out the weight, and each needs enough of it to repay its packing.
+        if self._takes(grad, total) and total.numel() >= 2**13 * torch.get_num_threads():
+            self.library.linear_weight_gradient(len(grad), *total.shape, grad, x, total)
+        else:
+            super().add_weight_gradient(grad, x, total)
 
     def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         y = torch.empty(len(indices[0]), tables[0].shape[1], dtype=dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 INTERFACE_VERSION = 3
 _PACKAGE = Path(__file__).resolve().parents[1]
-_FEATURES = ("avx2", "avx512", "vnni", "bf16")  # the bits of briskbert_cpu_features
+_FEATURES = ("avx2", "avx512", "vnni", "bf16", "intel")  # the bits of briskbert_cpu_features
 _TYPES = {torch.float32: 0, torch.bfloat16: 1}
 
 
