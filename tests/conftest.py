@@ -17,6 +17,14 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu(request, monkeypatch):
+    """On a machine with a GPU too, as the tolerances are a CPU's. tests/test_gpu.py alone gets to see it."""
+    if request.path.name != "test_gpu.py":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 @pytest.fixture
 def cli(capfd):
     return Cli(capfd)
@@ -53,5 +61,5 @@ def pretrained(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("pretrained")
     places = f"--run-dir {folder}/run --cache-dir {folder}/cache --log-dir {folder}/logs --log-level ERROR"
-    assert main(f"{TINY} --training-steps 20 --learning-rate 3e-3 {places}".split()) == 0
+    assert main(f"{TINY} --training-steps 20 --learning-rate 3e-3 --device cpu {places}".split()) == 0
     return folder / "run"

@@ -164,6 +164,18 @@ def test_kernels_that_fail_on_a_device_give_way(monkeypatch):
     assert "triton kernels are not used" in warnings[0] and "flash kernels are not used" in warnings[1]
 
 
+def test_graphs_that_cannot_be_recorded_give_way(monkeypatch):
+    def refuse(work):
+        work()
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    config, warnings = small_config(), []
+    monkeypatch.setattr("briskbert.backends.pytorch.session.log.warning", warnings.append)
+    ops, step = select_ops("auto", torch.float32), Step([random_examples(config, [9, 14])], 1e-3)
+    sessions = [PyTorchSession(blueprint_for(config, lively_weights(config)), ops, CPU, own) for own in (refuse, None)]
+    assert sessions[0].run(step) == sessions[1].run(step) and "CUDA graphs are not used" in warnings[0]
+
+
 def test_the_fp16_loss_scale_falls_until_gradients_fit_and_is_restored():
     config = small_config()
     half, full = session_on(CudaOps(torch.float16), config), session_on(Ops(), config)

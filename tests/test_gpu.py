@@ -49,7 +49,7 @@ TOLERANCES = {"float": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}  # fp16 may skip
 def test_a_gpu_trains_like_the_cpu_with_dropout(cli, dtype, flags):
     command = f"{flags} --training-steps 12 --learning-rate 5e-4"
     on_gpu, on_cpu = cli(f"{command} --device cuda --dtype {dtype}"), cli(f"{command} --device cpu --dtype float")
-    assert on_gpu.json("summary.json")["kernels"] == "triton", on_gpu.log
+    assert on_gpu.json("summary.json")["kernels"] == "triton" and "are not used" not in on_gpu.log, on_gpu.log
     np.testing.assert_allclose(on_gpu.losses, on_cpu.losses, rtol=TOLERANCES[dtype])
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -141,22 +140,6 @@ def test_a_failed_save_leaves_the_last_one_whole(cli, monkeypatch):
     run = cli(f"{TINY} --training-steps 6 --steps-per-save 2 --keep-checkpoints 1", status=1)
     assert "No space left" in run.log and os.listdir(run.folder / "checkpoints") == ["step-2"]
     assert store.Store(run.folder).newest_whole() == 2
-
-
-@pytest.mark.parametrize("harm", ["missing", "cut", "flipped"])
-def test_resuming_passes_over_a_damaged_save_and_ends_bit_for_bit(cli, harm):
-    command = f"{TINY} --max-examples 20 --training-steps 8 --steps-per-save 4 --v-dtype bfloat16 --run-dir run"
-    whole = cli(command)
-    weights, losses = whole.weights, whole.losses
-    shutil.rmtree("run/model")
-    file = Path("run/checkpoints/step-8/optimizer.safetensors")
-    content = file.read_bytes()
-    file.unlink() if harm == "missing" else file.write_bytes(
-        content[:-1] + bytes([content[-1] ^ 1]) * (harm == "flipped")
-    )
-    resumed = cli(f"{command} --resume")
-    assert "step-8: optimizer.safetensors is" in resumed.log and "Resuming after step 4" in resumed.log
-    assert (resumed.weights, resumed.losses) == (weights, losses)
 
 
 def test_a_run_folder_is_not_overwritten_or_changed_by_accident(cli):

@@ -120,7 +120,7 @@ def test_a_late_resume_reads_no_earlier_example(cli, monkeypatch):
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, name, damage):
     """Pitfall 10."""
-    command = f"{SHORT} --training-steps 4 --steps-per-save 2 --run-dir run --resume"
+    command = f"{SHORT} --training-steps 4 --steps-per-save 2 --v-dtype bfloat16 --run-dir run --resume"
     wanted, path = cli(command).weights, Path("run/checkpoints/step-4", name)
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1

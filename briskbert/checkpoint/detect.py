@@ -50,11 +50,12 @@ def _read(path: Path) -> Checkpoint | None:
     return next(filter(None, (read(path) for read in FORMATS)), None)
 
 
-def holds_checkpoint(path: Path) -> bool:
-    """As opposed to data, which may share the suffixes .bin and .index."""
+def open_if_checkpoint(path: Path, remove: Sequence[str] = (), remap: Sequence[str] = ()) -> Checkpoint | None:
+    """None for data, which may share the suffixes .bin and .index."""
     if path.is_file() and (path.with_suffix(".tfrecord").exists() or looks_like_rows(read_head(path))):
-        return False
-    return _read(path) is not None
+        return None
+    checkpoint = _read(path)
+    return checkpoint and _translated(checkpoint, remove, remap)
 
 
 def open_checkpoint(name: str, remove: Sequence[str] = (), remap: Sequence[str] = ()) -> Checkpoint:
@@ -68,7 +69,10 @@ def open_checkpoint(name: str, remove: Sequence[str] = (), remap: Sequence[str] 
     if checkpoint is None and not is_hub_name(name):
         neighbours = [child.name for child in path.parent.iterdir()] if path.parent.is_dir() else []
         raise InputError(f"{name}: no such checkpoint. Check the path.{did_you_mean(path.name, neighbours)}")
-    checkpoint = checkpoint or huggingface.read(ModelFiles(name))
+    return _translated(checkpoint or huggingface.read(ModelFiles(name)), remove, remap)
+
+
+def _translated(checkpoint: Checkpoint, remove: Sequence[str], remap: Sequence[str]) -> Checkpoint:
     checkpoint.weights = _renamed(checkpoint, remove, remap)
     return checkpoint.translated()
 

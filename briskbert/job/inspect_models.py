@@ -6,7 +6,8 @@ from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import natural_order, user_path
 from briskbert.base.hub import is_hub_name
 from briskbert.base.text import read_json_object
-from briskbert.checkpoint.detect import holds_checkpoint, open_checkpoint
+from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.checkpoint.detect import open_checkpoint, open_if_checkpoint
 from briskbert.checkpoint.names import their_names
 from briskbert.checkpoint.store import Store
 from briskbert.config.options import Options
@@ -20,14 +21,17 @@ _RECIPE = ("task", "init_from", "input_files", "sequence_length", "batch_size", 
 
 def describe_saved(name: str, options: Options) -> list[str]:
     """Nothing if the name is that of data."""
-    path = user_path(name)
+    path, renames = user_path(name), (options.checkpoint.remove_prefix, options.checkpoint.remap_prefix)
     if path.is_dir() and (folder := run_folder(path)):
         has_model = (folder / "model").is_dir()
-        return _run(folder) + (["", *_checkpoint(str(folder / "model"), options)] if has_model else [])
+        return _run(folder) + (
+            ["", *_checkpoint(open_checkpoint(str(folder / "model"), *renames))] if has_model else []
+        )
     if path.name == "tokenizer.json" or (path.suffix == ".txt" and "vocab" in path.stem):
         return [f"{name}: a vocabulary of {_vocabulary(load_tokenizer(name))}"]
     on_hub = not path.exists() and is_hub_name(name) and "." not in path.name[-8:] and not Path(path.parts[0]).exists()
-    return _checkpoint(name, options) if on_hub or holds_checkpoint(path) else []
+    checkpoint = open_checkpoint(name, *renames) if on_hub else open_if_checkpoint(path, *renames)
+    return _checkpoint(checkpoint) if checkpoint else []
 
 
 def _vocabulary(tokenizer: Tokenizer) -> str:
@@ -35,8 +39,7 @@ def _vocabulary(tokenizer: Tokenizer) -> str:
     return f"{len(tokenizer):,} tokens, {'uncased' if tokenizer.lower_case else 'cased'}; {special}"
 
 
-def _checkpoint(name: str, options: Options) -> list[str]:
-    checkpoint = open_checkpoint(name, options.checkpoint.remove_prefix, options.checkpoint.remap_prefix)
+def _checkpoint(checkpoint: Checkpoint) -> list[str]:
     settings = checkpoint.assumed | checkpoint.settings
     facts = [
         ("head", checkpoint.head.value),

@@ -36,8 +36,10 @@ class CudaRecorder:
                 torch.cuda.empty_cache()
                 self._warm = True
             graph.capture_begin(self._pool, "relaxed")
-            outputs = work()
-            graph.capture_end()
+            try:
+                outputs = work()
+            finally:
+                graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
 
         def replay() -> dict[str, Tensor]:
