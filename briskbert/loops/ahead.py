@@ -4,6 +4,7 @@ A GPU trains on an example in about the time that Python takes to make one, so s
 every so many updates, and waits at its pipe until the last one is read. Workers are forked, to share the mapped data.
 """
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -62,6 +63,7 @@ def _received(makers: Makers, pipes: Sequence[Connection]) -> Iterator[Update]:
 
 
 def _work(makers: Makers, pipe: Connection, parent: int) -> None:
+    gc.freeze()  # collecting the parent's garbage could call CUDA, which does not work after a fork
     end_with_parent(parent)
     for number in signal.SIGINT, signal.SIGTERM:  # sent to the whole job, they ask it to finish its step
         signal.signal(number, signal.SIG_IGN)

@@ -48,13 +48,13 @@ def choose_ops(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -
 def choose_micro_batch_tokens(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> int:
     """On a CPU, enough rows for matrix products to run at full rate. On a GPU, what half of the memory holds.
 
-    A token of BERT-base keeps 0.6 MB of fp32 activations for the backward pass, so its 1,536 tokens take 0.9 GB.
+    A token of BERT-base keeps 0.6 MB of fp32 activations for the backward pass, so its 2,048 tokens take 1.2 GB.
     """
     options, config = blueprint.options, blueprint.config
     if options.hardware.micro_batch_tokens:
         return options.hardware.micro_batch_tokens
     if device.type == "cpu":
-        return max(min(4096, 1536 * 768 // config.hidden_size), 64 * torch.get_num_threads())
+        return max(min(4096, 2048 * 768 // config.hidden_size), 64 * torch.get_num_threads())
     memory = torch.cuda.get_device_properties(device).total_memory
     weights = config.hidden_size * (config.vocab_length + 12 * config.hidden_size * config.num_layers)
     layer = 24 * config.hidden_size + 4 * config.ff_size
