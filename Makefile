@@ -39,6 +39,7 @@ lint: $(VENV)/requirements-dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(NATIVE) OUT=../build/strict/custom_ops.so BUILD=../build/strict EXTRA=-Werror
+	[ "$$(uname)" != Linux ] || TRITON_CACHE_DIR=build/triton $(BIN)/python -m tests.compile_triton
 
 # The kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer. Python itself never frees all it holds.
 sanitize: $(VENV)/requirements-dev.installed

@@ -16,8 +16,8 @@ TINY = "google/bert_uncased_L-2_H-128_A-2"
 CASES = {  # the model, task and file; the batch size, and how many examples
     "BERT-base, SQuAD": (BASE, "SQUAD", "squad/train-v1.1.json", 12, 96),
     "BERT-base, MRPC": (BASE, "MRPC", "glue/MRPC/train.tsv", 32, 256),
-    "2 layers of 128, SQuAD": (TINY, "SQUAD", "squad/train-v1.1.json", 32, 2000),
-    "2 layers of 128, SST-2": (TINY, "SST-2", "glue/SST-2/train.tsv", 32, 16000),
+    "2 layers of 128, SQuAD": (TINY, "SQUAD", "squad/train-v1.1.json", 32, 4000),
+    "2 layers of 128, SST-2": (TINY, "SST-2", "glue/SST-2/train.tsv", 32, 67349),
 }
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.common import briskbert, print_table
 
 ROUNDS = 2
-_BASE = "--config pretrain_base --generated-data --training-steps 3 --threads 1 --no-validation"
+_BASE = "--config pretrain_base --generated-data --training-steps 3 --threads 1 --micro-batch-tokens 1536"
 _CASES = {  # the flags of each run
     "1 process": ["--batch-size 32"],
     "2 replicas": ["--batch-size 16 --replication-factor 2"],

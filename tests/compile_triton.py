@@ -1,0 +1,53 @@
+"""Compile every Triton kernel for real GPUs, without one. The interpreter accepts more than the compiler does."""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from briskbert.ops.gpu.kernels import TritonOps
+from briskbert.ops.settings import Activation, Dropout, Sequences
+
+LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU from compute capability 8.0
+CASES = (90, torch.bfloat16, 64, "Gelu"), (86, torch.float16, 128, "GeluErf"), (80, torch.float32, 128, "Relu")
+
+
+def launch_each_kernel(dtype, head_size, activation):
+    ops, width, tokens = TritonOps(dtype), 8 * head_size, torch.arange(96)
+    ops.kernels.add_weight_gradient = lambda *_: None  # cuBLAS's
+    table, weight, vector = (
+        torch.ones(shape, requires_grad=True) for shape in [(99, width), (3 * width, width), width]
+    )
+    dropout, sequences = Dropout(0.1, tokens.int(), 0), Sequences(torch.tensor([0, 96]), tokens, 96)
+    x = ops.dropout(ops.embed([table, table], [tokens, tokens]), dropout)
+    y = ops.bias_activation(ops.attention(ops.linear(x, weight), sequences, 8, dropout), vector, Activation(activation))
+    y = ops.add_norm(y, vector, dropout, x, vector, vector, 1e-5)
+    ops.cross_entropy(ops.linear(y, table, torch.ones(99, requires_grad=True)), tokens)[0].backward()
+
+
+def main():
+    run, needs = JITFunction.run, {}
+
+    def only_compile(kernel, *arguments, grid, warmup, **settings):
+        compiled = run(kernel, *arguments, grid=grid, warmup=True, **settings)
+        needs[compiled.name, compiled.metadata.target.arch] = compiled.metadata.shared
+
+    JITFunction.run = only_compile
+    for capability, *case in CASES:
+        driver = SimpleNamespace(
+            get_current_device=lambda own=capability: own,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda own=capability: GPUTarget("cuda", own, 32),
+        )
+        triton.runtime.driver.set_active(driver)
+        launch_each_kernel(*case)
+    if excess := {kernel: size for kernel, size in needs.items() if size > LEAST_SHARED_MEMORY}:
+        sys.exit(f"Too much shared memory for some GPUs: {excess}")
+    print(f"{len(needs) // len(CASES)} Triton kernels compile, with at most {max(needs.values()):,} bytes shared.")
+
+
+if __name__ == "__main__":
+    main()
