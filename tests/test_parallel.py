@@ -107,6 +107,7 @@ def free_port():
 def on_two_machines(tmp_path, *commands):
     """As srun starts them, each with a folder and a cache of its own."""
     job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": str(free_port())}
+    job["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # without a name server, PyTorch warns that it cannot name its peer
     processes = []
     for rank, command in enumerate(commands):
         (folder := tmp_path / f"machine{rank}").mkdir(exist_ok=True)
