@@ -19,7 +19,7 @@ _Attention = structure("Attention", sequences=c_int64, heads=c_int64, head_size=
 def _dropout(dropout: Dropout | None) -> Any:
     if dropout is None or not dropout.threshold:
         return _Dropout()
-    return _Dropout(address(dropout.keys), dropout.site, dropout.threshold, 1 / (1 - dropout.rate))
+    return _Dropout(address(dropout.keys), dropout.site, dropout.threshold, dropout.scale)
 
 
 def _attention(qkv: Tensor, sequences: Sequences, heads: int) -> Any:

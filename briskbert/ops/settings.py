@@ -25,6 +25,11 @@ class Dropout(NamedTuple):
         """An element is kept if its 24 random bits reach this."""
         return round(self.rate * 2**24)
 
+    @property
+    def scale(self) -> float:
+        """What a kept element is multiplied by."""
+        return 1 / (1 - self.rate)
+
 
 class Activation(NamedTuple):
     name: str  # one of config.sections.ACTIVATIONS

@@ -18,16 +18,23 @@ from briskbert.ops.settings import Dropout, Sequences
 
 LARGEST_HEAD = 128
 _LOG2_E = tl.constexpr(1.4426950409)
-FORWARD, BACKWARD = (64, 32, 4, 3), (64, 32, 4, 3)
 
 
-def _settings(qkv: Tensor, heads: int, tile: tuple[int, ...]) -> dict[str, Any]:
+def _settings(qkv: Tensor, heads: int) -> dict[str, Any]:
+    """A program owns OWN tokens of one head, and goes through the others STEP at a time."""
     size = qkv.shape[1] // (3 * heads)
     width = max(16, 1 << (size - 1).bit_length())
-    if qkv.dtype == torch.float32 or width > 64:  # so that registers and 99 KB of shared memory are enough
-        tile = 32, 32, 4, 1
-    names = "HEADS", "SIZE", "WIDTH", "SCALE", "OWN", "STEP", "num_warps", "num_stages"
-    return dict(zip(names, (heads, size, width, size**-0.5, *tile), strict=True))
+    bulky = qkv.dtype == torch.float32 or width > 64  # registers and 99 KB of shared memory must be enough
+    tile = {"OWN": 32 if bulky else 64, "STEP": 32, "num_warps": 4, "num_stages": 1 if bulky else 3}
+    return {"HEADS": heads, "SIZE": size, "WIDTH": width, "SCALE": size**-0.5, **tile}
+
+
+@triton.jit
+def _place(offsets: tl.tensor, blocks: tl.tensor, HEADS: tl.constexpr, OWN: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's head, its sequence's start and length, and its first token in that sequence."""
+    task, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * OWN
+    start = tl.load(offsets + task // HEADS)
+    return task % HEADS, start, (tl.load(offsets + task // HEADS + 1) - start).to(tl.int32), first
 
 
 @triton.jit
@@ -80,9 +87,7 @@ def _attention(
     STEP: tl.constexpr,
 ) -> None:
     HIDDEN: tl.constexpr = HEADS * SIZE
-    task, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * OWN
-    head, start = task % HEADS, tl.load(offsets + task // HEADS)
-    length = (tl.load(offsets + task // HEADS + 1) - start).to(tl.int32)
+    head, start, length, first = _place(offsets, blocks, HEADS, OWN)
     if first >= length:
         return
     qkv += start * 3 * HIDDEN + head * SIZE
@@ -109,7 +114,7 @@ def _attention(
 
 def attention(qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> tuple[Tensor, Kept]:
     context, log_sums = qkv.new_empty(len(qkv), qkv.shape[1] // 3), qkv.new_empty(heads, len(qkv), dtype=torch.float32)
-    settings = _settings(qkv, heads, FORWARD)
+    settings = _settings(qkv, heads)
     blocks = divide_up(sequences.longest, settings["OWN"])
     _attention[((len(sequences.offsets) - 1) * heads * blocks,)](
         qkv, sequences.offsets, context, log_sums, len(qkv), blocks, *dropout_arguments(dropout), **settings
@@ -163,9 +168,7 @@ def _attention_backward(
     STEP: tl.constexpr,
 ) -> None:
     HIDDEN: tl.constexpr = HEADS * SIZE
-    task, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * OWN
-    head, start = task % HEADS, tl.load(offsets + task // HEADS)
-    length = (tl.load(offsets + task // HEADS + 1) - start).to(tl.int32)
+    head, start, length, first = _place(offsets, blocks, HEADS, OWN)
     if first >= length:
         return
     context_grad += start * HIDDEN + head * SIZE
@@ -215,7 +218,7 @@ def _attention_backward(
 
 def attention_backward(grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
     qkv, context, log_sums = kept
-    settings, drops = _settings(qkv, heads, BACKWARD), dropout_arguments(dropout)
+    settings, drops = _settings(qkv, heads), dropout_arguments(dropout)
     qkv_grad, blocks = torch.empty_like(qkv), divide_up(sequences.longest, settings["OWN"])
     prepared = torch.empty_like(log_sums), torch.empty_like(log_sums, dtype=torch.int32) if dropout.threshold else None
     _prepare_backward[(heads * divide_up(len(qkv), 64),)](

@@ -15,7 +15,7 @@ def dropout_arguments(dropout: Dropout | None) -> tuple[Any, ...]:
     """A kernel's keys, site, threshold and scale. Without keys, it is compiled without dropout."""
     if dropout is None or not dropout.threshold:
         return None, 0, 0, 1.0
-    return dropout.keys, dropout.site, dropout.threshold, 1 / (1 - dropout.rate)
+    return dropout.keys, dropout.site, dropout.threshold, dropout.scale
 
 
 @triton.jit
