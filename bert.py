@@ -11,7 +11,7 @@ from typing import Any
 
 def _use_project_environment() -> None:
     """Continue under the `.venv` that `make` created, when this Python lacks the dependencies."""
-    if all(find_spec(name) for name in ("torch", "tokenizers", "sentencex", "yaml")):
+    if all(find_spec(name) for name in ("torch", "tokenizers", "sentencex", "yaml", "chardet", "xopen", "sklearn")):
         return
     environment = Path(__file__).resolve().parent / ".venv"
     python = environment / "bin" / "python"
