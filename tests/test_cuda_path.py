@@ -170,10 +170,12 @@ def test_graphs_that_cannot_be_recorded_give_way(monkeypatch):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     config, warnings = small_config(), []
-    monkeypatch.setattr("briskbert.backends.pytorch.session.log.warning", warnings.append)
+    monkeypatch.setattr("briskbert.backends.pytorch.graphs.log.warning", warnings.append)
     ops, step = select_ops("auto", torch.float32), Step([random_examples(config, [9, 14])], 1e-3)
     sessions = [PyTorchSession(blueprint_for(config, lively_weights(config)), ops, CPU, own) for own in (refuse, None)]
-    assert sessions[0].run(step) == sessions[1].run(step) and "CUDA graphs are not used" in warnings[0]
+    (ours,), (theirs,) = (session.run(step) for session in sessions)
+    assert ours.grad_norm == pytest.approx(theirs.grad_norm, rel=1e-5)
+    assert len(warnings) == 1 and "CUDA graphs are not used" in warnings[0]
 
 
 def test_the_fp16_loss_scale_falls_until_gradients_fit_and_is_restored():

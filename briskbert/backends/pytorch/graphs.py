@@ -4,6 +4,7 @@ Python needs longer to launch BERT's kernels than a fast GPU needs to run them, 
 """
 
 import dataclasses
+import logging
 import threading
 from collections.abc import Callable, Hashable
 
@@ -11,9 +12,12 @@ import torch
 from torch import Tensor
 
 from briskbert.backends.pytorch.feed import Feed, filled
+from briskbert.base.errors import first_line
 from briskbert.data.examples import Batch
 from briskbert.model.bert import Bert
 from briskbert.tasks.task import Logits
+
+log = logging.getLogger(__name__)
 
 Replay = Callable[[], dict[str, Tensor]]
 Recorder = Callable[[Replay], Replay]
@@ -53,12 +57,20 @@ class Graphs:
     def __init__(self, work: Callable[[Feed], dict[str, Tensor]], record: Recorder) -> None:
         self._work, self._record = work, record
         self._recorded: dict[Hashable, tuple[Feed, Replay]] = {}
+        self._failed = False
 
     def __call__(self, feed: Feed) -> dict[str, Tensor]:
         shape = feed.layout, feed.longest
         if shape not in self._recorded:
+            if self._failed:
+                return self._work(feed)
             own = dataclasses.replace(feed, buffer=feed.buffer.clone())
-            self._recorded[shape] = own, self._record(lambda: self._work(own))
+            try:
+                self._recorded[shape] = own, self._record(lambda: self._work(own))
+            except RuntimeError as error:
+                log.warning(f"CUDA graphs are not used for new shapes, so the run is slower: {first_line(error)}.")
+                self._failed = True
+                return self._work(feed)
         static, replay = self._recorded[shape]
         static.buffer.copy_(feed.buffer)
         return replay()

@@ -16,7 +16,6 @@ from briskbert.backends.pytorch.graphs import CudaRecorder, Recorder, ReplayedIn
 from briskbert.backends.pytorch.passes import Passes, on_host
 from briskbert.backends.pytorch.replayed import ReplayedPasses
 from briskbert.backends.session import Anchors, Blueprint, OptimizerState, Session, Step, TrainingSession
-from briskbert.base.errors import first_line
 from briskbert.base.machine import thread_count
 from briskbert.base.randomness import random_key
 from briskbert.base.timeline import turn_to
@@ -52,10 +51,7 @@ def _passes(blueprint: Blueprint, ops: Ops, device: torch.device, record: Record
     # A graph would hide its parts from DDP's hooks and from the profile.
     one_piece = world.everyone.size == 1 and not options.recomputes and not options.report.profile
     if record and blueprint.trained and one_piece and isinstance(ops, KernelOps):
-        try:
-            return ReplayedPasses(blueprint, ops, device, most_tokens, record)
-        except RuntimeError as error:
-            log.warning(f"CUDA graphs are not used, so the run is slower: {first_line(error)}.")
+        return ReplayedPasses(blueprint, ops, device, most_tokens, record)
     return Passes(blueprint, ops, device, most_tokens)
 
 
