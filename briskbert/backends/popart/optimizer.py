@@ -60,8 +60,8 @@ class PopartOptimizer:
                 "weight_decay_mode": enum(
                     f"WeightDecayMode.{'L2Regularization' if optim.optimizer == 'ADAM' else 'Decay'}"
                 ),
-                "accl1_type": enum("DataType.FLOAT" if optim.m_dtype == "FLOAT" else "DataType.FLOAT16"),
-                "accl2_type": enum("DataType.FLOAT" if optim.v_dtype == "FLOAT" else "DataType.FLOAT16"),
+                "accl1_type": enum("DataType.FLOAT16" if optim.m_dtype == "FLOAT16" else "DataType.FLOAT"),
+                "accl2_type": enum("DataType.FLOAT16" if optim.v_dtype == "FLOAT16" else "DataType.FLOAT"),
             }
         values = {"defaultLearningRate": (rate, False), "lossScaling": (loss_scale, False)}
         return {
@@ -95,7 +95,7 @@ class PopartOptimizer:
             return {"velocity": (prefix + theirs, self.dtype)} if self.trained[name].momentum else {}
         kinds = {"m": (1, optim.m_dtype), "v": (2, optim.v_dtype)}
         return {
-            slot: (f"Accl{n}___{theirs}", np.float32 if kind == "FLOAT" else np.float16)
+            slot: (f"Accl{n}___{theirs}", np.float16 if kind == "FLOAT16" else np.float32)
             for slot, (n, kind) in kinds.items()
         }
 

@@ -59,6 +59,8 @@ class PopartSession(TrainingSession):
             raise InputError("--quantization-aware has no PopART graph. Use --backend pytorch.")
         if options.hardware.dtype == "BFLOAT16":
             log.warning("An IPU has no BFLOAT16, so the run uses FLOAT16.")
+        if options.trains and "BFLOAT16" in (options.optim.m_dtype, options.optim.v_dtype):
+            log.warning("An IPU has no BFLOAT16, so --m-dtype and --v-dtype of that type are stored as FLOAT.")
         dtype = "FLOAT" if options.hardware.dtype == "FLOAT" else "FLOAT16"
         self._blueprint, self._weights, self._dtype = (
             blueprint,
