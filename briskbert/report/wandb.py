@@ -23,6 +23,7 @@ class WandB(Report):
     def __init__(self, options: Options, folder: Path, identity: str) -> None:
         """A resumed run has the same `identity`, and goes on in the same place."""
         self._wandb, self._saves_model = import_wandb(), options.report.wandb_save_model
+        self._finished = False
         try:
             self._run = self._wandb.init(
                 project=options.report.wandb_project or os.environ.get("WANDB_PROJECT") or "briskbert",
@@ -55,9 +56,10 @@ class WandB(Report):
         self._run.log(values)
 
     def finished(self, figures: dict[str, Any], model: Path | None) -> None:
+        self._finished = True
         self._run.summary.update(json.loads(to_json(figures)))
         if model and self._saves_model:
             self._run.log_artifact(str(model), name=f"model-{self._run.id}", type="model")
 
     def close(self) -> None:
-        self._run.finish()
+        self._run.finish(exit_code=0 if self._finished else 1)
