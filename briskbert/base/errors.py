@@ -22,7 +22,7 @@ class ReportedElsewhere(Exception):
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """' Did you mean X?' for the nearest known word, or nothing."""
     by_lower_case = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.7)
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.75)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 

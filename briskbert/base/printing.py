@@ -4,15 +4,15 @@ import os
 import re
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$")
-_SECRET = re.compile(
-    r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/@\s]+(?=@)|(?i:(?<=token=)|(?<=key=)|(?<=signature=))[^&\s'\"]+"
-)
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SECRET = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/@\s]+(?=@)")
+_SECRET_IN_ADDRESS = re.compile(r"([?&][\w-]*(?:token|key|signature)=)[^&\s'\"]+", re.IGNORECASE)
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Without credentials, which a library's complaint may quote, and without a user's text steering the terminal."""
+    """One line, without credentials, which a library's complaint may quote, and without steering the terminal."""
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _SECRET.sub("***", text))
+    text = _SECRET_IN_ADDRESS.sub(r"\1***", _SECRET.sub("***", text))
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

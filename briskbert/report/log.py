@@ -1,5 +1,6 @@
 """The log on standard error, in the 2020 layout."""
 
+import contextlib
 import logging
 import sys
 
@@ -12,7 +13,8 @@ class _Handler(logging.Handler):
     """Writes above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(printable(self.format(record)), file=sys.stderr)
+        with contextlib.suppress(OSError):  # a terminal that has closed must not keep the run from saving
+            tqdm.write(printable(self.format(record)), file=sys.stderr)
 
 
 def setup_logging(level: str | int = "INFO") -> None:
@@ -21,5 +23,7 @@ def setup_logging(level: str | int = "INFO") -> None:
     layout = "%(asctime)s %(origin)s%(levelname)s %(message)s"
     handler.setFormatter(logging.Formatter(layout, "%Y-%m-%d %H:%M:%S", defaults={"origin": ""}))
     logger = logging.getLogger("briskbert")
+    for child in "data.readers", "cli.predict":  # which `predict` turns up
+        logger.getChild(child).setLevel(logging.NOTSET)
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel("DEBUG" if level in ("NOTSET", logging.NOTSET) else level)
