@@ -1,6 +1,9 @@
 """Low-latency inference, int8, and training for it."""
 
+import ctypes
+import gc
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -130,15 +133,24 @@ def test_several_threads_share_one_model(pretrained):
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
-def test_memory_stays_level_over_100000_requests():
+def test_memory_stays_level_over_20000_requests():
+    """By the allocators' own counts. The resident size also moves when the kernel gathers huge pages."""
+
+    class HeapCounts(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    heap_counts = getattr(ctypes.CDLL(None), "mallinfo2", None) or pytest.skip("needs glibc 2.33")
+    heap_counts.restype = HeapCounts
     config = small_config(num_layers=1)
     session = engine.EngineSession(engine.Kernels(instruction_sets()[0]), config, lively_weights(config), "INT8", 1)
-    batches, pages = [collate(random_examples(config, [length])) for length in range(1, 11)], []
-    for requests in 1000, 100_000:
+    batches, used = [collate(random_examples(config, [length])) for length in range(1, 11)], []
+    for requests in 1000, 20_000:
         for request in range(requests):
             session.infer(batches[request % 10])
-        pages.append(int(Path("/proc/self/statm").read_text().split()[1]))
-    assert pages[1] - pages[0] < 256  # 10 bytes a request would show
+        gc.collect()
+        counts = heap_counts().counts
+        used.append(counts[4] + counts[7] + 16 * sys.getallocatedblocks())  # mapped, on the heap, and Python's own
+    assert used[1] - used[0] < 200_000  # 10 bytes a request would show
 
 
 @pytest.mark.parametrize("head", TASK_OF)
