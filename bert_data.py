@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from briskbert.base.files import write_json
+from briskbert.base.ownership import write_owned_json
 from briskbert.config.options import Options
 from briskbert.config.resolve import make_options
 from briskbert.data.examples import Array, Example, collate
 from briskbert.data.plan import Plan
 from briskbert.data.readers.popart_rows import encode_row
 from briskbert.data.tokenizer import load_tokenizer
+from briskbert.job.folder import claim_results_folder
 from briskbert.job.setup import set_up
 
 Shapes = Sequence[tuple[str, Sequence[int]]]  # each input's name, and its shape in one micro-batch
@@ -116,8 +117,9 @@ class SquadDataSet(DataSet):
         """Gives the scores."""
         assert self._scorer is not None, "results are for a data set with is_training=False"
         results, folder = self._scorer.finish({}), self._job.task.results_folder(Path())
+        claim_results_folder(folder)
         for name, content in results.files.items():
-            write_json(folder / name, content)
+            write_owned_json(folder, name, content, "output_dir")
         self._job.task.announce(results, folder)
         return results.scores
 

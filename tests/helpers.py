@@ -1,3 +1,4 @@
+import importlib
 import json
 import shlex
 import subprocess
@@ -22,6 +23,7 @@ from briskbert.ops.select import select_ops
 from briskbert.optim.groups import tensor_settings
 from briskbert.tasks import TASKS
 
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 SAMPLES = ROOT / "sample_data"

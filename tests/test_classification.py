@@ -87,6 +87,7 @@ def test_a_table_is_learned_and_the_model_serves_everywhere(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO('the boat is small\n\n{"id": "x", "text": "the boat is cold"}\n'))
     assert [(line["id"], line["label"]) for line in cli(f"predict --init-from {run.folder}").lines] == [
         ("0", "spring"),
+        ("1", None),
         ("x", "winter"),
     ]
     cli.refuses(f"predict --init-from {run.folder} one --text-pair two", "one text")

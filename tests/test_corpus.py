@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from briskbert.base import text
 from briskbert.base.files import find_files
 from briskbert.config.resolve import make_options
 from briskbert.data.cache import Cache
@@ -20,7 +19,7 @@ from briskbert.data.plan import Plan
 from briskbert.data.readers.documents import Paragraphs
 from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer, load_tokenizer
 from briskbert.job.setup import set_up
-from tests.helpers import SAMPLES, TINY, write
+from tests.helpers import SAMPLES, TINY, write, zstd
 
 WORDS = [*SPECIAL_TOKENS, ".", "&", "cafe", "one", "two", "three", "##s", "##x", *(f"w{n}" for n in range(300))]
 TOKENIZER = Tokenizer(WORDS, lower_case=True)
@@ -39,7 +38,7 @@ FORMS = {
     "a.txt.gz": gzip.compress(CLEAN.encode()),
     "a.bz2": bz2.compress(CLEAN.encode()),
     "a.jsonl.xz": lzma.compress(JSON_LINES.encode()),
-    "a.zst": text._zstd().compress(CLEAN[:9].encode()) + text._zstd().compress(CLEAN[9:].encode()),
+    "a.zst": zstd.compress(CLEAN[:9].encode()) + zstd.compress(CLEAN[9:].encode()),
     "a.jsonl": JSON_LINES,
     "a.json": json.dumps(DOCUMENTS, indent=1),
     "wiki_00": (
@@ -207,12 +206,12 @@ def test_casing_follows_the_vocabulary_and_stays_with_the_model(cli):
         ("empty.txt", "", ["empty"]),
         ("blank.txt", "\n \n", ["empty"]),
         ("photo.jpg", np.random.default_rng(0).bytes(3000), ["binary"]),
-        ("paper.pdf", "%PDF-1.7 one two", ["PDF"]),
+        ("paper.pdf", "%PDF-1.7 one two", ["application/pdf"]),
         ("cut.gz", gzip.compress((SAMPLES / "corpus/train.txt").read_bytes())[:-500], ["cut short"]),
-        ("cut.zst", text._zstd().compress((SAMPLES / "corpus/train.txt").read_bytes())[:-500], ["cut short"]),
+        ("cut.zst", zstd.compress((SAMPLES / "corpus/train.txt").read_bytes())[:-500], ["cut short"]),
         ("bad.jsonl", '{"text": "one"}\n{"text": \n', ["line 2"]),
         ("other.jsonl", '{"body": "one"}\n', ["body", "--text-field"]),
-        ("russian.txt", "one\nпривет мир".encode("cp1251"), ["line 2", "UTF-8"]),
+        ("russian.txt", "one\nпривет мир".encode("cp1251"), ["привет мир", "--encoding windows-1251"]),
         ("mixed.txt", "café\n".encode() + "café".encode("cp1252"), ["line 2", "UTF-8"]),
     ],
     ids=lambda value: value if isinstance(value, str) and "." in value[-6:] else "",

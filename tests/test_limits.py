@@ -13,10 +13,10 @@ import openpyxl
 import pytest
 import torch
 
-from briskbert.base import limits, text
+from briskbert.base import limits
 from briskbert.base.files import find_files
 from briskbert.data.readers.documents import Paragraphs
-from tests.helpers import ROOT, SHAPE, write
+from tests.helpers import ROOT, SHAPE, write, zstd
 
 TABLE, SQUAD = f"{SHAPE} --task classification --input-files", f"{SHAPE} --task squad --input-files"
 RUNNER = """
@@ -36,7 +36,7 @@ def sparse(name, size):
 
 
 def bomb(name, block, count):
-    return write(name, text._zstd().compress(block) * count)
+    return write(name, zstd.compress(block) * count)
 
 
 def hostile_files(pretrained):

@@ -234,9 +234,9 @@ def test_questions_without_answers_are_answered_and_the_2020_script_is_run(cli, 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("", ["no questions"]),
+        ("", ["no rows"]),
         ('{"data": [', ["line 1"]),
-        ('{"data": [{"paragraphs": [{"qas": [{"question": "?"}]}]}]}', ["article 1, paragraph 1"]),
+        ('{"data": [{"paragraphs": [{"qas": [{"question": "?"}]}]}]}', ["item 1, paragraph 1"]),
     ],
 )
 def test_a_bad_file_gets_one_message(cli, pretrained, content, words):

@@ -56,7 +56,8 @@ def load(path, task="CLASSIFICATION", **values):
     options = make_options(task=task, **values)
     own = TASKS[options.run.task](options)
     dataset = own.load([Path(path)], TOKENIZER, options)
-    texts = [[" ".join(text.split()) for text in request.texts] for request in own.read_requests([Path(path)])]
+    rows = own._read([Path(path)], needs_label=True)
+    texts = [[" ".join(text.split()) for text in rows.texts[row]] for row in dataset.rows]
     return own.labels, texts, [dataset.example(index, 0).labels["label"].item() for index in range(len(dataset))]
 
 
@@ -179,7 +180,8 @@ def test_rows_that_are_skipped_or_changed_are_counted(cli, pretrained):
     write("a.csv", "Reviews\n" + CSV + "\nNo label,\n,pos\nShouted,POS\n" + "word " * 99 + ",neg\n")
     run = cli(f"--task classification --init-from {pretrained} --input-files a.csv --sequence-length 32 --epochs 1")
     for notice in (
-        "1 title rows, 1 empty rows",
+        "1 title rows",
+        "1 empty rows",
         "2 rows lack a label or a text",
         "a.csv, line 8",
         "1 labels differ",

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from briskbert.base.errors import RunError
 from briskbert.config.bert_config import BertConfig
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
@@ -75,6 +78,14 @@ class OptimizerState:
     tensors: Weights  # by `slot/weight name`, where the slots are m and v, or velocity
     updates: int  # those applied so far
     loss_scale: dict[str, Any] | None = None  # if it is dynamic
+
+
+def check_finite(outputs: Iterable[Any], model: str) -> None:
+    if not all(np.isfinite(output).all() for output in outputs):
+        raise RunError(
+            f"{model} gives NaN or infinity, so its answers mean nothing. "
+            "Train it with a lower --learning-rate, or run it with --dtype float."
+        )
 
 
 class Session(ABC):

@@ -6,14 +6,14 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from briskbert.base.errors import InputError, did_you_mean
 
-PARTIAL = ".partial"
+PARTIAL = ".briskbert-partial"  # ends the name of each scratch file
 
 
 def shipped(folder: str) -> Path:
@@ -69,6 +69,22 @@ def _files_under(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[P
         raise InputError(f"{path}: not a regular file. Data is read more than once, so save it to a file first.")
 
 
+def refuse_existing(path: Path, flag: str) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path}: it exists already. Remove it, or choose another {flag}.")
+
+
+def checksum(path: Path) -> str:
+    """CRC-32C, which keeps up with any disk."""
+    import google_crc32c
+
+    total = google_crc32c.Checksum()
+    with open(path, "rb") as stream:
+        while block := stream.read(2**22):
+            total.update(block)
+    return str(total.hexdigest().decode())
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -86,22 +102,36 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """A scratch path for a file or a folder, which takes `target`'s place once it is whole and on disk."""
+def atomic(target: Path, replaceable: Collection[str] | None = None) -> Iterator[Path]:
+    """A scratch path for a file or a folder, which takes `target`'s place once it is whole and on disk.
+
+    If a folder there holds more than the `replaceable` names, it stays, and only those files change.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{target.name}{PARTIAL}")
-    replaced = target.with_name(f".{target.name}.replaced")
+    replaced = target.with_name(f".{target.name}.old{PARTIAL}")
     remove(scratch)
     try:
         yield scratch
         for path in [*scratch.rglob("*"), scratch] if scratch.is_dir() else [scratch]:
             _sync(path)
-        if scratch.is_dir() and target.exists():  # a rename cannot replace a folder that has files
-            remove(replaced)
-            target.rename(replaced)
-        scratch.replace(target)
+        present = set(os.listdir(target)) if scratch.is_dir() and target.is_dir() else set()
+        if replaceable is not None and (present.difference(replaceable) or (present and target.is_symlink())):
+            for name in present.intersection(replaceable).difference(os.listdir(scratch)):
+                (target / name).unlink()
+            for file in scratch.iterdir():
+                shutil.move(file, target / file.name)
+        else:
+            if present:  # a rename cannot replace a folder that has files
+                remove(replaced)
+                target.rename(replaced)
+            scratch.replace(target)
         _sync(target.parent)
         remove(replaced)
+    except OSError as error:
+        if error.filename is None and str(target.parent) not in str(error):  # as a full disk is reported
+            raise OSError(f"{target}: {error}") from None
+        raise
     finally:
         remove(scratch)
 
@@ -115,8 +145,9 @@ def _without_non_finite(value: Any) -> Any:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity become null."""
-    return json.dumps(_without_non_finite(value), indent=indent, ensure_ascii=False, allow_nan=False)
+    """Strict JSON that is safe on a terminal: NaN and infinity become null, and control characters are escaped."""
+    text = json.dumps(_without_non_finite(value), indent=indent, ensure_ascii=False, allow_nan=False, default=str)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -12,6 +12,7 @@ SETTINGS_BYTES = 2**26  # a JSON preset, a model's configuration or a vocabulary
 WHOLE_FILE_BYTES = 2**31  # a table or a SQuAD file, which is held in memory; a corpus streams, and has no limit
 RECORD_CHARACTERS = 2**26  # a line of a corpus in JSON lines
 TEXT_CHARACTERS = 2**22  # a cell, a context or a question: the tokenizer takes about 100 bytes for each
+TABLE_LINE_CHARACTERS = 2**24  # a line of CSV or TSV
 COLUMNS = 2**14
 CELLS = 10**8
 DEPTH = 100

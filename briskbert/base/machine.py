@@ -10,6 +10,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
+_IMPORTING_PROCESS = os.getpid()
+_PF_FORKNOEXEC = 0x40
+
 
 def allowed_cpus() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
@@ -32,6 +35,20 @@ def thread_count(asked: int | None, share: int | None = None) -> int:
     """--threads, else OMP_NUM_THREADS, else the usable cores or this process's share of them."""
     by_environment = os.environ.get("OMP_NUM_THREADS", "")
     return asked or (int(by_environment) if by_environment.isdecimal() else 0) or share or usable_cores()
+
+
+def is_forked() -> bool:
+    """Whether this process is a copy of another. Linux also knows of a fork from before briskbert was imported."""
+    return os.getpid() != _IMPORTING_PROCESS or _forked_before_import()
+
+
+@cache
+def _forked_before_import() -> bool:
+    try:
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+    except OSError:
+        return False
+    return bool(flags & _PF_FORKNOEXEC)
 
 
 def cpu_name() -> str:

@@ -5,9 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from briskbert.base.errors import InputError
+from briskbert.base.hub import ModelFiles
+from briskbert.checkpoint.heads import head_of, other_head
 from briskbert.config.bert_config import Head
 from briskbert.config.options import OPTIONS
-from briskbert.data.tokenizer import Tokenizer
+from briskbert.data.examples import digest_of
+from briskbert.data.tokenizer import Tokenizer, find_tokenizer
+from briskbert.data.tokenizer_files import OtherTokenizer
 from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights, layer_of
 
 
@@ -22,6 +26,9 @@ class Checkpoint:
     stored_options: dict[str, Any] = field(default_factory=dict)
     assumed: dict[str, Any] = field(default_factory=dict)  # usual for its format, unless it or the user says otherwise
     left: list[str] = field(default_factory=list)
+    stated: dict[str, Any] = field(default_factory=dict)  # its config.json
+    digest: str = ""  # of a sample of each tensor, which tells two models apart
+    other_tokenizer: OtherTokenizer | None = None
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -29,13 +36,29 @@ class Checkpoint:
 
     @property
     def head(self) -> Head:
-        if "span.weight" in self.weights:
-            return Head.SPAN
-        if "classifier.weight" in self.weights:
-            return Head.REGRESSOR if len(self.weights["classifier.weight"]) == 1 else Head.CLASSIFIER
-        if "nsp.weight" in self.weights:
-            return Head.PRETRAINING
-        return Head.MASKED_LM if any(name.startswith("mlm.") for name in self.weights) else Head.NONE
+        return head_of(self.weights, self.stated)
+
+    @property
+    def other_head(self) -> str | None:
+        return other_head(self.weights, self.stated, self.labels)
+
+    def refuse_other_head(self) -> None:
+        if self.other_head:
+            raise InputError(
+                f"{self.source}: this model {self.other_head}, which briskbert does not do. "
+                "Run it in transformers, or train a new head on its encoder with --task."
+            )
+
+    def find_tokenizer(self, files: ModelFiles) -> None:
+        """One that we cannot reproduce is refused only where it is needed."""
+        try:
+            self.tokenizer = find_tokenizer(files, self.stated)
+        except OtherTokenizer as refusal:
+            self.other_tokenizer = refusal
+
+    def refuse_other_tokenizer(self) -> None:
+        if self.other_tokenizer:
+            raise self.other_tokenizer
 
     def translated(self) -> "Checkpoint":
         """In our names and in fp32, with the settings that the tensors' shapes give."""
@@ -63,4 +86,6 @@ class Checkpoint:
         outputs = len(self.weights.get("classifier.weight", ()))
         if len(self.labels) != outputs:
             self.settings["labels"] = tuple(map(str, range(outputs)))
+        tensors = (self.weights[name].flatten() for name in sorted(self.weights))
+        self.digest = digest_of(*(tensor[:: 1 + len(tensor) // 1009].numpy() for tensor in tensors))
         return self

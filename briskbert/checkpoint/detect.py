@@ -1,17 +1,22 @@
 """Opening whatever `--init-from` names."""
 
+import logging
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from briskbert.base.errors import InputError, did_you_mean
 from briskbert.base.files import stamped_folders, user_path
 from briskbert.base.hub import ModelFiles, is_hub_name
-from briskbert.base.text import read_head, read_text
+from briskbert.base.ownership import json_object
+from briskbert.base.text import read_head
 from briskbert.checkpoint import huggingface, nvidia, popart_onnx, tensorflow
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.store import BEST, Store
+from briskbert.checkpoint.store import Store
 from briskbert.data.readers.popart_rows import looks_like_rows
 from briskbert.model.weights import Weights
+
+log = logging.getLogger(__name__)
 
 
 def _hugging_face(path: Path) -> Checkpoint | None:
@@ -24,16 +29,28 @@ def _hugging_face(path: Path) -> Checkpoint | None:
 
 def _our_run(path: Path) -> Checkpoint | None:
     """A run's final model, else its newest whole checkpoint; RUN/best; or the last run of a --checkpoint-dir."""
-    if path.name == "best" and (path.parent / BEST).is_file() and (path.parent / "checkpoints").is_dir():
-        best = read_text(path.parent / BEST).strip()
-        return _hugging_face(Store(path.parent).path(int(best))) if best.isdecimal() else None
+    if path.name == "best" and not path.exists() and (path.parent / "metrics.jsonl").is_file():
+        return _of_run(Store(path.parent).best(), path.parent)
     if not path.is_dir():
         return None
+    if path.name == "model" and (path.parent / "metrics.jsonl").is_file():
+        return _of_run(path, path.parent)
     if (path / "model").is_dir():
-        return _hugging_face(path / "model")
+        summary = json_object(path / "summary.json")
+        if summary.get("finished") is False or max(Store(path).steps(), default=0) > summary.get("steps", math.inf):
+            log.warning(f"{path}: its model is from before the run was resumed, and that has not finished.")
+        return _of_run(path / "model", path)
     if (step := Store(path).newest_whole()) is not None:
-        return _hugging_face(Store(path).path(step))
+        return _of_run(Store(path).path(step), path)
     return next(filter(None, map(_read, stamped_folders(path))), None)
+
+
+def _of_run(model: Path, run: Path) -> Checkpoint | None:
+    """Release 0.1.0 kept the seed of --validation-split only in the run's own config.json."""
+    checkpoint, config = _hugging_face(model), json_object(run / "config.json")
+    if checkpoint and config.get("validation_split") and isinstance(config.get("seed"), int):
+        checkpoint.stored_options.setdefault("split_seed", config["seed"])
+    return checkpoint
 
 
 # Each gives None for a path that is not in its format.

@@ -32,13 +32,15 @@ class Fitted:
     fresh: list[str]
 
 
-def fit_weights(checkpoint: Checkpoint, config: BertConfig, seed: int) -> Fitted:
+def fit_weights(checkpoint: Checkpoint, config: BertConfig, seed: int, keep_other_head: bool = False) -> Fitted:
     """The model's weights from the checkpoint, which gives its own up. Only heads may start fresh."""
     source, offered = checkpoint.source, checkpoint.weights
     left = list(checkpoint.left)
-    if config.labels != checkpoint.labels:  # a classifier of other labels, even if it has as many
-        left += [name for name in offered if part_of(name) == "classifier"]
-        offered = {name: tensor for name, tensor in offered.items() if part_of(name) != "classifier"}
+    # A classifier of other labels, even if it has as many; or a head that did something else with these tensors.
+    unfit = ["classifier"] if config.labels != checkpoint.labels else []
+    unfit += ["classifier", "span"] if checkpoint.other_head and not keep_other_head else []
+    left += [name for name in offered if part_of(name) in unfit]
+    offered = {name: tensor for name, tensor in offered.items() if part_of(name) not in unfit}
     weights, fresh = {}, []
     for name, shape in weight_shapes(config).items():
         if name in offered:

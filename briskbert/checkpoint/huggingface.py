@@ -17,7 +17,7 @@ from briskbert.checkpoint.model_config import ACTIVATION_NAMES, FORMAT_VERSION, 
 from briskbert.checkpoint.names import from_transformers, to_transformers
 from briskbert.checkpoint.torch_files import load_torch_file, state_dict_in
 from briskbert.config.bert_config import BertConfig, Head
-from briskbert.data.tokenizer import Tokenizer, find_tokenizer
+from briskbert.data.tokenizer import Tokenizer
 from briskbert.model.weights import Weights, is_int8_scale
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _SCALES_FILE = "int8_scales.safetensors"  # apart, as transformers has no place for them
+MODEL_FILES = ("config.json", "model.safetensors", _SCALES_FILE, "vocab.txt", "tokenizer.json", "tokenizer_config.json")
 _CLASSES = {
     Head.PRETRAINING: "BertForPreTraining",
     Head.MASKED_LM: "BertForMaskedLM",
@@ -37,6 +38,16 @@ _CLASSES = {
     Head.REGRESSOR: "BertForSequenceClassification",
     Head.NONE: "BertModel",
 }
+_TRAINING_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range")
+_STALE_KEYS = (
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "_name_or_path",
+    "auto_map",
+    "quantization_config",
+    "tokenizer_class",
+)
 _OWN_FIELDS = (
     "activation_type",
     "relu_leak",
@@ -64,12 +75,11 @@ def save_safetensors(tensors: Weights, path: Path) -> None:
 
 def read(files: ModelFiles, weights_file: Path | None = None) -> Checkpoint:
     config_file = files.first("config.json", "bert_config.json")
-    settings, stored = parse_model_config(read_json_object(config_file), config_file) if config_file else ({}, {})
+    stated = read_json_object(config_file) if config_file else {}
+    settings, stored = parse_model_config(stated, config_file) if config_file else ({}, {})
     path = weights_file or files.first(*WEIGHT_FILES)
     if path is None:
-        raise InputError(
-            f"{files}: holds no model.safetensors or pytorch_model.bin.{files.excuse} Choose one with PyTorch weights."
-        )
+        raise InputError(f"{files}: holds no model.safetensors or pytorch_model.bin. Choose one with PyTorch weights.")
     tensors: Weights = {}
     for shard in _shards(files, path):
         tensors |= (
@@ -77,16 +87,10 @@ def read(files: ModelFiles, weights_file: Path | None = None) -> Checkpoint:
         )
     if settings.get("quantization_aware") and (scales := files.first(_SCALES_FILE)):
         tensors |= load_safetensors(scales)
-    return Checkpoint(
-        str(weights_file or files),
-        "Hugging Face",
-        tensors,
-        _translate,
-        settings,
-        find_tokenizer(files),
-        stored,
-        {"activation_type": "GeluErf"},
-    )
+    checkpoint = Checkpoint(str(weights_file or files), "Hugging Face", tensors, _translate, settings, stated=stated)
+    checkpoint.stored_options, checkpoint.assumed = stored, {"activation_type": "GeluErf"}
+    checkpoint.find_tokenizer(files)
+    return checkpoint
 
 
 def _shards(files: ModelFiles, path: Path) -> list[Path]:
@@ -116,16 +120,27 @@ def _only_for_transformers(name: str, settings: dict[str, Any]) -> bool:
 
 
 def write(
-    folder: Path, config: BertConfig, weights: Weights, tokenizer: Tokenizer | None, stored: dict[str, Any]
+    folder: Path,
+    config: BertConfig,
+    weights: Weights,
+    tokenizer: Tokenizer | None,
+    stored: dict[str, Any],
+    source_config: dict[str, Any] | None = None,
 ) -> None:
+    """`source_config` is the config.json of a model that is only being copied, whose other settings are kept."""
     folder.mkdir(parents=True, exist_ok=True)
     tensors = to_transformers(_zero_biases(config) | weights) | _leak_slopes(config)
     save_safetensors(tensors, folder / "model.safetensors")
     if config.quantization_aware:
         save_safetensors({name: t for name, t in weights.items() if is_int8_scale(name)}, folder / _SCALES_FILE)
-    write_json(folder / "config.json", config_json(config, stored))
+    content, source_config = config_json(config, stored), source_config or {}
     if tokenizer is not None:
-        tokenizer.cropped(config.vocab_length).save(folder, config.max_positional_length)
+        content["pad_token_id"] = tokenizer.ids.get("[PAD]")
+        # transformers then cuts a text where training did.
+        longest = stored.get("sequence_length") or (source_config and tokenizer.longest) or config.max_positional_length
+        tokenizer.cropped(config.vocab_length).save(folder, min(longest, config.max_positional_length))
+    kept = {key: value for key, value in source_config.items() if key in _TRAINING_KEYS or key not in content}
+    write_json(folder / "config.json", content | {key: kept[key] for key in kept if key not in _STALE_KEYS})
 
 
 def _zero_biases(config: BertConfig) -> Weights:

@@ -11,10 +11,10 @@ from briskbert.base.text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.config.bert_config import FIELDS
 from briskbert.config.options import OPTIONS, Values, typed_values
-from briskbert.data.tokenizer import find_tokenizer
 
 FORMAT_VERSION = 1
 OWN_KEY = "briskbert"
+HELD_OUT = "held_out_digest"  # stored among the options: which rows --validation-split kept from training
 ACTIVATION_NAMES = {  # we write the first
     "Gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"),
     "GeluErf": ("gelu", "gelu_python", "bias_gelu"),
@@ -25,7 +25,7 @@ ACTIVATION_NAMES = {  # we write the first
 # A stranger's model may set no other option: some name files to write, or a script to run.
 _STORED_OPTIONS = (
     *("task", "sequence_length", "text_columns", "label_column"),
-    *("max_query_length", "max_answer_length", "doc_stride", "null_threshold"),
+    *("max_query_length", "max_answer_length", "doc_stride", "null_threshold", "split_seed"),
 )
 _KEYS = {
     "num_hidden_layers": "num_layers",
@@ -42,10 +42,12 @@ def with_files_beside(checkpoint: Checkpoint, folders: Sequence[Path], gelu: str
         content = read_json_object(path)
         if "num_attention_heads" in content:  # a trainer's own settings may have the same file name
             settings, checkpoint.stored_options = parse_model_config(content, path, gelu)
-            checkpoint.settings = settings | checkpoint.settings
+            checkpoint.settings, checkpoint.stated = settings | checkpoint.settings, content
             break
     checkpoint.assumed = {"activation_type": gelu, "layer_norm_eps": 1e-12}
-    checkpoint.tokenizer = next(filter(None, map(find_tokenizer, places)), None)
+    for files in places:
+        if not (checkpoint.tokenizer or checkpoint.other_tokenizer):
+            checkpoint.find_tokenizer(files)
     return checkpoint
 
 
@@ -68,7 +70,9 @@ def parse_model_config(content: dict[str, Any], path: Path, gelu: str = "GeluErf
         if content.get(theirs) is not None:
             settings[ours] = OPTIONS[ours].convert(content[theirs], f"{path}, key {theirs}")
     settings |= _only(FIELDS, typed_values(own.get("model", {}), str(path))) | _labels(content.get("id2label"))
-    return settings, _only(_STORED_OPTIONS, typed_values(own.get("options", {}), str(path)))
+    options = dict(own.get("options", {}))
+    held_out = {HELD_OUT: str(options.pop(HELD_OUT))} if HELD_OUT in options else {}
+    return settings, _only(_STORED_OPTIONS, typed_values(options, str(path))) | held_out
 
 
 def _only(keys: Collection[str], values: Values) -> Values:

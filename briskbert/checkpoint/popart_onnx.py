@@ -22,14 +22,14 @@ from briskbert.base.text import parse_json, read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.model_config import OWN_KEY, parse_model_config
 from briskbert.config.options import Values, typed_values
-from briskbert.data.tokenizer import Tokenizer, find_tokenizer, parse_tokenizer
+from briskbert.data.tokenizer import Tokenizer, parse_tokenizer
 from briskbert.graph.builder import Builder
 from briskbert.graph.names import our_name, relaid
 from briskbert.model.weights import Weights
 
 log = logging.getLogger(__name__)
 
-_TOKENIZER_KEY = "tokenizer.json"
+_TOKENIZER_KEY, _SIDE_KEY = "tokenizer.json", "truncation_side"
 _FLOATS: dict[int, str] = {
     onnx.TensorProto.FLOAT: "<f4",
     onnx.TensorProto.FLOAT16: "<f2",
@@ -56,6 +56,7 @@ _PHASED = (
 def write(path: Path, graph: Builder, config_json: dict[str, Any], tokenizer: Tokenizer | None) -> None:
     """The file carries its configuration and its tokenizer, so that it opens by itself."""
     metadata = {OWN_KEY: json.dumps(config_json)} | ({_TOKENIZER_KEY: tokenizer.backend.to_str()} if tokenizer else {})
+    metadata |= {_SIDE_KEY: "left"} if tokenizer and tokenizer.cuts_left else {}
     with atomic(path) as scratch:
         graph.save(scratch, metadata)
 
@@ -88,7 +89,10 @@ def read(path: Path) -> Checkpoint | None:
         checkpoint.settings = _settings_of_2020_run(path.with_name("config.json")) | _settings_in_graph(model.graph)
         checkpoint.assumed = {"layer_norm_eps": 1e-3}
     stored = metadata.get(_TOKENIZER_KEY)
-    checkpoint.tokenizer = parse_tokenizer(stored, path) if stored else find_tokenizer(ModelFiles(path.parent))
+    if stored:
+        checkpoint.tokenizer = parse_tokenizer(stored, path, {_SIDE_KEY: metadata.get(_SIDE_KEY)})
+    else:
+        checkpoint.find_tokenizer(ModelFiles(path.parent))
     return checkpoint
 
 

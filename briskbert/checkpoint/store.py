@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Any
 import google_crc32c
 
 from briskbert.base.errors import InputError
-from briskbert.base.files import PARTIAL, atomic, remove, write_json, write_text
-from briskbert.checkpoint.huggingface import load_safetensors, save_safetensors
+from briskbert.base.files import PARTIAL, atomic, checksum, remove, write_json, write_text
+from briskbert.base.ownership import MARK, in_the_way, is_marked, json_object, mark
+from briskbert.base.text import read_text
+from briskbert.checkpoint.huggingface import MODEL_FILES, load_safetensors, save_safetensors
 from briskbert.model.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -19,14 +22,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 LATEST, BEST = "latest_checkpointed_iteration.txt", "best_checkpointed_iteration.txt"
 _STATE, _OPTIMIZER = "training_state.json", "optimizer.safetensors"
-
-
-def _checksum(path: Path) -> str:
-    checksum = google_crc32c.Checksum()
-    with open(path, "rb") as stream:
-        while block := stream.read(2**22):
-            checksum.update(block)
-    return str(checksum.hexdigest().decode())
+_FILES = (*MODEL_FILES, _STATE, _OPTIMIZER, MARK)
 
 
 def _state_checksum(state: Any) -> int:
@@ -41,37 +37,68 @@ class Store:
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
+    def _numbered(self) -> dict[int, bool]:
+        """Whether each step's folder is ours: by its mark, or by the state that release 0.1.0 left there."""
+        found = {}
+        for path in self._folder.glob("step-*"):
+            if match := re.fullmatch(r"step-(0|[1-9]\d*)", path.name):
+                found[int(match[1])] = is_marked(path) or "state_crc32c" in json_object(path / _STATE)
+        return found
+
     def steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
+        return sorted(step for step, is_ours in self._numbered().items() if is_ours)
+
+    def refuse_foreign(self, steps: range) -> None:
+        for step, is_ours in self._numbered().items():
+            if step in steps and not is_ours:
+                raise in_the_way(self.path(step), "--run-dir")
 
     def save(self, step: int, write_model: Callable[[Path], None], optimizer: Weights, state: dict[str, Any]) -> None:
         """The folder appears whole or not at all."""
+        self.refuse_foreign(range(step, step + 1))
         for leftover in self._folder.glob(f".*{PARTIAL}"):
             remove(leftover)
-        with atomic(self.path(step)) as scratch:
+        with atomic(self.path(step), _FILES) as scratch:
             write_model(scratch)
             save_safetensors(optimizer, scratch / _OPTIMIZER)
             content = {
                 "format_version": FORMAT_VERSION,
                 "state": state,
                 "state_crc32c": _state_checksum(json.loads(json.dumps(state))),
-                "crc32c": {file.name: _checksum(file) for file in sorted(scratch.iterdir())},
+                "crc32c": {file.name: checksum(file) for file in sorted(scratch.iterdir())},
             }
             write_json(scratch / _STATE, content)
+            mark(scratch)
 
     def point_to(self, latest: int, best: int | None) -> None:
         write_text(self.run_folder / LATEST, f"{latest}\n")
         if best is not None and self.path(best).is_dir():
             write_text(self.run_folder / BEST, f"{best}\n")
+        else:
+            (self.run_folder / BEST).unlink(missing_ok=True)
+
+    def best(self) -> Path:
+        """For RUN/best."""
+        step = read_text(self.run_folder / BEST).strip() if (self.run_folder / BEST).is_file() else ""
+        problem = self.damage(int(step)) if step.isdecimal() else "the run has not saved a validated step"
+        if problem:
+            raise InputError(
+                f"{self.run_folder / 'best'}: {problem}. Give {self.run_folder} itself for its final model."
+            )
+        return self.path(int(step))
 
     def prune(self, keep: int, newest: int, best: int | None) -> None:
         """Keep the last so many up to `newest`, and the best. Later ones are damaged, and were passed over."""
         for step in [step for step in self.steps() if step <= newest][:-keep] if keep else []:
-            if step != best:
-                doomed = self.path(step).with_name(f".old-{step}{PARTIAL}")
-                self.path(step).rename(doomed)  # so that a kill leaves no half of it under its name
+            folder = self.path(step)
+            if step == best or folder.is_symlink():
+                continue
+            if set(os.listdir(folder)) <= set(_FILES):
+                doomed = folder.with_name(f".old-{step}{PARTIAL}")
+                folder.rename(doomed)  # so that a kill leaves no half of it under its name
                 remove(doomed)
+            else:
+                log.debug(f"{folder} is kept, as it holds files that briskbert did not write.")
 
     def damage(self, step: int) -> str | None:
         """What is wrong with a checkpoint, if anything."""
@@ -82,9 +109,7 @@ class Store:
                 raise InputError(f"{folder}: written by a newer briskbert. Upgrade to open it.")
             if _state_checksum(content["state"]) != content["state_crc32c"]:
                 return f"{_STATE} is damaged"
-            wrong = [
-                name for name, checksum in content["crc32c"].items() if _checksum(folder / Path(name).name) != checksum
-            ]
+            wrong = [name for name, stored in content["crc32c"].items() if checksum(folder / Path(name).name) != stored]
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
         except (ValueError, KeyError, TypeError, AttributeError):

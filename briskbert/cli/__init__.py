@@ -24,6 +24,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 2 bad options or input, 1 anything else."""
+    if sys.platform == "win32":
+        return _fail("it runs on Linux and macOS. On Windows, use WSL.", 1)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
     for stream in sys.stdin, sys.stdout:  # whatever the locale, as the files are

@@ -7,7 +7,7 @@ from briskbert.config.options import Options
 
 # The options of a command that opens a model without training it.
 MODEL_KEYS = (
-    *("init_from", "remove_prefix", "remap_prefix", "vocab_file", "do_lower_case", "vocab_length"),
+    *("init_from", "remove_prefix", "remap_prefix", "vocab_file", "do_lower_case", "strip_accents", "vocab_length"),
     *("attention_heads", "activation_type", "relu_leak", "layer_norm_eps", "max_positional_length"),
     *("sequence_length", "log_level"),
 )

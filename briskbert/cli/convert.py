@@ -1,8 +1,10 @@
 """Write a checkpoint of any format that --init-from reads in another format.
 
-briskbert convert --init-from uncased_L-12_H-768_A-12/ --output bert-base/
-briskbert convert --init-from RUN --output serving.onnx
+  briskbert convert --init-from uncased_L-12_H-768_A-12/ --output bert-base/
+  briskbert convert --init-from RUN --output serving.onnx
   briskbert convert --init-from RUN --output small.onnx --dtype int8
+
+Nothing that exists is replaced.
 """
 
 from collections.abc import Sequence
@@ -27,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--to", "--format", type=str.lower, choices=_FORMATS, help=f"{formats}. [onnx for a file, else huggingface]"
     )
-    parser.add_options((*MODEL_KEYS, "dtype", "batch_size", "mask_tokens"))
+    parser.add_options((*MODEL_KEYS, "dtype", "batch_size", "mask_tokens", "threads"))
     parsed = parser.parse(arguments)
     options = options_from(parsed, inference=True)
     start(options)

@@ -1,7 +1,9 @@
 """Draw the loss, learning rate, throughput and scores of one or several runs, and the latencies of inference.
 
-briskbert plot RUN
-briskbert plot RUN OTHER-RUN --output compared.svg
+  briskbert plot RUN
+  briskbert plot RUN OTHER-RUN --output compared.svg
+
+An earlier plot is replaced, and no other file.
 """
 
 from collections.abc import Sequence

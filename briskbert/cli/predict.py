@@ -1,31 +1,30 @@
 """Fill a mask, answer a question or label text, as the model's head allows. Prints a line of JSON for each input.
 
   briskbert predict --init-from RUN "The capital of France is [MASK]."
-  briskbert predict --init-from RUN --question "Who?" --context "It was Ada."
-  briskbert predict --init-from RUN --input-files rows.csv
+  briskbert predict --init-from RUN --question "Who?" --context-file report.txt
+  briskbert predict --init-from RUN --input-files rows.csv --output answered.csv
 
 With no text and no file it reads standard input: on each line a text, two texts with a tab between, or a JSON object.
 """
 
 import argparse
-import itertools
+import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from briskbert.base.errors import InputError
-from briskbert.base.files import find_files, to_json
-from briskbert.base.text import Lines, parse_json, plain_suffix, well_formed
+from briskbert.base.files import find_files, to_json, user_path
+from briskbert.base.text import well_formed
 from briskbert.cli.common import MODEL_KEYS, start
 from briskbert.config.flags import Parser, options_from
+from briskbert.config.options import Options
 
-if TYPE_CHECKING:
-    from briskbert.job.predictor import Predictor
-    from briskbert.tasks.task import Request
+log = logging.getLogger(__name__)
 
 _KEYS = (
     *MODEL_KEYS,
-    *("task", "input_files", "max_examples", "batch_size", "text_columns", "header", "text_field"),
+    *("input_files", "max_examples", "batch_size", "text_columns", "header", "text_field"),
+    *("encoding", "delimiter", "sheet"),
     *("doc_stride", "max_query_length", "max_answer_length", "null_threshold"),
     *("backend", "device", "dtype", "kernels", "threads"),
 )
@@ -41,57 +40,61 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--top", "--top-k", type=int, metavar="N", help="How many candidates to list. [5 words; 1 otherwise]"
     )
+    parser.add_argument("--context-file", type=user_path, metavar="FILE", help="A document to use as the context.")
+    parser.add_argument("--id-column", metavar="NAME", help="The column to give as `id`. [id, else the row's number]")
+    parser.add_argument(
+        "--output",
+        "-o",
+        type=user_path,
+        metavar="FILE",
+        help="A new .csv, .tsv, .xlsx, .parquet or .jsonl file, for the input's rows with their answers.",
+    )
+    parser.add_argument("--task", default=argparse.SUPPRESS, help="The head to use. [the model's own]")
     parser.add_options(_KEYS)
     parsed = parser.parse(arguments)
     options = options_from(parsed, inference=True).with_defaults({"log_level": "WARNING"})
-    if parsed.top is not None and parsed.top < 1:
-        raise InputError(f"--top: must be at least 1, not {parsed.top}.")
-    if parsed.text_pair is not None and not (parsed.texts or parsed.text):
-        raise InputError("--context and --text-pair go with a first text. Add --question or --text.")
-    if options.data.input_files and "input_files" in options.flagged and (parsed.texts or parsed.text):
-        raise InputError("Texts and --input-files exclude each other. Keep one.")
+    texts = [*parsed.texts, *parsed.text]
+    _check(parsed, options, texts)
     start(options)
+    if "log_level" not in options.given:  # how the input was read is always said
+        for name in "briskbert.data.readers", __name__:
+            logging.getLogger(name).setLevel(logging.INFO)
 
+    from briskbert.base.machine import keep_freed_pages
     from briskbert.job.predictor import Predictor
+    from briskbert.job.requests import Requests, not_a_file_name, read_document
+    from briskbert.report.answers import check_output, write_answers
 
+    if parsed.output:
+        check_output(parsed.output)
+    files = [] if texts else find_files(options.data.input_files)
+    second = parsed.text_pair and well_formed(not_a_file_name(parsed.text_pair))
+    second = read_document(parsed.context_file, options.data.encoding) if parsed.context_file else second
     predictor = Predictor(options)
-    requests = _requests(parsed, predictor)
-    from_input = not (
-        parsed.texts or parsed.text or options.data.input_files
-    )  # whoever writes a line waits for its answer
-    while block := list(itertools.islice(requests, 1 if from_input else 256)):
-        for request, answer in zip(block, predictor.answer(block, parsed.top), strict=True):
+    predictor.check_ready()
+    if predictor.session.description["backend"] == "pytorch":
+        keep_freed_pages()
+    source = Requests(predictor.task, parsed.id_column, second)
+    if not (texts or files) and sys.stdin.isatty():
+        print("Type a text on each line, and Ctrl-D to end.", file=sys.stderr)
+    requests = source.of_texts(texts) if texts else source.of_files(files) if files else source.of_input()
+    waits = not (texts or files or parsed.output)  # whoever writes a line waits for its answer
+    answered = predictor.stream(requests, parsed.top, 1 if waits else 256)
+    if parsed.output:
+        log.info(f"Wrote {write_answers(parsed.output, answered):,} rows to {parsed.output}.")
+    else:
+        for request, answer in answered:
             print(to_json({"id": request.id} | answer), flush=True)
 
 
-def _requests(parsed: argparse.Namespace, predictor: "Predictor") -> Iterator["Request"]:
-    from briskbert.tasks.task import Request
-
-    if texts := [*parsed.texts, *parsed.text]:
-        second = [] if parsed.text_pair is None else [parsed.text_pair]
-        return (Request(str(row), tuple(map(well_formed, [text, *second]))) for row, text in enumerate(texts))
-    files = find_files(predictor.options.data.input_files)
-    if not files:
-        if sys.stdin.isatty():
-            print("Type a text on each line, and Ctrl-D to end.", file=sys.stderr)
-        return _from_lines((well_formed(line) for line in sys.stdin), "standard input", predictor)
-    if all(plain_suffix(file) == ".txt" for file in files) and "text_columns" not in predictor.options.given:
-        return _from_lines(itertools.chain.from_iterable(map(Lines, files)), str(files[0]), predictor)
-    return predictor.task.read_requests(files)
-
-
-def _from_lines(lines: Iterable[str], source: str, predictor: "Predictor") -> Iterator["Request"]:
-    from briskbert.tasks.task import Request
-
-    for row, line in enumerate(lines):
-        line = line.removeprefix("\ufeff").strip()
-        if line.startswith('{"'):
-            record = parse_json(line, source, row + 1)
-            fields = predictor.task.request_fields(record)
-            if not all(isinstance(record.get(field), str) for field in fields):
-                raise InputError(
-                    f"{source}, line {row + 1}: expected text in {' and '.join(fields)}. Add those fields."
-                )
-            yield Request(str(record.get("id", row)), tuple(well_formed(record[field]) for field in fields))
-        elif line:
-            yield Request(str(row), tuple(line.split("\t", 1)))
+def _check(parsed: argparse.Namespace, options: Options, texts: list[str]) -> None:
+    if parsed.top is not None and parsed.top < 1:
+        raise InputError(f"--top: must be at least 1, not {parsed.top}.")
+    if parsed.text_pair is not None and parsed.context_file:
+        raise InputError("--context and --context-file exclude each other. Keep one.")
+    if parsed.text_pair is not None and not (texts or options.data.input_files):
+        raise InputError("--context and --text-pair go with a first text. Add --question, --text or --input-files.")
+    if texts and options.data.input_files and "input_files" in options.flagged:
+        raise InputError("Texts and --input-files exclude each other. Give a document to ask in --context-file.")
+    if texts and parsed.id_column:
+        raise InputError("--id-column names a column of --input-files. Leave it out.")

@@ -10,17 +10,22 @@ briskbert schedule --config pretrain_base --plot rates.png
 """
 
 import argparse
+import json
 import math
+import os
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from briskbert.base.errors import InputError
 from briskbert.base.files import to_json, user_path, write_json
+from briskbert.base.ownership import in_the_way, json_object
 from briskbert.config.declare import Schedule
 from briskbert.config.flags import Parser
 from briskbert.config.resolve import make_options
 from briskbert.optim.schedules import Schedules
 
+_MARK = "_briskbert"  # a key with the digest of the others, by which a file that we wrote may be replaced
 # Each takes the step, the parsed arguments and its own parameters.
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     "exp": lambda s, _, a, b: a * math.exp(-b * s),
@@ -51,14 +56,22 @@ def main(arguments: Sequence[str]) -> None:
     content = {"lr_schedule_by_step": schedule} | (
         {"_comment": " ".join(arguments)} if parsed.add_argument_comment else {}
     )
+    if parsed.output_path and os.path.lexists(parsed.output_path):
+        present = json_object(parsed.output_path)
+        if present != json.loads(to_json(content)) and present.pop(_MARK, None) != _digest(present):
+            raise in_the_way(parsed.output_path, "--output-path")
     if parsed.plot:
         from briskbert.report.plots import plot_schedule
 
         plot_schedule(schedule, parsed.plot, parsed.logscale)
     if parsed.output_path:
-        write_json(parsed.output_path, content)
+        write_json(parsed.output_path, content | {_MARK: _digest(content)})
     elif not parsed.plot:
         print(to_json(content, indent=2))
+
+
+def _digest(content: object) -> str:
+    return f"{zlib.crc32(to_json(content).encode()):08x}"
 
 
 def _of_function(name: str | None, parsed: argparse.Namespace) -> Schedule:

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from briskbert.base.errors import InputError, RunError
-from briskbert.base.files import natural_order, user_path, write_json
+from briskbert.base.files import natural_order, user_path
+from briskbert.base.ownership import refuse_foreign, write_owned_json
 from briskbert.cli.common import start
 from briskbert.config.flags import Parser, options_from
 
@@ -45,6 +46,8 @@ def main(arguments: Sequence[str]) -> None:
         found = _checkpoints(folder, parsed.model_search_string, parsed.output_dir)
         runs = {str(path.relative_to(folder)): {"init_from": str(path), **only_scores} for path in found}
 
+    refuse_foreign(parsed.output_dir, ["results.json"], "--output-dir")
+
     from briskbert.job.run import run
 
     table: dict[str, dict[str, Any]] = {}
@@ -65,7 +68,7 @@ def main(arguments: Sequence[str]) -> None:
     failed = [name for name, row in table.items() if "error" in row]
     if len(failed) == len(table):
         raise InputError(table[failed[0]]["error"])
-    write_json(parsed.output_dir / "results.json", table)
+    write_owned_json(parsed.output_dir, "results.json", table, "--output-dir")
     _print(table)
     if failed:
         raise RunError(f"{len(failed)} of {len(table)} runs failed. Their messages are above, and in results.json.")

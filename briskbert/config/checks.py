@@ -47,7 +47,7 @@ def check_options(options: Options) -> None:
             raise InputError(f"--remap-prefix {entry}: write it as OLD=NEW, or as OLD= to strip the prefix.")
 
 
-def _scopes_of(options: Options) -> set[Scope]:
+def scopes_of(options: Options) -> set[Scope]:
     """The scopes that follow from the options alone."""
     pipelined, scaling = options.placement.execution_mode == "PIPELINE" and options.trains, options.pipeline_scaling
     holds = {
@@ -66,17 +66,24 @@ def _scopes_of(options: Options) -> set[Scope]:
     return {scope for scope, active in holds.items() if active}
 
 
+def _note_idle(options: Options, keys: Collection[str], active: Collection[Scope]) -> None:
+    for scope in Scope:
+        if scope not in active and (idle := [flag(key) for key in keys if OPTIONS[key].scope is scope]):
+            log.warning(f"No effect here: {', '.join(idle)} (for {scope.value}).")
+
+
+def note_idle_reading(options: Options, scopes: Collection[Scope]) -> None:
+    """The same for `predict`, of the flags that say how to read its files."""
+    _note_idle(options, sorted(options.flagged & {"encoding", "delimiter", "sheet", "header", "text_columns"}), scopes)
+
+
 def note_idle_options(options: Options, scopes: Collection[Scope]) -> None:
     """Name, once, each option that was set but changes nothing in a run that has these scopes."""
     defaults = default_values(options.run.defaults, options.run.task)
     changed = [key for key in OPTIONS if key in options.given and options[key] != defaults[key]]
     if options.placement.execution_mode == "PHASED" and options.trains:  # every back end recomputes
         changed = [key for key in changed if key != "execution_mode"]
-    active = {*scopes, *_scopes_of(options)}
-    for scope in Scope:
-        idle = [flag(key) for key in changed if OPTIONS[key].scope is scope and scope not in active]
-        if idle:
-            log.warning(f"No effect here: {', '.join(idle)} (for {scope.value}).")
+    _note_idle(options, changed, {*scopes, *scopes_of(options)})
     table = options.optim.lr_schedule_by_step or options.optim.lr_schedule_by_epoch
     if table and options.trains:
         replaced = ["lr_schedule", "lr_warmup"] + ["learning_rate"] * (

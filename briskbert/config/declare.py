@@ -1,5 +1,6 @@
 """How an option is declared, and how a value from a flag or a preset becomes its type."""
 
+import codecs
 import dataclasses
 import math
 import types
@@ -16,6 +17,7 @@ T = TypeVar("T")
 Schedule = dict[int, float]
 Overrides = dict[str, Any]
 
+_BEYOND_ANY_COUNT = 10**18  # and within 64 bits
 _TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 
 
@@ -38,6 +40,13 @@ class Scope(Enum):
     ROWS = "2020 .bin rows and TFRecords"
     SQUAD = "SQuAD"
     TABLE = "classification and regression"
+    CLASSES = "classification"
+    SPLIT = "classification and regression without validation files"
+    TEXT_FILES = "files of text, CSV or JSON"
+    DELIMITED = "CSV and TSV files"
+    SHEETS = "workbooks and JSON files"
+    HEADERS = "CSV files, TSV files and workbooks"
+    COLUMNS = "tables"
     SGD = "SGD"
     ADAM = "ADAMW, ADAM and LAMB"
     LAMB = "LAMB"
@@ -64,6 +73,7 @@ class Option:
     positive: bool = False
     scope: Scope | None = None
     aliases: tuple[str, ...] = ()
+    fixed_in_a_run: bool = True  # whether a resumed run must keep its value
 
     @property
     def flag(self) -> str:
@@ -103,14 +113,17 @@ class Option:
         if kind is str:
             if not isinstance(value, str | int | float):
                 raise ValueError(f"expected text, not {value!r}.")
+            if self.key == "encoding":
+                return _encoding(text)
             return self._choice(text) if self.choices else str(value)
         number = _number(kind, value)
         if self.least is not None and number < self.least:
             raise ValueError(f"must be at least {self.least:g}, not {text}.")
         if self.positive and number <= 0:
             raise ValueError(f"must be above 0, not {text}.")
-        if self.below is not None and number >= self.below:
-            raise ValueError(f"must be below {self.below:,}, not {text}.")
+        below = self.below or (_BEYOND_ANY_COUNT if kind is int and not self.key.endswith("seed") else math.inf)
+        if number >= below:
+            raise ValueError(f"must be below {below:,}, not {text}.")
         return number
 
     def _choice(self, text: str) -> str:
@@ -130,8 +143,25 @@ def option(default: T, help: str, **details: Any) -> T:
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def free_option(default: T, help: str, **details: Any) -> T:
+    """One that may change when a run resumes.
+
+    It leaves the result alone, or it acts through the data, the update size or the run's length, which are compared
+    themselves.
+    """
+    return option(default, help, fixed_in_a_run=False, **details)
+
+
 def _folded(choice: str) -> str:
     return choice.lower().replace("-", "").replace("_", "")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name).decode(name)
+        return codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not an encoding. Give one such as utf-8, cp1252 or shift_jis.") from None
 
 
 def _number(kind: type, value: Any) -> int | float:

@@ -33,9 +33,11 @@ _FINE_TUNING: Values = {"learning_rate": 5e-5, "keep_best": True, "steps_per_log
 _BY_TASK: dict[str, Values] = {"PRETRAINING": {}, "SQUAD": _FINE_TUNING | {"sequence_length": 384, "epochs": 2}}
 
 
-def task_defaults(defaults: str, task: str) -> Values:
+def task_defaults(defaults: str, task: str, training: bool = False) -> Values:
     """What a task changes, once a checkpoint has shown which it is."""
-    return {"task": task, "sequence_length": default_values(defaults, task)["sequence_length"]}
+    values = default_values(defaults, task)
+    keys = ["sequence_length", *(_BY_TASK["SQUAD"] if training else ())]
+    return {"task": task} | {key: values[key] for key in keys}
 
 
 def default_values(defaults: str, task: str) -> Values:

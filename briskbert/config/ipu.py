@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from briskbert.config.declare import Scope, T, option
+from briskbert.config.declare import Scope, T, free_option, option
 
 
 def _ipu(default: T, help: str, **details: Any) -> T:
-    return option(default, help, **{"scope": Scope.IPU} | details)
+    """These change an IPU's speed, memory or rounding, and nothing else."""
+    return free_option(default, help, **{"scope": Scope.IPU} | details)
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,15 @@ class PlacementOptions:
         choices=("DEFAULT", "PIPELINE", "PHASED"),
         scope=Scope.PLACEMENT,
     )
-    virtual_graph: bool | None = option(None, "True selects DEFAULT.")
-    pipeline: bool | None = option(None, "True selects PIPELINE; false turns it into DEFAULT.")
-    ping_pong: bool | None = option(None, "True selects PHASED; false turns it into DEFAULT.")
+    virtual_graph: bool | None = free_option(None, "True selects DEFAULT.")
+    pipeline: bool | None = free_option(None, "True selects PIPELINE; false turns it into DEFAULT.")
+    ping_pong: bool | None = free_option(None, "True selects PHASED; false turns it into DEFAULT.")
     encoder_start_ipu: int = option(2, "The IPU of encoder layer 0.", least=0, below=3, scope=Scope.PLACEMENT)
     layers_per_ipu: tuple[int, ...] = option(
         (2,), "One count for all IPUs, or one for each.", least=1, scope=Scope.PLACEMENT
     )
     available_ipus: int | None = _ipu(None, "Refuse a placement that needs more.", least=1)
-    squeeze_model: bool = option(False, "Withdrawn in 2020: use `encoder_start_ipu`.")
+    squeeze_model: bool = free_option(False, "Withdrawn in 2020: use `encoder_start_ipu`.")
     host_embedding: str = option(
         "NONE",
         "Look up words, or words and positions, on the host. Those tables do not train, on any back end.",

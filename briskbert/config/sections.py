@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from briskbert.config.declare import Overrides, Schedule, Scope, option
+from briskbert.config.declare import Overrides, Schedule, Scope, free_option, option
 
 GLUE_TASKS = ("COLA", "MNLI", "MRPC", "QNLI", "QQP", "RTE", "SST-2", "STS-B", "WNLI")
 TASKS = ("PRETRAINING", "SQUAD", "CLASSIFICATION", "REGRESSION", *GLUE_TASKS)
@@ -14,43 +14,45 @@ _MOMENT_TYPES = ("FLOAT", "BFLOAT16", "FLOAT16")
 class RunOptions:
     """The run"""
 
-    task: str = option("PRETRAINING", "What to train or run.", choices=TASKS)
+    task: str = option(
+        "PRETRAINING", "What to train or run. A fine-tuned model keeps its own, unless it gets a corpus.", choices=TASKS
+    )
     defaults: str = option(
         "current",
         "Whose defaults fill the options left out. A preset with `popart_dtype` implies 2020.",
         choices=("current", "2020"),
     )
     seed: int = option(1984, "Fixes the initial weights, the order, the pairs, the masks and dropout.", least=0)
-    epochs: int = option(3, "Passes over the data.", least=0)
-    training_steps: int | None = option(None, "Length of the run in steps, over any `epochs`.", least=1)
-    batch_size: int = option(32, "An update is batch size x accumulation x replicas examples.", least=1)
-    gradient_accumulation_factor: int = option(1, "Multiplies the examples of an update.", least=1)
-    replication_factor: int = option(
+    epochs: int = free_option(3, "Passes over the data.", least=0)
+    training_steps: int | None = free_option(None, "Length of the run in steps, over any `epochs`.", least=1)
+    batch_size: int = free_option(32, "An update is batch size x accumulation x replicas examples.", least=1)
+    gradient_accumulation_factor: int = free_option(1, "Multiplies the examples of an update.", least=1)
+    replication_factor: int = free_option(
         1,
         "Data-parallel copies, a process each. Multiplies the examples of an update. Default: the launcher's.",
         least=1,
     )
     batches_per_step: int = option(1, "Updates in a step, the unit of schedules, logs and saves.", least=1)
-    continue_training_from_epoch: int = option(
+    continue_training_from_epoch: int = free_option(
         0, "Start the counters, schedules and data at this epoch. Loads no weights.", least=0
     )
-    inference: bool = option(False, "Run forward passes only, timed and scored.")
-    low_latency_inference: bool = option(
+    inference: bool = free_option(False, "Run forward passes only, timed and scored.")
+    low_latency_inference: bool = free_option(
         False,
         "Inference on the quickest path: the native engine on a CPU, CUDA graphs on a GPU. Default batch size: 1.",
     )
-    warmup_requests: int | None = option(
+    warmup_requests: int | None = free_option(
         None,
         "Untimed requests before the timed ones. Default: 10 for low latency, else none.",
         least=0,
         scope=Scope.INFERENCE,
     )
-    realtime_scheduler: bool = option(
+    realtime_scheduler: bool = free_option(
         False, "Ask the kernel for real-time priority while timing.", scope=Scope.INFERENCE
     )
-    epochs_inference: int = option(1, "Passes over the data in inference.", least=1, scope=Scope.INFERENCE)
-    inference_lm_perplexity: bool = option(False, "Add perplexity to inference lines.", scope=Scope.PRETRAINING)
-    no_training: bool = option(False, "Go straight to validation.")
+    epochs_inference: int = free_option(1, "Passes over the data in inference.", least=1, scope=Scope.INFERENCE)
+    inference_lm_perplexity: bool = free_option(False, "Add perplexity to inference lines.", scope=Scope.PRETRAINING)
+    no_training: bool = free_option(False, "Go straight to validation.")
 
 
 @dataclass(frozen=True)
@@ -92,44 +94,58 @@ class ModelOptions:
         True, "False, or the bare flag, stops the lookup's gradient. The tied decoder still trains the table."
     )
     quantization_aware: bool = option(False, "Train with int8 rounding in the encoder, and learn its scales.")
-    no_mask: bool = option(False, "Padding is never attended.", scope=Scope.NOTHING)
+    no_mask: bool = free_option(False, "Padding is never attended.", scope=Scope.NOTHING)
 
 
 @dataclass(frozen=True)
 class DataOptions:
     """Data"""
 
-    input_files: tuple[str, ...] = option(
+    input_files: tuple[str, ...] = free_option(
         (), "Files, folders or globs. Default: the shipped sample data.", aliases=("input_file",)
     )
-    validation_files: tuple[str, ...] = option((), "Scored at the end, and every `steps_per_validation`.")
-    max_examples: int | None = option(
+    validation_files: tuple[str, ...] = free_option((), "Scored at the end, and every `steps_per_validation`.")
+    encoding: str | None = free_option(
+        None, "Such as cp1250 or shift_jis. Default: Unicode or Windows-1252, detected.", scope=Scope.TEXT_FILES
+    )
+    delimiter: str | None = free_option(
+        None, "One character, `tab`, or `none` for whole lines. Default: detected.", scope=Scope.DELIMITED
+    )
+    sheet: str | None = free_option(
+        None, "A sheet's name or number from 1, or the JSON key that holds the rows.", scope=Scope.SHEETS
+    )
+    max_examples: int | None = free_option(
         None, "Use only the first so many examples or questions of each set.", least=1, aliases=("max_samples",)
     )
     sequence_length: int = option(128, "Most tokens in a sequence.", least=5, below=10**6)
-    vocab_file: str | None = option(
+    vocab_file: str | None = free_option(
         None, "A vocab.txt, tokenizer.json, model folder or hub name. Default: the checkpoint's, or one learned."
     )
-    new_vocab_size: int | None = option(
+    new_vocab_size: int | None = free_option(
         None,
         "Size of a learned vocabulary, filled up with unused tokens. Default: what the text gives, up to 30,522.",
         least=50,
         below=10**7,
     )
-    do_lower_case: bool | None = option(None, "Lower-case and strip accents. Default: what the vocabulary needs.")
+    do_lower_case: bool | None = option(None, "Lower-case the text. Default: what the vocabulary needs.")
+    strip_accents: bool | None = free_option(
+        None, "False keeps accents and vowel marks. Default: the vocabulary's way, or as `do_lower_case`."
+    )
     shuffle: bool = option(True, "Draw a new order each epoch.")
     no_drop_remainder: bool = option(True, "Keep an epoch's last, smaller step.")
     generated_data: bool = option(False, "Use random full-length rows, one step an epoch, and no files.")
     synthetic_data: bool = option(False, "Like generated data; an IPU makes the rows itself.")
-    cache_dir: str | None = option(None, "Where prepared data is kept. Default: ~/.cache/briskbert.")
-    overwrite_cache: bool = option(False, "Prepare the data again.")
-    sample_config: Overrides | None = option(None, "Options that shorten a preset when it runs on the sample data.")
+    cache_dir: str | None = free_option(None, "Where prepared data is kept. Default: ~/.cache/briskbert.")
+    overwrite_cache: bool = free_option(False, "Prepare the data again.")
+    sample_config: Overrides | None = free_option(
+        None, "Options that shorten a preset when it runs on the sample data."
+    )
     mpi_size: int = option(1, "Train on one of so many shards of the data.", least=1)
     mpi_rank: int = option(0, "Which shard.", least=0)
-    mpi_distributed: bool = option(
+    mpi_distributed: bool = free_option(
         False, "The ranks of mpirun always join one job.", scope=Scope.NOTHING, aliases=("use_popdist",)
     )
-    epochs_to_cache: int = option(0, "Data is memory-mapped, and shuffled across files.", scope=Scope.NOTHING)
+    epochs_to_cache: int = free_option(0, "Data is memory-mapped, and shuffled across files.", scope=Scope.NOTHING)
 
 
 @dataclass(frozen=True)
@@ -145,7 +161,7 @@ class PretrainingOptions:
     mlm_prob: float = option(0.15, "Share of tokens to predict.", positive=True, below=1, scope=Scope.TEXT)
     whole_word_masking: bool = option(False, "Mask all pieces of a word together.", scope=Scope.TEXT)
     next_sentence: bool = option(True, "Train on pairs, with next-sentence prediction.", scope=Scope.PRETRAINING)
-    text_field: str = option("text", "The field of JSON lines that holds the text.", scope=Scope.TEXT)
+    text_field: str = option("text", "The field or column of a corpus that holds the text.", scope=Scope.TEXT)
     language: str = option("en", "Language code for sentence splitting.", scope=Scope.TEXT)
     duplication_factor: int = option(
         1, "Each epoch reads the next of so many equal slices of every file.", least=1, scope=Scope.ROWS
@@ -156,17 +172,33 @@ class PretrainingOptions:
 class FineTuningOptions:
     """Fine-tuning"""
 
-    text_columns: tuple[str, ...] = option(
-        (), "One or two columns, by name or by number from 1. Default: guessed.", scope=Scope.TABLE
+    text_columns: tuple[str, ...] = free_option(
+        (), "One or two columns, by name or by number from 1. Default: detected.", scope=Scope.COLUMNS
     )
-    label_column: str | None = option(None, "By name or by number from 1. Default: guessed.", scope=Scope.TABLE)
-    header: bool | None = option(
-        None, "Whether a table's first row names its columns. Default: guessed.", scope=Scope.TABLE
+    label_column: str | None = free_option(None, "By name or by number from 1. Default: detected.", scope=Scope.TABLE)
+    header: bool | None = free_option(
+        None, "Whether a table's first row names its columns. Default: detected.", scope=Scope.HEADERS
     )
-    validation_split: float = option(
-        0.0, "Share of the rows to hold out when there are no validation files.", least=0, below=1, scope=Scope.TABLE
+    missing_labels: tuple[str, ...] = free_option(
+        (),
+        "The cells that mean a row has no label; `''` for none. Default: N/A, NULL and the like.",
+        scope=Scope.CLASSES,
     )
-    auc_window: int = option(1024, "Training examples in the moving AUC of two classes.", least=2, scope=Scope.TABLE)
+    exact_labels: bool = free_option(
+        False, "Each spelling is a class of its own, whatever its case or punctuation.", scope=Scope.CLASSES
+    )
+    validation_split: float = free_option(
+        0.0, "Share of the rows to hold out when there are no validation files.", least=0, below=1, scope=Scope.SPLIT
+    )
+    split_seed: int | None = free_option(
+        None,
+        "Fixes the held-out rows. Default: the seed, or the one of a model that is scored.",
+        least=0,
+        scope=Scope.SPLIT,
+    )
+    auc_window: int = free_option(
+        1024, "Training examples in the moving AUC of two classes.", least=2, scope=Scope.TABLE
+    )
     doc_stride: int | None = option(
         None,
         "Step (not overlap) from one window of a context to the next. Default: an overlap of a third of the length.",
@@ -181,8 +213,10 @@ class FineTuningOptions:
         "Abstain when null score minus span score is above this. Default: the model's, or searched.",
         scope=Scope.SQUAD,
     )
-    squad_results_dir: str | None = option(None, "Where predictions go. Default: the run folder.", scope=Scope.SQUAD)
-    squad_evaluate_script: str | None = option(
+    squad_results_dir: str | None = free_option(
+        None, "Where predictions go. Default: the run folder.", scope=Scope.SQUAD
+    )
+    squad_evaluate_script: str | None = free_option(
         None, "Also score with `python SCRIPT INPUT PREDICTIONS`, which prints JSON.", scope=Scope.SQUAD
     )
     freeze: tuple[str, ...] = option(
@@ -239,7 +273,7 @@ class OptimizerOptions:
 class ValidationOptions:
     """Validation"""
 
-    no_validation: bool = option(False, "Skip validation.")
+    no_validation: bool = free_option(False, "Skip validation.")
     steps_per_validation: int = option(0, "Also validate every so many steps.", least=0, scope=Scope.VALIDATION)
     keep_best: bool = option(
         False, "End with the best validated weights instead of the last ones.", scope=Scope.VALIDATION
@@ -251,55 +285,63 @@ class ValidationOptions:
         scope=Scope.VALIDATION,
         aliases=("patience",),
     )
-    validation_config: Overrides | None = option(None, "Options that differ in validation: JSON text or a file.")
+    validation_config: Overrides | None = free_option(None, "Options that differ in validation: JSON text or a file.")
 
 
 @dataclass(frozen=True)
 class CheckpointOptions:
     """Checkpoints"""
 
-    init_from: str | None = option(None, "A run folder, checkpoint, file or hub name. The format is detected.")
-    tf_checkpoint: str | None = option(None, "The 2020 name of `init_from` for Google's checkpoints.")
-    onnx_checkpoint: str | None = option(None, "The 2020 name of `init_from` for PopART's checkpoints.")
-    remove_prefix: tuple[str, ...] = option(
+    init_from: str | None = free_option(None, "A run folder, checkpoint, file or hub name. The format is detected.")
+    tf_checkpoint: str | None = free_option(None, "The 2020 name of `init_from` for Google's checkpoints.")
+    onnx_checkpoint: str | None = free_option(None, "The 2020 name of `init_from` for PopART's checkpoints.")
+    remove_prefix: tuple[str, ...] = free_option(
         (), "Leave out the checkpoint's tensors whose names start so.", scope=Scope.CHECKPOINT
     )
-    remap_prefix: tuple[str, ...] = option(
+    remap_prefix: tuple[str, ...] = free_option(
         (), "Rename the checkpoint's tensors, each given as OLD=NEW.", scope=Scope.CHECKPOINT
     )
-    checkpoint_dir: str = option("ckpts", "Parent of the time-stamped run folder.")
-    run_dir: str | None = option(None, "Exactly this run folder. Refused if it holds a run, unless resuming.")
-    resume: bool = option(False, "Continue from the run folder's newest whole checkpoint, or start if there is none.")
-    no_load_optim: bool = option(False, "Resume with a fresh optimizer, whose options may differ.", scope=Scope.RESUME)
-    no_load_rng: bool = option(False, "Resume with new dropout masks. The data goes on in order.", scope=Scope.RESUME)
-    steps_per_save: int = option(-1, "Save every so many steps; 0 or less for never.", aliases=("checkpoint_steps",))
-    epochs_per_save: int = option(-1, "Save every so many epochs; 0 or less for never.")
-    keep_checkpoints: int = option(3, "Keep the last so many checkpoints, and the best; 0 for all.", least=0)
-    no_model_save: bool = option(False, "Write no checkpoints and no model.")
+    checkpoint_dir: str = free_option("ckpts", "Parent of the time-stamped run folder.")
+    run_dir: str | None = free_option(None, "Exactly this run folder. Refused if it holds a run, unless resuming.")
+    resume: bool = free_option(
+        False, "Continue from the run folder's newest whole checkpoint, or start if there is none."
+    )
+    no_load_optim: bool = free_option(
+        False, "Resume with a fresh optimizer, whose options may differ.", scope=Scope.RESUME
+    )
+    no_load_rng: bool = free_option(
+        False, "Resume with new dropout masks. The data goes on in order.", scope=Scope.RESUME
+    )
+    steps_per_save: int = free_option(
+        -1, "Save every so many steps; 0 or less for never.", aliases=("checkpoint_steps",)
+    )
+    epochs_per_save: int = free_option(-1, "Save every so many epochs; 0 or less for never.")
+    keep_checkpoints: int = free_option(3, "Keep the last so many checkpoints, and the best; 0 for all.", least=0)
+    no_model_save: bool = free_option(False, "Write no checkpoints and no model.")
 
 
 @dataclass(frozen=True)
 class DeviceOptions:
     """Device"""
 
-    backend: str = option("auto", "What runs the model.", choices=("auto", "pytorch", "popart", "engine"))
-    device: str = option("auto", "Where it runs.", choices=("auto", "cpu", "cuda"), scope=Scope.CPU_OR_GPU)
+    backend: str = free_option("auto", "What runs the model.", choices=("auto", "pytorch", "popart", "engine"))
+    device: str = free_option("auto", "Where it runs.", choices=("auto", "cpu", "cuda"), scope=Scope.CPU_OR_GPU)
     dtype: str = option(
         "AUTO",
         "Compute type; INT8 is for inference on a CPU. One that the device only emulates gives way to its fastest.",
         choices=("AUTO", "FLOAT", "BFLOAT16", "FLOAT16", "INT8"),
         aliases=("popart_dtype",),
     )
-    kernels: str = option(
+    kernels: str = free_option(
         "auto",
         "The CPU kernels; `reference` is plain PyTorch.",
         choices=("auto", "reference", "portable", "avx2", "avx512"),
         scope=Scope.CPU_OR_GPU,
     )
-    threads: int | None = option(
+    threads: int | None = free_option(
         None, "CPU threads of each process. Default: its share of the usable cores.", least=1, below=4096
     )
-    micro_batch_tokens: int | None = option(
+    micro_batch_tokens: int | None = free_option(
         None,
         "Most tokens in one forward pass. Changes speed and memory, and results only by rounding.",
         least=1,
@@ -311,16 +353,16 @@ class DeviceOptions:
 class ParallelOptions:
     """Large models"""
 
-    pipeline_stages: int = option(
+    pipeline_stages: int = free_option(
         1, "Spread the layers of each replica over so many processes.", least=1, below=65, scope=Scope.PYTORCH
     )
-    replicated_weight_sharding: bool | None = option(
+    replicated_weight_sharding: bool | None = free_option(
         None,
         "Spread the optimizer's state over the replicas; on IPUs, PHASED weights too.",
         scope=Scope.REPLICAS,
         aliases=("shard_optimizer",),
     )
-    recompute: bool = option(
+    recompute: bool = free_option(
         False,
         "Keep only each layer's input, and compute the rest again in the backward pass. PHASED always does.",
         scope=Scope.TRAINING,
@@ -331,21 +373,21 @@ class ParallelOptions:
 class ReportOptions:
     """Reports"""
 
-    log_level: str = option(
+    log_level: str = free_option(
         "INFO", "Least severe message to print.", choices=("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
     )
-    log_dir: str = option("logs", "Parent of the TensorBoard folder.")
-    steps_per_log: int = option(1, "Print a line every so many steps.", least=1)
-    aggregate_metrics_over_steps: int | None = option(
+    log_dir: str = free_option("logs", "Parent of the TensorBoard folder.")
+    steps_per_log: int = free_option(1, "Print a line every so many steps.", least=1)
+    aggregate_metrics_over_steps: int | None = free_option(
         None, "Steps averaged in a line. Default: those since the last line.", least=1
     )
-    disable_progress_bar: bool = option(False, "Print plain lines on a terminal too.")
-    profile: bool = option(
+    disable_progress_bar: bool = free_option(False, "Print plain lines on a terminal too.")
+    profile: bool = free_option(
         False, "Print where training's time goes, and write trace.json for Perfetto.", scope=Scope.PYTORCH_TRAINING
     )
-    wandb: bool = option(False, "Also report to Weights & Biases. WANDB_MODE, WANDB_ENTITY and the like apply.")
-    wandb_project: str | None = option(None, "Default: WANDB_PROJECT, else briskbert.", scope=Scope.WANDB)
-    wandb_param_steps: int = option(
+    wandb: bool = free_option(False, "Also report to Weights & Biases. WANDB_MODE, WANDB_ENTITY and the like apply.")
+    wandb_project: str | None = free_option(None, "Default: WANDB_PROJECT, else briskbert.", scope=Scope.WANDB)
+    wandb_param_steps: int = free_option(
         0, "Report each tensor's statistics every so many steps; 0 for never.", least=0, scope=Scope.WANDB_TRAINING
     )
-    wandb_save_model: bool = option(False, "Upload the final model as an artifact.", scope=Scope.WANDB_TRAINING)
+    wandb_save_model: bool = free_option(False, "Upload the final model as an artifact.", scope=Scope.WANDB_TRAINING)

@@ -1,5 +1,6 @@
 """Prepared data on disk, under a key that covers everything that shaped it."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -14,13 +15,14 @@ import numpy.typing as npt
 from filelock import FileLock
 
 from briskbert.base.errors import InputError
-from briskbert.base.files import atomic, user_path, write_json
+from briskbert.base.files import atomic, checksum, user_path, write_json
 from briskbert.config.sections import DataOptions
-from briskbert.data.examples import Array
+from briskbert.data.examples import Array, digest_of
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_KEY_VERSION = 1  # entries of either format have the same names
 _HASHED_BYTES = 256 * 2**20  # larger inputs are known by path, size and times, so that a run starts at once
 Facts = dict[str, Any]
 
@@ -45,6 +47,7 @@ class Entry:
 
     folder: Path
     facts: Facts
+    checksums: dict[str, str]
 
     def array(self, name: str, dtype: npt.DTypeLike) -> Array:
         path = self.folder / name
@@ -62,39 +65,58 @@ class Cache:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "briskbert"
         return cls(user_path(options.cache_dir or default), options.overwrite_cache)
 
-    def get(self, kind: str, key: Sequence[Any], make: Callable[[Path], Facts]) -> Entry:
-        """The entry for `key`. If it is missing or damaged, one process calls `make` on an empty folder."""
-        digest = hashlib.sha256(json.dumps([FORMAT_VERSION, *key]).encode()).hexdigest()
-        folder = self.root / f"{kind}-{digest[:24]}"
+    def get(self, kind: str, key: Sequence[Any], make: Callable[[Path], Facts], wanted: Facts | None = None) -> Entry:
+        """The entry for `key`. If it is missing, damaged or lacks the `wanted` facts, one process calls `make`."""
+        digest = hashlib.sha256(json.dumps([_KEY_VERSION, *key]).encode()).hexdigest()
+        folder, wanted = self.root / f"{kind}-{digest[:24]}", wanted or {}
         stale = self.overwrite and folder not in self._made
-        if not stale and (entry := _open(folder)):
+        if not stale and (entry := _open(folder, wanted)):
             return entry
         try:
             self.root.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.root / f".{folder.name}.lock").acquire()
+            with FileLock(self.root / f".{folder.name}.lock"):
+                if not stale and (entry := _open(folder, wanted)):  # made while this process waited
+                    return entry
+                if folder.exists() and not stale:
+                    log.info(f"{folder}: damaged or out of date, so it is prepared again.")
+                with atomic(folder) as scratch:
+                    scratch.mkdir()
+                    facts = json.loads(json.dumps(make(scratch) | wanted))
+                    checksums = {file.name: checksum(file) for file in sorted(scratch.iterdir())}
+                    _write_manifest(scratch, facts, checksums)
         except OSError as error:
+            reason = error.strerror or error
             raise InputError(
-                f"{self.root}: cannot write there ({error.strerror}). Choose another --cache-dir."
+                f"{self.root}: cannot write there ({reason}). Free space, or choose another --cache-dir."
             ) from None
-        with lock:
-            if not stale and (entry := _open(folder)):  # made while this process waited
-                return entry
-            with atomic(folder) as scratch:
-                scratch.mkdir()
-                facts = make(scratch)
-                sizes = {file.name: file.stat().st_size for file in scratch.iterdir()}
-                write_json(
-                    scratch / "manifest.json", {"format_version": FORMAT_VERSION, "sizes": sizes, "facts": facts}
-                )
         self._made.add(folder)
-        return Entry(folder, json.loads(json.dumps(facts)))
+        return Entry(folder, facts, checksums)
 
 
-def _open(folder: Path) -> Entry | None:
+def _write_manifest(folder: Path, facts: Facts, checksums: dict[str, str]) -> None:
+    content = {"format_version": FORMAT_VERSION, "crc32c": checksums, "digest": digest_of(facts, checksums)}
+    write_json(folder / "manifest.json", content | {"facts": facts})
+
+
+def _open(folder: Path, wanted: Facts) -> Entry | None:
     try:
         manifest = json.loads((folder / "manifest.json").read_text("utf-8"))
-        if all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items()):
-            return Entry(folder, manifest["facts"])
-    except (OSError, ValueError, KeyError):
-        pass
-    return None
+        facts = manifest["facts"]
+        if not wanted.items() <= facts.items():
+            return None
+        if manifest["format_version"] == 1:
+            return _upgraded(folder, facts, manifest["sizes"])
+        checksums = {name: checksum(folder / name) for name in manifest["crc32c"]}
+        return Entry(folder, facts, checksums) if digest_of(facts, checksums) == manifest["digest"] else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _upgraded(folder: Path, facts: Facts, sizes: dict[str, int]) -> Entry | None:
+    """Version 1 recorded only sizes. Its entries get checksums of what they hold now."""
+    if any((folder / name).stat().st_size != size for name, size in sizes.items()):
+        return None
+    checksums = {name: checksum(folder / name) for name in sorted(sizes)}
+    with contextlib.suppress(OSError), FileLock(folder / ".lock"):  # the cache may be read-only
+        _write_manifest(folder, facts, checksums)
+    return Entry(folder, facts, checksums)

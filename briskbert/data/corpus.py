@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +19,7 @@ from briskbert.config.sections import PretrainingOptions
 from briskbert.data.cache import Cache, Entry, Facts, fingerprint
 from briskbert.data.examples import Array
 from briskbert.data.readers.documents import DOCUMENT_END, Paragraphs
+from briskbert.data.readers.formats import Reading, reading_key
 from briskbert.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -39,19 +41,44 @@ class Corpus:
         )
 
 
-def prepare_corpus(files: Sequence[Path], tokenizer: Tokenizer, options: PretrainingOptions, cache: Cache) -> Corpus:
+def prepare_corpus(
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    options: PretrainingOptions,
+    cache: Cache,
+    reading: Reading | None = None,
+) -> Corpus:
+    reading, language = reading or Reading(), _language(options.language)
+
     def make(folder: Path) -> Facts:
         log.info(f"Tokenising {some_of(files, 3)}.")
-        facts = _write(folder, _encode(_read_blocks(files, options), tokenizer), tokenizer)
+        facts = _write(
+            folder, _encode(_read_blocks(files, options.text_field, language, reading), tokenizer), tokenizer
+        )
         if not facts["tokens"]:
             raise empty_corpus(files)
         return facts
 
     libraries = [version("tokenizers"), version("sentencex")]
-    key = [fingerprint(files), tokenizer.fingerprint, options.text_field, options.language, libraries]
+    key = [
+        fingerprint(files),
+        tokenizer.fingerprint,
+        options.text_field,
+        language,
+        libraries,
+        *reading_key(files, reading),
+    ]
     corpus = Corpus(cache.get("corpus", key, make))
     warn_of_unknown_tokens(corpus.entry.facts["unknown"], len(corpus.tokens), files, tokenizer)
     return corpus
+
+
+def _language(code: str) -> str:
+    """sentencex takes a code that it does not know for English, so `de-DE` and `DE` must become `de`."""
+    match = re.fullmatch(r"([a-z]{2,3})([-_]\w+)*", code.strip().lower())
+    if match is None:
+        raise InputError(f"--language {code}: not a language code. Give one such as en, de or zh.")
+    return match[1]
 
 
 def empty_corpus(files: Sequence[Path]) -> InputError:
@@ -72,16 +99,16 @@ class _Block:
     document_ends: list[int]  # counts of this block's sentences after which a document ends
 
 
-def _read_blocks(files: Sequence[Path], options: PretrainingOptions) -> Iterator[_Block]:
+def _read_blocks(files: Sequence[Path], field: str, language: str, reading: Reading) -> Iterator[_Block]:
     block, characters, done = _Block([], []), 0, 0
     with progress_bar("Tokenising", sum(file.stat().st_size for file in files), "B", unit_scale=True) as bar:
         for file in files:
-            paragraphs = Paragraphs(file, options.text_field)
+            paragraphs = Paragraphs(file, field, reading)
             for paragraph in paragraphs:
                 if paragraph == DOCUMENT_END:
                     block.document_ends.append(len(block.sentences))
                 else:
-                    block.sentences += sentencex.segment(options.language, paragraph)
+                    block.sentences += sentencex.segment(language, paragraph)
                 characters += len(paragraph) + 1
                 if characters >= _BLOCK_CHARACTERS:
                     yield block

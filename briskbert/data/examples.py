@@ -1,6 +1,7 @@
 """An example, a set of them, and a batch: its real tokens end to end, with no padding."""
 
 import bisect
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,16 @@ class Dataset(Protocol):
     def example(self, index: int, epoch: int) -> Example:
         """A function of its arguments alone."""
 
+    def digest(self) -> str:
+        """Of all the data that the examples come from, wherever its files lie."""
+
+
+def digest_of(*parts: Array | object) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else repr(part).encode())
+    return digest.hexdigest()[:16]
+
 
 class Concatenated:
     """Several sets, one after another."""
@@ -46,6 +57,9 @@ class Concatenated:
         part = bisect.bisect_right(self._starts, index) - 1
         return self.parts[part].example(index - self._starts[part], epoch)
 
+    def digest(self) -> str:
+        return digest_of([part.digest() for part in self.parts])
+
 
 @dataclass(frozen=True)
 class Listed:
@@ -58,6 +72,9 @@ class Listed:
 
     def example(self, index: int, epoch: int) -> Example:
         return self.examples[index]
+
+    def digest(self) -> str:
+        return digest_of(*(array for each in self.examples for array in (each.ids, *each.labels.values())))
 
 
 @dataclass(frozen=True)
@@ -73,6 +90,9 @@ class First:
     def example(self, index: int, epoch: int) -> Example:
         return self.whole.example(index, epoch)
 
+    def digest(self) -> str:
+        return digest_of(self.whole.digest(), len(self))
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -87,6 +107,9 @@ class Shard:
 
     def example(self, index: int, epoch: int) -> Example:
         return self.whole.example((self.rank + index * self.shards) % len(self.whole), epoch)
+
+    def digest(self) -> str:
+        return digest_of(self.whole.digest(), self.rank, self.shards)
 
 
 @dataclass(frozen=True)

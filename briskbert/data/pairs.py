@@ -15,7 +15,7 @@ import numpy as np
 from briskbert.base.randomness import Stream, generator
 from briskbert.data.cache import Cache, Facts
 from briskbert.data.corpus import Corpus
-from briskbert.data.examples import Array, Example
+from briskbert.data.examples import Array, Example, digest_of
 from briskbert.data.masking import Masker
 from briskbert.data.tokenizer import Tokenizer
 
@@ -48,6 +48,9 @@ class CorpusExamples:
         example = self._pair(start, end, rng) if self._paired else self._tokenizer.frame(self.corpus.tokens[start:end])
         self._masker.apply(example, rng)
         return example
+
+    def digest(self) -> str:
+        return digest_of(self.corpus.entry.checksums, self._room)
 
     def _index(self, folder: Path) -> Facts:
         def offsets() -> Iterator[int]:

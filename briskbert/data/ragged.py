@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 from briskbert.base.progress import progress_bar
 from briskbert.data.cache import Entry
 from briskbert.data.examples import Array
+
+_BLOCK_CHARACTERS = 2**21
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,15 @@ class Ragged:
 
 def in_blocks(texts: Sequence[str], size: int = 2048) -> Iterator[list[str]]:
     """For the tokenizer, whose results take far more memory than the ids in them."""
-    if len(texts) <= size:
-        yield list(texts)
-        return
-    with progress_bar("Tokenising", len(texts), " texts") as bar:
-        for start in range(0, len(texts), size):
-            yield list(texts[start : start + size])
-            bar.update(min(size, len(texts) - start))
+    with progress_bar("Tokenising", len(texts), " texts") if len(texts) > size else nullcontext() as bar:
+        block: list[str] = []
+        characters = 0
+        for text in texts:
+            if block and (len(block) == size or characters + len(text) > _BLOCK_CHARACTERS):
+                yield block
+                if bar is not None:
+                    bar.update(len(block))
+                block, characters = [], 0
+            block.append(text)
+            characters += len(text)
+        yield block

@@ -16,12 +16,20 @@ from briskbert.base import limits
 from briskbert.base.errors import InputError, first_line
 from briskbert.base.files import user_path, write_json, write_text
 from briskbert.base.hub import ModelFiles, is_hub_name
-from briskbert.base.text import parse_json, read_json_object, read_text, whole_lines
+from briskbert.base.text import parse_json, read_text, whole_lines
 from briskbert.data.examples import Array, Example
+from briskbert.data.tokenizer_files import (
+    SPECIAL_TOKENS,
+    OtherTokenizer,
+    add_listed_tokens,
+    check_class,
+    check_pipeline,
+    read_settings,
+    runs_the_file,
+)
 
 log = logging.getLogger(__name__)
 
-SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 GOOGLE_UNK_ID = 100
 _PLACEHOLDER = re.compile(r"\[.+\]|<.+>")  # [MASK], [unused7], <S>
 
@@ -36,10 +44,13 @@ class Tokenizer:
         strip_accents: bool | None = None,
         split_chinese: bool = True,
         added: Sequence[tokenizers.AddedToken] = (),
+        cuts_left: bool = False,
+        longest: int | None = None,
     ) -> None:
         self.tokens = list(tokens)
         self.lower_case = lower_case
         self.source = source
+        self.cuts_left, self.longest = cuts_left, longest  # the side at which a long text is cut, and the stated length
         self._details: dict[str, Any] = {"strip_accents": strip_accents, "split_chinese": split_chinese, "added": added}
         self.ids = {token: index for index, token in enumerate(self.tokens)}
         self.unk, self.cls, self.sep = (self.special_id(token) for token in ("[UNK]", "[CLS]", "[SEP]"))
@@ -76,15 +87,30 @@ class Tokenizer:
             f"--do-lower-case {str(lower_case).lower()} contradicts {self.source}, which is "
             f"{'uncased' if self.lower_case else 'cased'}: {harm}. Leave the flag out to follow the vocabulary."
         )
-        return Tokenizer(self.tokens, bool(lower_case), self.source, **self._details)
+        return self._changed(self.tokens, bool(lower_case))
+
+    def with_accents(self, strip: bool | None) -> "Tokenizer":
+        return (
+            self
+            if strip in (None, self.strips_accents)
+            else self._changed(self.tokens, self.lower_case, strip_accents=strip)
+        )
+
+    @property
+    def strips_accents(self) -> bool:
+        stated = self._details["strip_accents"]
+        return self.lower_case if stated is None else bool(stated)
+
+    def _changed(self, tokens: Sequence[str], lower_case: bool, **details: Any) -> "Tokenizer":
+        lengths: dict[str, Any] = {"cuts_left": self.cuts_left, "longest": self.longest}
+        return Tokenizer(tokens, lower_case, self.source, **self._details | lengths | details)
 
     def cropped(self, rows: int) -> "Tokenizer":
         """With only the tokens that a word table of so many rows holds."""
         if rows >= len(self):
             return self
         added = [token for token in self._details["added"] if self.ids[token.content] < rows]
-        details: dict[str, Any] = self._details | {"added": added}
-        return Tokenizer(self.tokens[:rows], self.lower_case, self.source, **details)
+        return self._changed(self.tokens[:rows], self.lower_case, added=added)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -103,6 +129,9 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids without [CLS] and [SEP], on all cores."""
         return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def cut(self, ids: Array, most: int) -> Array:
+        return ids[max(0, len(ids) - most) :] if self.cuts_left else ids[:most]
 
     def frame(self, first: Array, second: Array | None = None) -> Example:
         """[CLS] first [SEP], and then second [SEP] as segment 1."""
@@ -125,6 +154,7 @@ class Tokenizer:
             "strip_accents": self._details["strip_accents"],
             "tokenize_chinese_chars": self._details["split_chinese"],
             "model_max_length": longest,
+            "truncation_side": "left" if self.cuts_left else "right",
         }
         write_json(folder / "tokenizer_config.json", settings)
 
@@ -139,9 +169,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     """From a vocab.txt, a tokenizer.json, a model or run folder, or a hub name."""
     path = user_path(name)
     if path.is_file():
-        return _from_file(
-            path, ModelFiles(path.parent).first("tokenizer_config.json") if path.name == "vocab.txt" else None
-        )
+        settings = read_settings(ModelFiles(path.parent), path) if path.name == "vocab.txt" else {}
+        return _from_file(path, settings | {"tokenizer_class": None})  # a word list that is named is meant for BERT's
     if not path.is_dir() and not is_hub_name(name):
         raise InputError(f"{name}: no such vocabulary file. Check the path, or leave out --vocab-file.")
     folder = path / "model" if (path / "model").is_dir() else path
@@ -151,17 +180,20 @@ def load_tokenizer(name: str) -> Tokenizer:
     return tokenizer
 
 
-def find_tokenizer(files: ModelFiles) -> Tokenizer | None:
+def find_tokenizer(files: ModelFiles, model_config: dict[str, Any] | None = None) -> Tokenizer | None:
+    """`model_config` is the model's config.json, which may name the tokenizer's class."""
     path = files.first("tokenizer.json", "vocab.txt")
     if path is None:
         return None
-    tokenizer = _from_file(path, files.first("tokenizer_config.json"))
+    tokenizer = _from_file(
+        path, {"tokenizer_class": (model_config or {}).get("tokenizer_class")} | read_settings(files, path)
+    )
     tokenizer.source = f"{files}/{path.name}"
     return tokenizer
 
 
-def _from_file(path: Path, settings_file: Path | None) -> Tokenizer:
-    settings = read_json_object(settings_file) if settings_file else {}
+def _from_file(path: Path, settings: dict[str, Any]) -> Tokenizer:
+    check_class(settings, path)
     if path.suffix.lower() == ".json":
         return parse_tokenizer(read_text(path), path, settings)
     tokens = [line.strip(" \t\n") for line in whole_lines(path, limits.SETTINGS_BYTES)]
@@ -173,7 +205,8 @@ def _from_file(path: Path, settings_file: Path | None) -> Tokenizer:
 def _configured(
     tokens: list[str], added: list[tokenizers.AddedToken], settings: dict[str, Any], path: Path
 ) -> Tokenizer:
-    accents = settings.get("strip_accents")
+    add_listed_tokens(tokens, added, settings, path)
+    accents, longest = settings.get("strip_accents"), settings.get("model_max_length", settings.get("max_len"))
     return Tokenizer(
         tokens,
         bool(settings.get("do_lower_case", looks_uncased(tokens))),
@@ -181,11 +214,13 @@ def _configured(
         strip_accents=None if accents is None else bool(accents),
         split_chinese=bool(settings.get("tokenize_chinese_chars", True)),
         added=added,
+        cuts_left=str(settings.get("truncation_side")).lower() == "left",
+        longest=longest if isinstance(longest, int) and longest > 4 else None,
     )
 
 
 def parse_tokenizer(text: str, path: Path, settings: dict[str, Any] | None = None) -> Tokenizer:
-    """From the text of a tokenizer.json. As in transformers, the `settings` of tokenizer_config.json beat its own."""
+    """From the text of a tokenizer.json. As in BertTokenizer, the `settings` of tokenizer_config.json beat its own."""
     content = parse_json(text, path)
     try:
         stored = tokenizers.Tokenizer.from_str(text)
@@ -193,7 +228,13 @@ def parse_tokenizer(text: str, path: Path, settings: dict[str, Any] | None = Non
         raise InputError(f"{path}: not a tokenizer.json ({first_line(error)}). Give the model's vocab.txt.") from None
     normalizer = content.get("normalizer") or {}
     if not isinstance(stored.model, models.WordPiece):
-        raise InputError(f"{path}: not a WordPiece tokenizer, which BERT needs. Use a BERT vocabulary.")
+        raise OtherTokenizer(path, f"its tokenizer is {type(stored.model).__name__} and not WordPiece")
+    stored.no_padding()
+    stored.no_truncation()
+    frame = stored.post_process(
+        stored.encode("", add_special_tokens=False), stored.encode("", add_special_tokens=False)
+    )
+    check_pipeline(content, settings or {}, (frame.tokens, frame.type_ids), path)
     by_id = {index: token for token, index in stored.get_vocab().items()}
     if max(by_id, default=0) > 2 * len(by_id):
         raise InputError(f"{path}: most ids have no token. Give the model's vocab.txt.")
@@ -207,4 +248,8 @@ def parse_tokenizer(text: str, path: Path, settings: dict[str, Any] | None = Non
         "handle_chinese_chars": "tokenize_chinese_chars",
     }
     own = {ours: normalizer[theirs] for theirs, ours in names.items() if theirs in normalizer}
-    return _configured(tokens, added, own | (settings or {}), path)
+    own["truncation_side"] = (content.get("truncation") or {}).get("direction")
+    stated = {
+        key: value for key, value in (settings or {}).items() if not (key in names.values() and runs_the_file(settings))
+    }
+    return _configured(tokens, added, own | stated, path)

@@ -1,8 +1,9 @@
 """Learning a WordPiece vocabulary, with the same result every time."""
 
 import itertools
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import tokenizers
 from tokenizers import trainers
@@ -12,10 +13,16 @@ from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer
 SAMPLE_BYTES = 64 * 2**20  # the word counts of more text would cost memory and hardly change the result
 
 
-def learn_tokens(texts: Callable[[], Iterator[str]], corpus_bytes: int, size: int, lower_case: bool) -> list[str]:
+def learn_tokens(
+    texts: Callable[[], Iterator[str]],
+    corpus_bytes: int,
+    size: int,
+    lower_case: bool,
+    strip_accents: bool | None = None,
+) -> list[str]:
     """At most `size` tokens, from lines spread evenly over the corpus."""
     sample = list(itertools.islice(texts(), 0, None, corpus_bytes // SAMPLE_BYTES + 1))
-    learner = Tokenizer(SPECIAL_TOKENS, lower_case).backend
+    learner = Tokenizer(SPECIAL_TOKENS, lower_case, strip_accents=strip_accents).backend
     # The trainer breaks ties by token id, and numbers characters in the order of a randomly seeded hash table.
     # Handing it every character and every `##` character in advance fixes those ids, and so the result.
     characters = _alphabet(sample, learner, most=min(6000, (size - len(SPECIAL_TOKENS)) // 3))
@@ -31,6 +38,12 @@ def learn_tokens(texts: Callable[[], Iterator[str]], corpus_bytes: int, size: in
     learner.train_from_iterator(sample, trainer)
     ids = learner.get_vocab(with_added_tokens=False)
     return sorted(ids, key=ids.__getitem__)
+
+
+def share_of_marks(texts: Iterable[str]) -> float:
+    """Accents and vowel marks for each letter: about 0.03 in French, and over 0.1 in Hindi, Thai or Vietnamese."""
+    kinds = Counter(unicodedata.category(part) for text in texts for part in unicodedata.normalize("NFD", text[:1000]))
+    return kinds["Mn"] / max(1, sum(count for kind, count in kinds.items() if kind.startswith("L")))
 
 
 def _words(learner: tokenizers.Tokenizer, text: str) -> list[str]:

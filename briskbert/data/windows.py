@@ -9,7 +9,7 @@ import numpy as np
 
 from briskbert.config.options import Options
 from briskbert.data.cache import Entry, Facts
-from briskbert.data.examples import IGNORED, Array, Example
+from briskbert.data.examples import IGNORED, Array, Example, digest_of
 from briskbert.data.ragged import Ragged, in_blocks
 from briskbert.data.readers.squad import Question, locate
 from briskbert.data.tokenizer import Tokenizer
@@ -99,6 +99,10 @@ class Windows:
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def digest(self) -> str:
+        parts = self.encoded.questions, self.encoded.contexts, self.encoded.links
+        return digest_of(*(array for part in parts for array in (part.values, part.offsets)), self._rooms, self._steps)
 
     @property
     def has_unanswerable(self) -> bool:

@@ -4,8 +4,11 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from briskbert.base.errors import InputError
-from briskbert.base.files import atomic
+from briskbert.base.files import atomic, refuse_existing
+from briskbert.base.machine import thread_count
 from briskbert.checkpoint import huggingface, popart_onnx
 from briskbert.config.options import Options
 from briskbert.graph.builder import Builder
@@ -19,7 +22,14 @@ log = logging.getLogger(__name__)
 
 def _hugging_face(path: Path, model: SavedModel) -> None:
     with atomic(path) as scratch:
-        huggingface.write(scratch, model.config, model.weights, model.tokenizer, model.checkpoint.stored_options)
+        huggingface.write(
+            scratch,
+            model.config,
+            model.weights,
+            model.tokenizer,
+            model.checkpoint.stored_options,
+            model.checkpoint.stated,
+        )
 
 
 def _onnx(path: Path, model: SavedModel, graph: Builder) -> None:
@@ -50,6 +60,12 @@ WRITERS: dict[str, Callable[[Path, SavedModel], None]] = {
 }
 
 
+def _refuse_occupied(output: Path, to: str) -> None:
+    is_empty_folder = output.is_dir() and not output.is_symlink() and not any(output.iterdir())
+    if not (is_empty_folder and to == "huggingface"):
+        refuse_existing(output, "--output")
+
+
 def convert(options: Options, output: Path, to: str | None = None) -> None:
     to = to or ("onnx" if output.suffix.lower() == ".onnx" else "huggingface")
     if (to == "huggingface") == (output.suffix.lower() in (".onnx", ".pt", ".bin", ".safetensors", ".ckpt", ".pb")):
@@ -59,9 +75,10 @@ def convert(options: Options, output: Path, to: str | None = None) -> None:
         raise InputError(
             f"--dtype {options.hardware.dtype}: convert writes FLOAT, or INT8 with --to onnx. Choose one of those."
         )
-    if output.is_file() or (output.is_dir() and any(output.iterdir())):
-        raise InputError(f"{output}: it exists already. Remove it, or choose another --output.")
+    _refuse_occupied(output, to)
+    torch.set_num_threads(thread_count(options.hardware.threads))
     model = open_model(options)
+    _refuse_occupied(output, to)  # again, as a download may have taken long
     WRITERS[to](output.absolute(), model)
     log.info(f"Wrote {output} ({to}).")
     if model.tokenizer is None:

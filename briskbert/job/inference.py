@@ -12,9 +12,11 @@ from briskbert.backends.session import Blueprint, Session
 from briskbert.base.progress import progress_bar
 from briskbert.base.realtime import realtime_priority
 from briskbert.base.timeline import turn_to
+from briskbert.config.declare import Scope
 from briskbert.config.options import Options
+from briskbert.data.examples import First
 from briskbert.data.plan import Plan
-from briskbert.job.folder import write_config, write_results
+from briskbert.job.outputs import write_config, write_results
 from briskbert.job.setup import Job
 from briskbert.loops.evaluate import evaluate
 from briskbert.loops.latency import warm_up
@@ -23,6 +25,7 @@ from briskbert.report.json_lines import JsonLines
 from briskbert.report.report import Report, Reports
 from briskbert.report.summary import Latencies, Speed
 from briskbert.report.wandb import WandB
+from briskbert.tasks.generated import Unscored
 from briskbert.tasks.task import Results
 
 log = logging.getLogger(__name__)
@@ -52,6 +55,14 @@ def validate(job: Job, session: Session) -> Results:
     return _score(
         job, session, Console(options, Plan.for_inference(options, examples)) if options.as_in_2020 else _Bar(examples)
     )
+
+
+def check_outputs(job: Job, session: Session) -> None:
+    """Finite weights may still give NaN, which a run without validation would not notice."""
+    assert job.training is not None
+    if Scope.IPU not in session.scopes:  # which would have to compile another program
+        few = First(job.training, 2)
+        evaluate(session, job.task, few, Plan.for_inference(job.options, len(few)), Unscored(), Report())
 
 
 def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path) -> dict[str, Any]:

@@ -11,16 +11,15 @@ import numpy as np
 
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import find_files
-from briskbert.base.text import Lines, plain_suffix
 from briskbert.config.options import Options
 from briskbert.data.examples import Dataset
-from briskbert.data.readers.documents import corpus_format
+from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.popart_rows import guess_shape
-from briskbert.data.readers.workbooks import WORKBOOK_SUFFIXES
 from briskbert.data.tokenizer import GOOGLE_UNK_ID
+from briskbert.job.file_kinds import likely_task
 from briskbert.job.setup import set_up, starting_checkpoint
 from briskbert.report.summary import aligned
-from briskbert.tasks.classification.columns import LABEL_NAMES
+from briskbert.tasks.classification.labels import SeveralLabels
 from briskbert.tasks.pretraining import file_kind
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,8 @@ _SAMPLED = 5000
 def describe_data(paths: Sequence[str], options_with: Callable[..., Options], shown: int) -> Iterator[str]:
     """`options_with` gives the user's options, with these values on top."""
     files, given = find_files(paths), options_with(input_files=tuple(paths))
-    guesses = [{key: value for key, value in guess.items() if key not in given.given} for guess in _guesses(files[0])]
+    guesses = _guesses(files[0], given)
+    guesses = [{key: value for key, value in guess.items() if key not in given.given} for guess in guesses]
     choices = [options_with(input_files=tuple(paths), no_validation=True, **guess) for guess in guesses]
     options = _first_that_reads(choices) if len(choices) > 1 else choices[0]
     job = set_up(options, starting_checkpoint(options))
@@ -61,30 +61,20 @@ def describe_data(paths: Sequence[str], options_with: Callable[..., Options], sh
 
     for index in range(min(shown, len(dataset))):
         example = dataset.example(index, 0)
-        yield f"\nExample {index + 1}"
+        yield ""
+        yield f"Example {index + 1}"
         yield from aligned([("tokens", words(example.ids.tolist())), *job.task.describe_labels(example, words).items()])
 
 
-def _guesses(file: Path) -> list[dict[str, Any]]:
+def _guesses(file: Path, options: Options) -> list[dict[str, Any]]:
     """The options under which such a file may be meant to be read, the likeliest first."""
-    table: list[dict[str, Any]] = [
-        {"task": "CLASSIFICATION"},
-        {"task": "REGRESSION"},
-        {"task": "CLASSIFICATION", "inference": True},
-    ]
-    if plain_suffix(file) in (".csv", ".tsv", ".parquet", *WORKBOOK_SUFFIXES):
-        return table
     if (kind := file_kind(file)) != "text":
         shape = guess_shape(np.fromfile(file, "<u4", 2**14)) if kind == "rows" else None
         return [{"sequence_length": shape[0] if shape else 512}]
-    if corpus_format(file).startswith("JSON"):
-        head = "".join(itertools.islice(Lines(file, 2**12, in_parts=True), 200))
-        keys = set(re.findall(r'"(\w+)"\s*:', head.lower()))
-        if "paragraphs" in keys or {"question", "context"} <= keys:
-            return [{"task": "SQUAD"}, {"task": "SQUAD", "inference": True}]
-        if any(key.replace("_", "") in LABEL_NAMES for key in keys):
-            return [*table, {}]
-    return [{}]
+    task = likely_task(file, Reading.of(options), options.fine_tuning.label_column)
+    if task == "CLASSIFICATION":
+        return [{"task": task}, {"task": "REGRESSION"}, {"task": task, "inference": True}]
+    return [{"task": task}, {"task": task, "inference": True}] if task == "SQUAD" else [{"task": task}]
 
 
 def _first_that_reads(choices: Sequence[Options]) -> Options:
@@ -96,6 +86,8 @@ def _first_that_reads(choices: Sequence[Options]) -> Options:
             assert options is not None
             try:
                 labels = set_up(options, starting_checkpoint(options)).task.labels
+            except SeveralLabels:  # which would pass for numbers with decimal commas
+                return choices[0]
             except InputError as error:
                 refusal = refusal or error
                 continue

@@ -42,13 +42,16 @@ def _vocabulary(tokenizer: Tokenizer) -> str:
 def _checkpoint(checkpoint: Checkpoint) -> list[str]:
     settings = checkpoint.assumed | checkpoint.settings
     facts = [
-        ("head", checkpoint.head.value),
+        ("head", f"one that {checkpoint.other_head}" if checkpoint.other_head else checkpoint.head.value),
         *(
             (key, some_of(value, 20) if isinstance(value, tuple) else str(value))
             for key, value in (settings | checkpoint.stored_options).items()
             if value != ()
         ),
-        ("vocabulary", _vocabulary(checkpoint.tokenizer) if checkpoint.tokenizer else "none"),
+        (
+            "vocabulary",
+            _vocabulary(checkpoint.tokenizer) if checkpoint.tokenizer else str(checkpoint.other_tokenizer or "none"),
+        ),
         ("parameters", f"{sum(t.numel() for t in checkpoint.weights.values()):,} in {len(checkpoint.weights)} tensors"),
         *([("not used", some_of(checkpoint.left, 8))] if checkpoint.left else []),
     ]

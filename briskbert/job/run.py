@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from briskbert.backends import choose_backend, compile_session
+from briskbert.backends.pytorch.hardware import choose_device
 from briskbert.backends.session import Blueprint, Session, TrainingSession
 from briskbert.base.errors import InputError
-from briskbert.base.files import user_path, write_json
-from briskbert.base.machine import peak_memory_gb
+from briskbert.base.files import user_path
+from briskbert.base.machine import keep_freed_pages, peak_memory_gb
+from briskbert.base.ownership import mark, write_owned_json
 from briskbert.base.version import __version__
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.names import their_names
@@ -19,16 +21,19 @@ from briskbert.config.checks import note_idle_options
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
 from briskbert.data.plan import Plan
-from briskbert.job.folder import chosen_folder, locked_folder, write_config
+from briskbert.data.readers.formats import Format, file_format, reading_scopes
+from briskbert.job.folder import chosen_folder, claim_results_folder, locked_folder
 from briskbert.job.inference import run_inference
+from briskbert.job.outputs import write_config
 from briskbert.job.processes import in_processes
-from briskbert.job.progress import check_same_run
+from briskbert.job.recipe import check_same_run
 from briskbert.job.setup import Job, set_up, starting_checkpoint, starting_weights
 from briskbert.job.training import Training
 from briskbert.optim.groups import tensor_settings
 from briskbert.parallel.world import World
 from briskbert.report.summary import parameter_table
 from briskbert.report.wandb import import_wandb
+from briskbert.tasks.pretraining import file_kind
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +72,17 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
         resumed = world.starting.leaders(resumed)
         job, blueprint = _set_up_in_turn(options, world, resumed)
         with world.starting.refusing_together():
+            if choose_backend(job.options) == "pytorch" and choose_device(options.hardware).type == "cpu":
+                keep_freed_pages()
+            results = job.options.for_validation().fine_tuning.squad_results_dir
+            if (
+                world.leads
+                and job.evaluation
+                and results
+                and Scope.SQUAD in job.task.scopes
+                and not options.random_data
+            ):
+                claim_results_folder(user_path(results))
             session = on_failure.enter_context(closing(compile_session(blueprint)))
             _describe(job, blueprint, session, resumed is not None)
             if world.leads:
@@ -75,6 +91,7 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
         if options.popart.compile_only and Scope.IPU in session.scopes:
             write_config(folder, job.options)
             session.compile_only(folder)
+            mark(folder, ["graph.onnx"])
             figures: dict[str, Any] = {"steps": 0, "scores": {"examples": 0}}
         elif blueprint.plan:
             assert isinstance(session, TrainingSession)
@@ -84,7 +101,7 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
         summary = {"format_version": 1, "version": __version__, **session.description, **figures}
         summary |= {"peak_memory_gb": max(world.everyone.gathered(peak_memory_gb())), "run_dir": str(folder)}
         if world.leads:
-            write_json(folder / "summary.json", summary)
+            write_owned_json(folder, "summary.json", summary)
         on_failure.pop_all()
         return summary, session
 
@@ -134,7 +151,13 @@ def _describe(job: Job, blueprint: Blueprint, session: Session, resumes: bool) -
         Scope.RESUME: resumes,
         Scope.VALIDATION: options.trains and job.evaluation is not None,
     }
-    note_idle_options(options, {*task.scopes, *session.scopes, *(scope for scope, holds in held.items() if holds)})
+    files = [file for file in (*job.training_files, *job.evaluation_files)[:100] if file_kind(file) == "text"]
+    read = {scope for file in files for scope in reading_scopes(file_format(file, task.reading))}
+    if Scope.TABLE in task.scopes and any(file_format(file, task.reading) is Format.TEXT for file in files):
+        read |= reading_scopes(Format.DELIMITED)
+    note_idle_options(
+        options, {*task.scopes, *session.scopes, *read, *(scope for scope, holds in held.items() if holds)}
+    )
     log.info(
         f"BERT with {config.num_layers} layers, width {config.hidden_size}, {config.attention_heads} heads and "
         f"{config.vocab_length:,} embedding rows, on sequences of up to {options.data.sequence_length} tokens."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from briskbert.base.errors import InputError
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.fitting import fit_weights, silence_spare_rows
+from briskbert.checkpoint.heads import stated_class
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.options import Options
 from briskbert.data.tokenizer import Tokenizer
@@ -22,13 +23,20 @@ class SavedModel:
     tokenizer: Tokenizer | None
 
 
-def open_model(options: Options, head: Head | None = None) -> SavedModel:
-    """With the checkpoint's own head, unless another is asked for."""
+def open_model(options: Options, head: Head | None = None, serving: bool = False) -> SavedModel:
+    """With the checkpoint's own head, unless another is asked for.
+
+    A model that is `serving` may still give logits where its head or its tokenizer would make its answers wrong.
+    """
     checkpoint = starting_checkpoint(options)
     if checkpoint is None:
         raise InputError("No model is named. Give --init-from a run folder, a checkpoint or a hub name.")
-    options = settle_options(options, checkpoint)
+    if not (serving and stated_class(checkpoint.stated) == "BertForSequenceClassification"):
+        checkpoint.refuse_other_head()
+    options = settle_options(options, checkpoint, reads_texts=serving)
     tokenizer = given_tokenizer(options, checkpoint)
+    if tokenizer is None and not serving:
+        checkpoint.refuse_other_tokenizer()
     head = head or checkpoint.head
     config = BertConfig.from_options(
         options.model,
@@ -37,7 +45,7 @@ def open_model(options: Options, head: Head | None = None) -> SavedModel:
         vocab_length=word_table_rows(options, tokenizer, checkpoint),
         segment_types=checkpoint.settings["segment_types"],
     )
-    fitted = fit_weights(checkpoint, config, options.run.seed)
+    fitted = fit_weights(checkpoint, config, options.run.seed, keep_other_head=True)
     refuse_untrained(checkpoint, fitted.fresh)
     if tokenizer:
         silence_spare_rows(fitted.weights, len(tokenizer))

@@ -10,8 +10,9 @@ from briskbert.base.randomness import random_key
 from briskbert.base.timeline import turn_to
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.store import Store
-from briskbert.job.folder import write_final_model, write_model, write_onnx
-from briskbert.job.progress import Progress, check_resumable, recipe_of
+from briskbert.job.outputs import write_final_model, write_model, write_onnx
+from briskbert.job.progress import Progress
+from briskbert.job.recipe import resumed_recipe
 from briskbert.job.setup import Job
 from briskbert.model.weights import Weights
 from briskbert.report.report import Report
@@ -25,13 +26,20 @@ class Saver:
         self.job, self.session, self.folder, self.everyone = job, session, folder, job.world.everyone
         self.options, self.store = job.options.checkpoint, Store(folder)
         self.saved_step: int | None = None
+        self._saved_validation: int | None = None
 
     def resume(self, step: int, planned_steps: int) -> Progress:
         """The session has the checkpoint's weights already."""
         everyone, place = self.everyone, self.store.path(step)
         progress = Progress(**everyone.leaders(self.store.state(step) if everyone.leads else None))
         with everyone.refusing_together():
-            check_resumable(progress, self.job, planned_steps, str(place))
+            if everyone.leads:  # the others are known to have what it has
+                progress.recipe = resumed_recipe(progress.recipe, self.job, self.session.description["dtype"], place)
+        if planned_steps != progress.planned_steps:
+            log.warning(
+                f"The run was {progress.planned_steps:,} steps long and is now {planned_steps:,} (--training-steps, "
+                "--epochs). A warm-up or decay follows the new length."
+            )
         if not self.options.no_load_optim:
             tensors = everyone.leaders_tensors(self.store.optimizer(step) if everyone.leads else {})
             self.session.restore(state=OptimizerState(tensors, progress.updates, progress.loss_scale))
@@ -41,13 +49,15 @@ class Saver:
             ", with a fresh optimizer" * self.options.no_load_optim + ", with new dropout" * self.options.no_load_rng
         )
         log.info(f"Resuming after step {step:,}, from {place}{fresh}.")
-        self.saved_step = step
+        self.saved_step, self._saved_validation = step, progress.validated_step
         if everyone.leads:
             self.store.point_to(step, progress.best_step)  # a kill may have come between a save and these
-        return dataclasses.replace(progress, planned_steps=planned_steps, recipe=recipe_of(self.job))
+        return dataclasses.replace(progress, planned_steps=planned_steps)
 
     def save(self, progress: Progress, results: Results | None, report: Report) -> None:
-        if self.options.no_model_save or self.saved_step == progress.step:
+        """A step is saved again if it has been validated since, as it may now be the best."""
+        is_saved = (self.saved_step, self._saved_validation) == (progress.step, progress.validated_step)
+        if self.options.no_model_save or is_saved:
             return
         turn_to("saving")
         weights, state = self._finite_weights(progress.step), self.session.optimizer_state()
@@ -62,7 +72,7 @@ class Saver:
             )
             self.store.point_to(progress.step, progress.best_step)
             self.store.prune(self.options.keep_checkpoints, progress.step, progress.best_step)
-        self.saved_step = progress.step
+        self.saved_step, self._saved_validation = progress.step, progress.validated_step
         log.info(f"Saved {self.store.path(progress.step)}.")
 
     def save_as_in_2020(self, step: int, mark: str) -> None:

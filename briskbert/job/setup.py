@@ -11,13 +11,16 @@ from briskbert.base.machine import memory_gb
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.fitting import fit_weights, silence_spare_rows
+from briskbert.checkpoint.model_config import HELD_OUT
 from briskbert.checkpoint.names import their_names
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.defaults import task_defaults
 from briskbert.config.options import Options
 from briskbert.data.examples import Dataset, Shard
+from briskbert.data.readers.formats import Reading
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.job.architecture import adopt_architecture, fit_length
+from briskbert.job.file_kinds import likely_task
 from briskbert.job.vocabulary import WithinTables, choose_tokenizer, word_table_rows
 from briskbert.model.weights import Weights, initial_weights, part_of, weight_shapes
 from briskbert.parallel.world import World
@@ -59,19 +62,38 @@ def starting_checkpoint(options: Options) -> Checkpoint | None:
     return open_checkpoint(name, own.remove_prefix, own.remap_prefix) if name else None
 
 
-def settle_options(options: Options, checkpoint: Checkpoint | None) -> Options:
+def settle_options(options: Options, checkpoint: Checkpoint | None, reads_texts: bool = False) -> Options:
+    """`reads_texts` where a user's texts will be answered or scored, at the length that the model states."""
     if checkpoint is None:
         return fit_length(options, has_checkpoint=False)
-    if "task" not in options.given and not options.trains:
-        name = checkpoint.stored_options.get("task") or _TASK_OF_HEAD.get(checkpoint.head, "PRETRAINING")
-        options = options.with_defaults(task_defaults(options.run.defaults, name))
+    stored = {key: value for key, value in checkpoint.stored_options.items() if key not in ("task", HELD_OUT)}
+    if "task" not in options.given:
+        own_task = checkpoint.stored_options.get("task") or _TASK_OF_HEAD.get(checkpoint.head, "PRETRAINING")
+        if not options.trains:
+            options = options.with_defaults(task_defaults(options.run.defaults, own_task))
+        elif own_task != "PRETRAINING" and _goes_on_with_its_task(options, checkpoint):
+            log.info(f"No --task, so {checkpoint.source} goes on with its own, {own_task.lower()}.")
+            stored.pop("null_threshold", None)  # which is searched again
+            options = options.with_defaults(task_defaults(options.run.defaults, own_task, training=True) | stored)
     if not options.trains and checkpoint.head == Head.MASKED_LM:
         options = options.with_defaults({"next_sentence": False})
     if not options.trains and checkpoint.head == TASKS[options.run.task](options).head:
-        options = options.with_defaults(
-            {key: value for key, value in checkpoint.stored_options.items() if key != "task"}
-        )
+        if reads_texts and checkpoint.head in (Head.CLASSIFIER, Head.REGRESSOR):
+            rows, stated = checkpoint.settings["max_positional_length"], checkpoint.tokenizer
+            stored.setdefault("sequence_length", min(rows, (stated and stated.longest) or rows))
+        options = options.with_defaults(stored)
     return fit_length(adopt_architecture(options, checkpoint), has_checkpoint=True)
+
+
+def _goes_on_with_its_task(options: Options, checkpoint: Checkpoint) -> bool:
+    """Whether a fine-tuned model is given data of its task, and not a corpus."""
+    files = find_files(options.data.input_files) if not options.random_data else []
+    label = options.fine_tuning.label_column or checkpoint.stored_options.get("label_column")
+    if files and likely_task(files[0], Reading.of(options), label) != "PRETRAINING":
+        checkpoint.refuse_other_head()
+        return True
+    log.warning(f"No --task, so this is pretraining, and the fine-tuned head of {checkpoint.source} is left behind.")
+    return False
 
 
 def _files(options: Options, samples: tuple[str, str]) -> tuple[list[Path], list[Path]]:
@@ -96,9 +118,11 @@ def _files(options: Options, samples: tuple[str, str]) -> tuple[list[Path], list
 def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
     if options.as_in_2020:
         log.info("This is a 2020 configuration: each option that it leaves out takes its 2020 default.")
-    options = settle_options(options, checkpoint)
+    options = settle_options(options, checkpoint, reads_texts=not options.random_data)
+    if checkpoint and not options.trains and not options.random_data:
+        checkpoint.refuse_other_head()
     task_type = TASKS[options.run.task]
-    same_head = checkpoint is not None and checkpoint.head == task_type(options).head
+    same_head = checkpoint is not None and checkpoint.head == task_type(options).head and not checkpoint.other_head
     task = task_type(options, checkpoint.labels if checkpoint and same_head else ())
     BertConfig.from_options(options.model, task.head)  # an impossible shape is refused before any data is read
 
@@ -123,6 +147,9 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
     elif training_files and not options.validation.no_validation:
         evaluation = task.held_out()
 
+    if checkpoint and not options.trains:
+        _check_split(task, checkpoint)
+
     segment_types = checkpoint.settings["segment_types"] if checkpoint else 2
     config = BertConfig.from_options(
         options.model, task.head, task.labels, vocab_length=rows, segment_types=segment_types
@@ -136,6 +163,19 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
         ff_size=config.ff_size, vocab_length=rows, do_lower_case=tokenizer.lower_case if tokenizer else None
     )
     return Job(options, task, checkpoint, tokenizer, config, training_files, evaluation_files, sets[0], sets[1])
+
+
+def _check_split(task: Task, checkpoint: Checkpoint) -> None:
+    now, before = task.stored_options().get(HELD_OUT), checkpoint.stored_options.get(HELD_OUT)
+    if now and before and now != before:
+        log.warning(
+            f"These are not the rows that {checkpoint.source} held out, so it may have trained on some of them. "
+            "Give the same files, --validation-split and --max-examples as in its training."
+        )
+    elif before and not now and not task.options.for_validation().data.validation_files:
+        log.info(
+            "Every row is scored. For the rows that training held out of its own files, add its --validation-split."
+        )
 
 
 def starting_weights(job: Job) -> Weights:

@@ -1,10 +1,12 @@
-"""SIGINT and SIGTERM ask training to save and stop after the current step."""
+"""Ctrl-C, SIGTERM and SIGHUP ask training to save and stop after the current step."""
 
 import logging
 import signal
 import threading
 from types import FrameType
 from typing import Any
+
+from briskbert.parallel.helpers import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
@@ -16,9 +18,9 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {
-                number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            numbers = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+            self._handlers = {number: signal.signal(number, self._receive) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -26,7 +28,9 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if number == self.received == signal.SIGINT:
+        """Launchers repeat SIGTERM, and a closing terminal SIGHUP, so only a pair with a Ctrl-C in it stops at once."""
+        if self.received is None:
+            self.received = number
+            log.warning("Stopping after this step, with a checkpoint. Another Ctrl-C stops at once, without one.")
+        elif signal.SIGINT in (number, self.received) and number != signal.SIGHUP:
             raise KeyboardInterrupt
-        self.received = number
-        log.warning("Stopping after this step, with a checkpoint. Another Ctrl-C stops at once, without one.")

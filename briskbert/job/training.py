@@ -13,10 +13,11 @@ from briskbert.base.files import user_path, write_text
 from briskbert.base.timeline import turn_to
 from briskbert.config.declare import Scope
 from briskbert.data.plan import Plan
-from briskbert.job.folder import write_config, write_results
-from briskbert.job.inference import validate
+from briskbert.job.inference import check_outputs, validate
 from briskbert.job.model_card import model_card
-from briskbert.job.progress import Progress, recipe_of
+from briskbert.job.outputs import write_config, write_results
+from briskbert.job.progress import Progress
+from briskbert.job.recipe import fresh_recipe
 from briskbert.job.saver import Saver
 from briskbert.job.setup import Job
 from briskbert.job.signals import StopRequest
@@ -40,7 +41,11 @@ class Training:
         self.saver = Saver(job, session, folder)
         self.progress = self._fresh(plan) if resumed_step is None else self.saver.resume(resumed_step, plan.steps)
         self.plan = dataclasses.replace(plan, dropout_seed=self.progress.dropout_seed)
+        with job.world.everyone.refusing_together():
+            if job.world.leads:
+                self.saver.store.refuse_foreign(range(self.progress.step, plan.steps + 1))
         self.report: Report = Report()
+        self._model_step: int | None = None
         self._stop, self._stopped = StopRequest(), False
         self._validated: tuple[int, Results] | None = None
 
@@ -49,7 +54,7 @@ class Training:
             step=min(plan.steps, self.options.run.continue_training_from_epoch * plan.steps_per_epoch),
             planned_steps=plan.steps,
             tensorboard=self._tensorboard_name(),
-            recipe=recipe_of(self.job),
+            recipe=fresh_recipe(self.job, self.session.description["dtype"]),
         )
 
     def _tensorboard_name(self) -> str:
@@ -78,7 +83,8 @@ class Training:
             with profile.timeline.recording() if profile else nullcontext(), self._stop:
                 finished, results = self._train()
             figures = {"steps": progress.step, "steps_per_epoch": plan.steps_per_epoch, **speed.figures()}
-            figures["train_seconds"] = progress.train_seconds
+            figures |= {"train_seconds": progress.train_seconds, "finished": finished}
+            figures |= {} if self._model_step is None else {"model_step": self._model_step}
             figures |= {} if progress.best_step is None else {"best_step": progress.best_step}
             figures |= {"profile": profile.finish(self.folder / "trace.json")} if profile else {}
             figures["scores"] = results.scores if results else {"examples": 0}
@@ -119,12 +125,13 @@ class Training:
         def every(steps: int) -> bool:
             return steps > 0 and progress.step % steps == 0
 
-        if self.job.evaluation and every(validation.steps_per_validation or epoch * bool(validation.early_stopping)):
+        due = every(saving.steps_per_save) or every(saving.epochs_per_save * epoch)
+        interval = validation.steps_per_validation or (epoch if validation.early_stopping else 0)
+        if self.job.evaluation and (every(interval) or (due and progress.step == self.plan.steps)):
             self._validate()
         if self.options.report.wandb and every(self.options.report.wandb_param_steps):
             self.report.weights(progress.step, self.session.weights())
         self._stopped = any(self.job.world.everyone.totals([self._stop.received is not None]))
-        due = every(saving.steps_per_save) or every(saving.epochs_per_save * epoch)
         if due or self._stopped or progress.best_step == progress.step:
             self._save()
         if every(saving.steps_per_save):
@@ -162,15 +169,19 @@ class Training:
 
     def _finish(self) -> Results | None:
         results = self._validate() if self.job.evaluation else None
+        if results is None and not self.options.checkpoint.no_model_save:
+            check_outputs(self.job, self.session)
         self._save()
         step, best = self.progress.step, self.progress.best_step
         kept = step
         if self.options.validation.keep_best and best is not None and best != step and self.saver.return_to(best):
             kept, results = best, validate(self.job, self.session)
+        self._model_step = kept
         self.saver.save_final_model(step, results, model_card(self.job, self.plan, kept, results))
         turn_to("other")
         if results and self.job.world.leads:
             write_results(self.folder, self.job, results)
         elif not (results or self.options.random_data or self.options.validation.no_validation):
-            log.info("The model was not scored. --validation-files names data to score it on.")
+            other_way = ", and --validation-split holds rows out" if Scope.TABLE in self.job.task.scopes else ""
+            log.info(f"The model was not scored. --validation-files names data to score it on{other_way}.")
         return results

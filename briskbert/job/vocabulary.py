@@ -1,6 +1,7 @@
 """A run's vocabulary: given, the checkpoint's, or learned; and its fit to the word table."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -15,12 +16,14 @@ from briskbert.config.options import Options
 from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import empty_corpus
 from briskbert.data.examples import IGNORED, Dataset, Example
+from briskbert.data.readers.formats import reading_key
 from briskbert.data.tokenizer import GOOGLE_UNK_ID, SPECIAL_TOKENS, Tokenizer, load_tokenizer
-from briskbert.data.vocabulary import learn_tokens
+from briskbert.data.vocabulary import learn_tokens, share_of_marks
 from briskbert.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+_MEANINGFUL_MARKS = 0.05  # for each letter
 _MOST_PADDING_ROWS = 1024  # tables are padded to multiples of 8 to 1,024; a wider gap means another vocabulary
 
 
@@ -30,7 +33,17 @@ def given_tokenizer(options: Options, checkpoint: Checkpoint | None) -> Tokenize
     tokenizer = load_tokenizer(options.data.vocab_file) if options.data.vocab_file else own
     if tokenizer and own and tokenizer is not own:
         tokenizer = _beside_checkpoints(tokenizer, own)
-    return tokenizer and tokenizer.with_casing(options.data.do_lower_case)
+    if tokenizer is None:
+        return None
+    tokenizer = tokenizer.with_casing(options.data.do_lower_case).with_accents(options.data.strip_accents)
+    if tokenizer.strips_accents and options.data.strip_accents is None:
+        marked = [token for token in tokenizer.tokens if not token.isascii() and share_of_marks([token])]
+        if len(marked) > len(tokenizer) / 100:
+            log.warning(
+                f"{tokenizer.source} has {len(marked):,} tokens with accents or marks, such as {some_of(marked, 3)}, "
+                "which are never used while those are stripped. --strip-accents false keeps them."
+            )
+    return tokenizer
 
 
 def choose_tokenizer(task: Task, checkpoint: Checkpoint | None, files: Sequence[Path]) -> Tokenizer | None:
@@ -42,6 +55,7 @@ def choose_tokenizer(task: Task, checkpoint: Checkpoint | None, files: Sequence[
     if not files or not task.needs_tokenizer(files):
         return None
     if checkpoint:
+        checkpoint.refuse_other_tokenizer()
         raise InputError(f"{checkpoint.source}: it comes without a vocabulary. Give its vocab.txt in --vocab-file.")
     return _learned(task, files)
 
@@ -63,22 +77,32 @@ def _learned(task: Task, files: Sequence[Path]) -> Tokenizer:
     options = task.options
     exact_size = options.model.vocab_length or options.data.new_vocab_size
     size, lower_case = exact_size or GOOGLE_VOCAB_LENGTH, options.data.do_lower_case is not False
+    strips = options.data.strip_accents
 
     def make(folder: Path) -> Facts:
         log.info(f"Learning a vocabulary of up to {size:,} tokens from {some_of(files, 3)}.")
-        tokens = learn_tokens(lambda: task.texts(files), sum(file.stat().st_size for file in files), size, lower_case)
+        tokens = learn_tokens(
+            lambda: task.texts(files), sum(file.stat().st_size for file in files), size, lower_case, strips
+        )
         if len(tokens) <= len(SPECIAL_TOKENS):
             raise empty_corpus(files)
-        return {"tokens": tokens}
+        return {"tokens": tokens, "marks": share_of_marks(itertools.islice(task.texts(files), 1000))}
 
     columns = options.pretraining.text_field, options.fine_tuning.text_columns, options.fine_tuning.header
     key = [fingerprint(files), size, lower_case, options.run.task, columns, version("tokenizers")]
-    tokens = task.cache.get("vocabulary", key, make).facts["tokens"]
+    key += reading_key(files, task.reading) + ([] if strips is None else [strips])
+    facts = task.cache.get("vocabulary", key, make).facts
+    tokens = facts["tokens"]
+    if lower_case and strips is None and facts.get("marks", 0) > _MEANINGFUL_MARKS:
+        log.warning(
+            f"{some_of(files, 3)}: lower-casing also strips its many accents or vowel marks, so different words merge. "
+            "--strip-accents false keeps them."
+        )
     unused = [f"[unused{index}]" for index in range((exact_size or 0) - len(tokens))]
     log.info(
         f"The learned vocabulary has {len(tokens):,} tokens" + f", and {len(unused):,} unused ones" * bool(unused) + "."
     )
-    return Tokenizer(tokens + unused, lower_case, "the learned vocabulary")
+    return Tokenizer(tokens + unused, lower_case, "the learned vocabulary", strip_accents=strips)
 
 
 def word_table_rows(options: Options, tokenizer: Tokenizer | None, checkpoint: Checkpoint | None) -> int:
@@ -117,6 +141,9 @@ class WithinTables:
 
     def __len__(self) -> int:
         return len(self.whole)
+
+    def digest(self) -> str:
+        return self.whole.digest()
 
     def example(self, index: int, epoch: int) -> Example:
         example, rows = self.whole.example(index, epoch), self.config.vocab_length

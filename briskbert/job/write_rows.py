@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from briskbert.base.errors import InputError
-from briskbert.base.files import atomic
+from briskbert.base.files import atomic, refuse_existing
 from briskbert.base.progress import progress_bar
 from briskbert.base.randomness import Stream, generator
 from briskbert.data.masking import Masker
@@ -22,8 +22,11 @@ def write_rows(job: Job, paths: Sequence[Path], pad_position: int) -> None:
     options, dataset = job.options, job.training
     if dataset is None or job.tokenizer is None or not job.config.predicts_words:
         raise InputError("--output-file writes pretraining rows. Give it a corpus, and no other --task.")
-    if existing := [path for path in paths if path.exists()]:
-        raise InputError(f"{existing[0]}: it exists already. Remove it, or choose another --output-file.")
+    vocabulary = (
+        None if options.data.vocab_file or job.checkpoint else paths[0].with_name(f"{paths[0].stem}-vocabulary")
+    )
+    for path in filter(None, [*paths, vocabulary]):
+        refuse_existing(path, "--output-file")
     length, slots, copies = options.data.sequence_length, options.mask_tokens, options.pretraining.duplication_factor
     masker = Masker(job.tokenizer, options.pretraining.mlm_prob, slots, whole_words=False)
     with progress_bar("Writing", copies * len(dataset), " rows") as bar:
@@ -40,7 +43,6 @@ def write_rows(job: Job, paths: Sequence[Path], pad_position: int) -> None:
         f"Wrote {copies * len(dataset):,} rows. Read them with --sequence-length {length} --mask-tokens {slots} "
         f"--duplication-factor {copies}."
     )
-    if not (options.data.vocab_file or job.checkpoint):
-        vocabulary = paths[0].with_name(f"{paths[0].stem}-vocabulary")
+    if vocabulary:
         job.tokenizer.save(vocabulary, job.config.max_positional_length)
         log.info(f"Their vocabulary is in {vocabulary}, for --vocab-file.")

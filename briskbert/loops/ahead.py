@@ -17,7 +17,7 @@ import numpy as np
 import safetensors.numpy
 
 from briskbert.data.examples import Array, Example
-from briskbert.parallel.helpers import end_with_parent
+from briskbert.parallel.helpers import STOP_SIGNALS, end_with_parent
 
 Update = list[Example]
 Makers = Iterator[Callable[[], Update]]
@@ -65,7 +65,7 @@ def _received(makers: Makers, pipes: Sequence[Connection]) -> Iterator[Update]:
 def _work(makers: Makers, pipe: Connection, parent: int) -> None:
     gc.freeze()  # collecting the parent's garbage could call CUDA, which does not work after a fork
     end_with_parent(parent)
-    for number in signal.SIGINT, signal.SIGTERM:  # sent to the whole job, they ask it to finish its step
+    for number in STOP_SIGNALS:  # sent to the whole job, they ask it to finish its step
         signal.signal(number, signal.SIG_IGN)
     with suppress(Exception):
         for make in makers:

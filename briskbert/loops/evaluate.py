@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 
-from briskbert.backends.session import Answer, Session
+from briskbert.backends.session import Answer, Session, check_finite
 from briskbert.data.examples import Batch, Dataset, collate
 from briskbert.data.plan import Plan
 from briskbert.report.report import Report, StepRecord
@@ -24,6 +24,9 @@ def evaluate(session: Session, task: Task, dataset: Dataset, plan: Plan, scorer:
             seconds, samples, tokens = seconds + answer.seconds, samples + len(batch.examples), tokens + len(batch.ids)
             extra = {"cycles": answer.cycles} if answer.cycles else {}
             tallies = total([tallies, own])
+            if not task.options.data.synthetic_data:  # whose rows an IPU makes up
+                losses = [tally.loss for tally in own.values() if tally.count]
+                check_finite(losses or answer.logits.values(), "The model")
             if step < plan.steps_per_epoch:
                 scorer.add(batch, answer.logits)
             report.progress(len(batch.examples))

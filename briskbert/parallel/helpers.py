@@ -18,6 +18,7 @@ from briskbert.base.errors import InputError, ReportedElsewhere, RunError
 from briskbert.parallel.launchers import Place
 from briskbert.parallel.world import ProcessLost, lost_message
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _GRACE_SECONDS = 10
 
 
@@ -65,7 +66,7 @@ def _help(index: int, size: int, folder: Path, parent: int, work: Callable[[Plac
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         work(_place(index + 1, size, folder))
-    except (ProcessLost, ReportedElsewhere):
+    except (ProcessLost, ReportedElsewhere, KeyboardInterrupt):
         pass
     except (InputError, RunError, OSError) as error:
         (folder / f"{index + 1}.{'input' if isinstance(error, InputError) else 'run'}").write_text(str(error), "utf-8")

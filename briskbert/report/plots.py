@@ -1,5 +1,7 @@
 """Pictures, as PNG or SVG."""
 
+import os
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,11 +14,14 @@ from matplotlib.ticker import MaxNLocator
 
 from briskbert.base.errors import InputError
 from briskbert.base.files import atomic
+from briskbert.base.ownership import in_the_way
 from briskbert.base.printing import printable
+from briskbert.base.text import read_head
 from briskbert.config.declare import Schedule
 from briskbert.data.examples import Array
 from briskbert.report.history import History
 
+_MARK = "A plot by briskbert"  # in the picture's metadata, so that the next plot may replace it
 _POINTS = 200  # of a curve, each the mean over a run of steps
 _SCORES = ("mlm_accuracy", "nsp_accuracy", "exact_match", "accuracy", "f1", "matthews", "pearson", "spearman")
 
@@ -24,8 +29,12 @@ _SCORES = ("mlm_accuracy", "nsp_accuracy", "exact_match", "accuracy", "f1", "mat
 def save_figure(figure: Figure, path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"{path}: a plot is a PNG or an SVG. End its name in .png or .svg.")
-    with atomic(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=130)
+    if os.path.lexists(path) and not (path.is_file() and _MARK.encode() in read_head(path)):
+        raise in_the_way(path, "name for the plot")
+    kind = path.suffix[1:].lower()
+    with atomic(path) as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # of a run's name, in a script that the font lacks
+        figure.savefig(scratch, format=kind, dpi=130, metadata={"Software" if kind == "png" else "Creator": _MARK})
 
 
 def plot_schedule(schedule: Schedule, path: Path, logarithmic: bool) -> None:

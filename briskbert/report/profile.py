@@ -8,6 +8,7 @@ import torch
 
 from briskbert.base.files import to_json, write_text
 from briskbert.base.machine import peak_memory_gb
+from briskbert.base.ownership import owned
 from briskbert.base.timeline import Timeline
 from briskbert.config.bert_config import BertConfig
 from briskbert.report.report import Report, StepRecord
@@ -54,6 +55,7 @@ class Profile(Report):
             {"name": name, "ph": "X", "pid": 0, "tid": 0, "ts": int(1e6 * (start - origin)), "dur": int(1e6 * length)}
             for name, start, length in self.timeline.spans
         ]
-        write_text(trace, to_json({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n")
+        with owned(trace.parent, trace.name) as scratch:
+            write_text(scratch, to_json({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n")
         log.info(f"The trace is in {trace}. Open it at https://ui.perfetto.dev.")
         return figures

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from briskbert.base.randomness import Stream, generator
-from briskbert.data.examples import Example
+from briskbert.data.examples import Example, digest_of
 from briskbert.tasks.objectives import Tallies
 from briskbert.tasks.task import Results, Scorer, Task
 
@@ -27,6 +27,9 @@ class Generated:
         example = Example(rng.integers(self.vocab_length, size=self.length), segments)
         self.task.label_at_random(example, self.vocab_length, rng)
         return example
+
+    def digest(self) -> str:
+        return digest_of(self.count, self.length, self.vocab_length, self.seed)
 
 
 class Unscored(Scorer):

@@ -1,7 +1,9 @@
 """Masked language modelling, with or without next-sentence prediction."""
 
+import dataclasses
 import logging
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +12,19 @@ from typing import Any
 import numpy as np
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.base.text import COMPRESSED_SUFFIXES, read_head, text_encoding
+from briskbert.base.text import COMPRESSED_SUFFIXES, read_head
 from briskbert.config.bert_config import Head
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
 from briskbert.data.corpus import Corpus, prepare_corpus
-from briskbert.data.examples import IGNORED, Concatenated, Dataset, Example, First, Listed
+from briskbert.data.examples import IGNORED, Concatenated, Dataset, Example, First, Listed, digest_of
 from briskbert.data.masking import Masker
 from briskbert.data.pairs import CorpusExamples
-from briskbert.data.readers.documents import Paragraphs, corpus_format
+from briskbert.data.readers.columns import Wanted, text_columns
+from briskbert.data.readers.documents import Paragraphs
+from briskbert.data.readers.formats import Reading, file_format
 from briskbert.data.readers.popart_rows import PopartRows, looks_like_rows
+from briskbert.data.readers.table import Table
 from briskbert.data.readers.tfrecord import TfRecords, looks_like_tfrecord
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.tasks.classification.scores import softmax
@@ -37,18 +42,24 @@ def file_kind(path: Path) -> str:
     head = read_head(path)
     if path.suffix == ".index" and path.with_suffix(".tfrecord").exists():
         return "index"
-    kind = (
-        "tfrecord"
-        if looks_like_tfrecord(head)
-        else "rows"
-        if not text_encoding(head) and looks_like_rows(head)
-        else "text"
-    )
+    kind = "tfrecord" if looks_like_tfrecord(head) else "rows" if looks_like_rows(head) else "text"
     if kind != "text" and path.suffix.lower() in COMPRESSED_SUFFIXES:
         raise InputError(
             f"{path}: tokenised rows are read in any order, so they cannot stay compressed. Decompress it."
         )
     return kind
+
+
+def _text_field(options: Options) -> str:
+    columns = options.fine_tuning.text_columns
+    if len(columns) > 1:
+        raise InputError("Pretraining reads one column of text. Name one in --text-columns, or add --task.")
+    return columns[0] if columns else options.pretraining.text_field
+
+
+def _mostly_chinese(corpus: Corpus, tokenizer: Tokenizer) -> bool:
+    sample = corpus.tokens[:: 1 + len(corpus.tokens) // 10_000].tolist()
+    return 2 * sum(bool(re.fullmatch("[\u3400-\u9fff]", tokenizer.tokens[token])) for token in sample) > len(sample)
 
 
 @dataclass(frozen=True)
@@ -64,10 +75,14 @@ class _Slices:
     def example(self, index: int, epoch: int) -> Example:
         return self.whole.example(epoch % self.slices * len(self) + index, epoch)
 
+    def digest(self) -> str:
+        return digest_of(self.whole.digest(), self.slices)
+
 
 class Pretraining(Task):
     samples = ("corpus/train.txt", "corpus/validation.txt")
     best_score = ("mlm_loss", -1)
+    answer_fields = ("text", "masks")
 
     def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
         super().__init__(options, known_labels)
@@ -77,13 +92,21 @@ class Pretraining(Task):
         self.scopes.add(Scope.PRETRAINING)
         self._corpora: list[Corpus] = []
 
+    @property
+    def _field(self) -> str:
+        return _text_field(self.options)
+
+    @property
+    def reading(self) -> Reading:
+        return Reading.of(self.options, [self._field])
+
     def needs_tokenizer(self, files: Sequence[Path]) -> bool:
         return any(file_kind(file) == "text" and file.stat().st_size for file in files)
 
     def texts(self, files: Sequence[Path]) -> Iterator[str]:
         for file in files:
             if file_kind(file) == "text":
-                yield from filter(None, Paragraphs(file, self.options.pretraining.text_field))
+                yield from filter(None, Paragraphs(file, self._field, self.reading))
 
     def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
         kinds = {file: file_kind(file) for file in files}
@@ -111,9 +134,13 @@ class Pretraining(Task):
 
     def _text(self, files: Sequence[Path], tokenizer: Tokenizer, options: Options) -> Dataset:
         self.scopes.add(Scope.TEXT)
-        own = options.pretraining
+        own = dataclasses.replace(options.pretraining, text_field=_text_field(options))
         masker = Masker(tokenizer, own.mlm_prob, options.mask_tokens, own.whole_word_masking)
-        corpus = prepare_corpus(files, tokenizer, own, self.cache)
+        corpus = prepare_corpus(files, tokenizer, own, self.cache, Reading.of(options, [own.text_field]))
+        if own.whole_word_masking and options.trains and _mostly_chinese(corpus, tokenizer):
+            log.warning(
+                "No effect here: --whole-word-masking (BERT's tokenizer takes each Chinese character as a word)."
+            )
         self._corpora.append(corpus)
         seed = options.run.seed if options.trains else _VALIDATION_SEED
         examples = CorpusExamples(
@@ -139,7 +166,9 @@ class Pretraining(Task):
 
     def describe(self, files: Sequence[Path], dataset: Dataset) -> dict[str, str]:
         kinds = {file: file_kind(file) for file in files}
-        formats = (_TOKENISED.get(kind) or corpus_format(file) for file, kind in kinds.items() if kind != "index")
+        formats = (
+            _TOKENISED.get(kind) or file_format(file, self.reading) for file, kind in kinds.items() if kind != "index"
+        )
         facts = {"format": ", ".join(dict.fromkeys(formats))}
         if self._corpora:
             facts |= {"text": str(self._corpora[0]), "truncated": "none: a long document makes several examples"}
@@ -154,11 +183,8 @@ class Pretraining(Task):
     def columns(self, tallies: Tallies) -> dict[str, Tally]:
         return {"MLM": tallies["mlm"], "NSP": tallies.get("nsp", Tally())}
 
-    def read_requests(self, files: Sequence[Path]) -> Iterator[Request]:
-        return (Request(str(row), (text,)) for row, text in enumerate(self.texts(files)))
-
-    def request_fields(self, record: dict[str, Any]) -> Sequence[str]:
-        return [self.options.pretraining.text_field]
+    def request_columns(self, table: Table) -> list[int]:
+        return text_columns(table, Wanted([self._field], required=self._field != "text", flag="--text-field"))
 
     def predict(
         self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
@@ -180,9 +206,9 @@ class Pretraining(Task):
         example.masked = np.flatnonzero(example.ids == tokenizer.special_id("[MASK]"))
         longest = self.options.model.max_positional_length
         if not len(example.masked):
-            raise InputError(f"Text {request.id}: it has no [MASK] to fill. Put [MASK] in the place of a word.")
+            raise InputError(f"{request.name}: it has no [MASK] to fill. Put [MASK] in the place of a word.")
         if len(example) > longest:
-            raise InputError(f"Text {request.id}: {len(example):,} tokens, but the model takes {longest}. Shorten it.")
+            raise InputError(f"{request.name}: {len(example):,} tokens, but the model takes {longest}. Shorten it.")
         return example
 
 

@@ -13,20 +13,40 @@ from briskbert.config.declare import Scope
 from briskbert.config.options import Options, Values
 from briskbert.data.cache import Cache
 from briskbert.data.examples import Array, Batch, Dataset, Example
+from briskbert.data.readers.columns import id_column, report_reading
+from briskbert.data.readers.formats import Reading
+from briskbert.data.readers.table import Table, read_table
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.tasks.objectives import Objective, Tallies, Tally
 
 Logits = dict[str, Array]
 Words = Callable[[Sequence[int]], str]  # from ids to their tokens
 Forward = Callable[[Dataset], Iterator[tuple[Batch, Logits]]]  # runs the model over a set, in order
+NUMBERED = ""  # the id of a request that goes by its place among all requests
+CUT = "cut"  # a key of an answer whose text was too long. It is counted, and not shown.
 
 
 @dataclass(frozen=True)
 class Request:
     """Something to predict on."""
 
-    id: str
+    id: str | None  # None for an empty cell of an id column
     texts: tuple[str, ...]  # a text, a pair, or a question and its context
+    place: str = ""  # for messages
+    row: dict[str, Any] = field(default_factory=dict)  # the user's own columns, which --output repeats
+
+    @property
+    def name(self) -> str:
+        return self.place or f"Text {self.id}"
+
+
+def table_requests(table: Table, columns: Sequence[int], id_name: str | None) -> Iterator[Request]:
+    ids = id_column(table, id_name)
+    report_reading(table, columns, "" if ids is None else f" and the id in {table.columns[ids]!r}")
+    names = table.unique_names
+    for row, texts in enumerate(zip(*map(table.texts, columns), strict=True)):
+        identity = NUMBERED if ids is None else table.rows[row][1][ids] or None
+        yield Request(identity, texts, table.place(row), dict(zip(names, table.values[row], strict=True)))
 
 
 @dataclass
@@ -56,6 +76,7 @@ class Task(ABC):
     objectives: tuple[Objective, ...]
     best_score: tuple[str, int]  # the score that picks the best checkpoint, and 1 if higher is better, else -1
     labels: tuple[str, ...] = ()  # known once the first set is loaded
+    answer_fields: tuple[str, ...]  # those that every answer has
     watched: tuple[str, ...] = ()  # logits that training hands back
 
     def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
@@ -64,6 +85,15 @@ class Task(ABC):
         self.known_labels = known_labels
         self.cache = Cache.of(options.data)
         self.scopes: set[Scope] = set()  # of the options that have an effect
+
+    @property
+    def reading(self) -> Reading:
+        return Reading.of(self.options, self.options.fine_tuning.text_columns)
+
+    @property
+    def texts_per_request(self) -> int | None:
+        """None if the model does not say."""
+        return None
 
     def needs_tokenizer(self, files: Sequence[Path]) -> bool:
         return True
@@ -116,12 +146,15 @@ class Task(ABC):
         """What a model keeps for its later use."""
         return {}
 
-    @abstractmethod
-    def read_requests(self, files: Sequence[Path]) -> Iterator[Request]: ...
+    def read_requests(self, files: Sequence[Path], id_name: str | None = None) -> Iterator[Request]:
+        """One for each row, blank ones too."""
+        for path in files:
+            table = read_table(path, reading=self.reading)
+            yield from table_requests(table, self.request_columns(table), id_name)
 
     @abstractmethod
-    def request_fields(self, record: dict[str, Any]) -> Sequence[str]:
-        """The fields of a JSON object that hold a request's texts."""
+    def request_columns(self, table: Table) -> list[int]:
+        """Those that hold a request's texts."""
 
     @abstractmethod
     def predict(

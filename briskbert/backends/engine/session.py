@@ -1,7 +1,6 @@
 """A session whose forward pass is one native call."""
 
 import logging
-import threading
 from ctypes import c_int64, c_void_p
 
 import numpy as np
@@ -102,7 +101,6 @@ class EngineSession(Session):
         hardware_dot = extensions and _has_hardware_dot(kernels, dtype)
         self._kernels, self._config, self._threads = kernels, config, threads
         self._model = PackedModel(kernels, config, weights, dtype, hardware_dot)
-        self._turn = threading.Lock()  # a request uses every core, so callers take turns
         self.description = {
             "backend": "engine",
             "device": "cpu",
@@ -133,8 +131,7 @@ class EngineSession(Session):
             logits[name].ctypes.data if name in logits else None for name in shapes
         ]
         request = _Request(sequences, len(batch.ids), len(batch.masked), self._threads, *addresses)
-        with self._turn:
-            self._kernels.engine_forward(self._model.structure, request)
+        self._kernels.engine_forward(self._model.structure, request)
         if request.fault:
             raise InputError(_FAULTS[request.fault - 1].format(culprit=request.culprit, config=config))
         return dict(zip(("start", "end"), logits["hidden"].T, strict=True)) if config.head == Head.SPAN else logits

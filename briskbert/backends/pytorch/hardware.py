@@ -6,7 +6,6 @@ import torch
 
 from briskbert.backends.session import Blueprint
 from briskbert.base.errors import InputError
-from briskbert.base.machine import keep_freed_pages
 from briskbert.config.sections import DeviceOptions
 from briskbert.ops.gpu.flash import CudaOps
 from briskbert.ops.plain import Ops
@@ -36,7 +35,6 @@ def choose_dtype(asked: str, device: torch.device) -> str:
 def choose_ops(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> Ops:
     kernels = blueprint.options.hardware.kernels
     if device.type == "cpu":
-        keep_freed_pages()
         return select_ops(kernels, dtype)
     if kernels == "reference":
         return Ops(dtype)

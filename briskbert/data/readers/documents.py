@@ -1,60 +1,46 @@
-"""Corpus files as a stream of paragraphs: plain text, JSON lines, and WikiExtractor's two forms."""
+"""Corpus files as a stream of paragraphs: plain text, WikiExtractor's two forms, or a column of any table."""
 
 import html
-import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.base.text import Lines, json_lines, parse_json, plain_suffix, well_formed, whole_lines
+from briskbert.base.text import Lines, well_formed
+from briskbert.data.readers.cells import LABEL_NAMES, folded
+from briskbert.data.readers.columns import Wanted, report_reading, text_columns
+from briskbert.data.readers.formats import Format, Reading, file_format
+from briskbert.data.readers.records import UNITS, read_records
+from briskbert.data.readers.table import read_table
+
+log = logging.getLogger(__name__)
 
 DOCUMENT_END = ""  # no paragraph is empty, so this can mark the end of a document
 _LONGEST_PARAGRAPH = 2**18  # characters read at once; some corpora are a single line
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PART = re.compile(rf".{{1,{_LONGEST_PARAGRAPH}}}(?: |$)|.{{{_LONGEST_PARAGRAPH}}}", re.DOTALL)
-_DOC_TAG = re.compile(r'<doc\s+\w+="[^>]*>|</doc>')
-
-
-def corpus_format(path: Path) -> str:
-    first = next((line.strip() for line in Lines(path, _LONGEST_PARAGRAPH, in_parts=True) if line.strip()), "")
-    if first.startswith("<doc ") and _DOC_TAG.match(first):
-        return "WikiExtractor"
-    if plain_suffix(path) in _JSON_SUFFIXES:
-        return "JSON array" if first.startswith("[") else "JSON lines"
-    return "JSON lines" if _opens_object(first) else "text"
-
-
-def _opens_object(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return re.match(r'\{\s*"[^"]+"\s*:', line) is not None
 
 
 class Paragraphs:
-    """A file's paragraphs, with DOCUMENT_END after each document."""
+    """A file's paragraphs, with DOCUMENT_END after each document. A table's row is a document."""
 
-    def __init__(self, path: Path, text_field: str = "text") -> None:
-        self.format = corpus_format(path)
-        if self.format == "JSON array":
-            self.lines = whole_lines(path)
-        else:
-            self.lines = Lines(path) if self.format == "JSON lines" else Lines(path, _LONGEST_PARAGRAPH, in_parts=True)
-        self._field = text_field
+    def __init__(self, path: Path, text_field: str = "text", reading: Reading | None = None) -> None:
+        self.path, self._field, self._reading = path, text_field, reading or Reading()
+        self.format = file_format(path, self._reading)
+        self.lines = Lines(path, _LONGEST_PARAGRAPH, True, self._reading.encoding)
 
     def __iter__(self) -> Iterator[str]:
-        if self.format == "text":
+        if self.format is Format.TEXT:
             yield from (line.strip() for line in self.lines)
-        elif self.format == "WikiExtractor":
+        elif self.format is Format.WIKIEXTRACTOR:
             yield from self._tagged()
-        elif self.format == "JSON lines":
-            for record in json_lines(self.lines):
-                yield from self._document(record, self.lines.place)
+        elif self.format in UNITS:  # these stream, so they may be of any size
+            for number, record in read_records(self.path, self.format, self._reading):
+                if record != {}:
+                    yield from self._document(record, f"{self.path}, {UNITS[self.format]} {number}")
         else:
-            for number, record in enumerate(parse_json("".join(self.lines), self.lines.path), start=1):
-                yield from self._document(record, f"{self.lines.path}, item {number}")
+            yield from self._rows()
         yield DOCUMENT_END
 
     def _tagged(self) -> Iterator[str]:
@@ -65,13 +51,29 @@ class Paragraphs:
             elif text and not text.startswith("<doc "):
                 yield from _filled([html.unescape(text)])
 
-    def _document(self, record: Any, place: str) -> Iterator[str]:
-        if isinstance(record, dict) and self._field not in record:
-            raise InputError(
-                f"{place}: there is no field {self._field!r}, only {some_of(list(record), 8) or 'an empty object'}. "
-                "Name the one with the text in --text-field."
+    def _rows(self) -> Iterator[str]:
+        table = read_table(self.path, reading=self._reading)
+        columns = text_columns(table, Wanted([self._field], required=self._field != "text", flag="--text-field"))
+        report_reading(table, columns, "")
+        if labels := [name for name in table.names if folded(name) in LABEL_NAMES]:
+            log.warning(
+                f"{self.path}: pretraining ignores the column {labels[0]!r}. To learn it, add --task classification."
             )
-        text = record[self._field] if isinstance(record, dict) else record
+        for texts in zip(*map(table.texts, columns), strict=True):
+            yield from _filled("\n".join(texts).splitlines())
+            if table.has_header or len(table.names) > 1 or not any(texts):  # else it is plain text by another name
+                yield DOCUMENT_END
+
+    def _document(self, record: Any, place: str) -> Iterator[str]:
+        text = record
+        if isinstance(record, dict):
+            keys = [self._field] if self._field in record else [k for k in record if folded(k) == folded(self._field)]
+            if len(keys) != 1:
+                raise InputError(
+                    f"{place}: there is no field {self._field!r}, only {some_of(list(record), 8)}. "
+                    "Name the one with the text in --text-field."
+                )
+            text = record[keys[0]]
         if isinstance(text, list) and all(isinstance(part, str) for part in text):
             text = "\n".join(text)
         if not isinstance(text, str | None):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from briskbert.base.errors import InputError
+from briskbert.base.files import checksum
 from briskbert.data.examples import IGNORED, Array, Example
 
 _LONGEST_GUESS = 2048
@@ -20,8 +21,9 @@ def row_words(length: int, mask_slots: int) -> int:
 
 
 def looks_like_rows(head: bytes) -> bool:
+    """Small numbers, of which some are 0. UTF-32 text has no zeros."""
     words = np.frombuffer(head[: len(head) // 4 * 4], "<u4")
-    return len(words) > 8 and 0 < words.max() < 2**20
+    return len(words) > 8 and words.min() == 0 < words.max() < 2**20
 
 
 def decode_row(row: Array, length: int, mask_slots: int) -> Example | None:
@@ -93,6 +95,9 @@ class PopartRows:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def digest(self) -> str:
+        return checksum(self.path)
 
     def example(self, index: int, epoch: int) -> Example:
         example = decode_row(self._rows[index], *self.shape)

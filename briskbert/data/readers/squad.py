@@ -1,7 +1,6 @@
-"""SQuAD files: the nested original, and one question for each record as Hugging Face writes them."""
+"""SQuAD files: the nested original, MRQA's, and any table with a question in each row."""
 
-import itertools
-import json
+import ast
 import logging
 import re
 from collections import Counter
@@ -12,10 +11,15 @@ from typing import Any
 
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.limits import check_text
-from briskbert.base.text import json_lines, parse_json, well_formed, whole_lines
+from briskbert.base.text import well_formed
+from briskbert.data.readers.cells import cell_text, folded
+from briskbert.data.readers.formats import Format, Reading
+from briskbert.data.readers.table import Table, read_table
 
 log = logging.getLogger(__name__)
 
+_FIELDS = {folded(name): name for name in ("id", "qid", "answer", "answers", "answer_start", "is_impossible")}
+_FIELDS["answertext"] = "answer"
 _NEAR = 16  # characters; offsets counted in bytes or over CRLF drift by about this much
 
 
@@ -33,37 +37,51 @@ class Question:
     answers: list[Answer] | None = None  # empty if it cannot be answered; None if the file does not say
 
 
-def read_questions(files: Sequence[Path], most: int | None = None) -> list[Question]:
+def read_questions(
+    files: Sequence[Path], most: int | None = None, reading: Reading | None = None, columns: Sequence[str] = ()
+) -> list[Question]:
+    """`columns` name the question and the context, where a table calls them otherwise."""
     questions: list[Question] = []
     for path in files:
-        records = list(_records(path))
+        records = list(question_records(read_table(path, reading=reading), columns))
         # An empty list means "no answer exists" only in a file that gives answers. A file to predict on has none.
-        labelled = any(_answers(record, place) for record, place in records)
-        questions += [
-            _question(record, place, row, labelled) for row, (record, place) in enumerate(records, len(questions))
-        ]
+        labelled = any(_answers(record, place) for _, record, place in records)
+        first = len(questions)
+        for row, record, place in records:
+            questions.append(_question(record, place, len(questions) if row is None else first + row, labelled))
     if not questions:
         raise InputError(f"{some_of(files, 3)}: there are no questions. Give a SQuAD file.")
     _make_ids_unique(questions[:most])
     return questions[:most]
 
 
-def _records(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each question with its context, and its place for messages."""
-    lines = whole_lines(path)
-    first_two = list(itertools.islice((line for line in lines if line.strip()), 2))
-    if len(first_two) == 2 and _is_object(first_two[0]):
-        for record in json_lines(lines):
-            yield from _flattened(record, lines.place)
-    elif first_two:
-        yield from _flattened(parse_json("".join(lines), path), str(path))
+def is_nested(table: Table) -> bool:
+    """Whether a row holds several questions."""
+    return bool({"data", "paragraphs", "qas"}.intersection(table.names))
 
 
-def _is_object(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
+def question_columns(table: Table, names: Sequence[str]) -> list[int]:
+    if len(names) == 1:
+        raise InputError("A question needs its context. Name both columns in --text-columns.")
+    return [table.require(name, "--text-columns") for name in names or ("question", "context")]
+
+
+def question_records(table: Table, columns: Sequence[str]) -> Iterator[tuple[int | None, dict[str, Any], str]]:
+    """Each question with its context, between its row, if it has one to itself, and its place for messages."""
+    nested = is_nested(table)
+    names = list(table.names) if nested else [_FIELDS.get(folded(name), name) for name in table.names]
+    texts = {} if nested else dict(zip(("question", "context"), question_columns(table, columns), strict=True))
+    for row, values in enumerate(table.values):
+        cells = table.rows[row][1]
+        record = {name: value for name, value in zip(names, values, strict=True) if value is not None}
+        if not any(cells) or (nested and list(record) == ["header"]):  # MRQA's files begin with a header
+            continue
+        if table.kind in (Format.DELIMITED, Format.WORKBOOK):  # where a number may be a context or an answer
+            record = {name: v if isinstance(v, str) else cell_text(v) for name, v in record.items()}
+            values = [v if isinstance(v, str) else cell_text(v) for v in values]
+        record |= {name: values[column] for name, column in texts.items()}
+        for question, place in _flattened(record, table.place(row)):
+            yield None if nested else row, question, place
 
 
 def _flattened(node: Any, place: str, context: Any = None, item: str = "item") -> Iterator[tuple[dict[str, Any], str]]:
@@ -88,6 +106,14 @@ def _flattened(node: Any, place: str, context: Any = None, item: str = "item") -
 def _answers(record: dict[str, Any], place: str) -> list[Answer]:
     given = record.get("answers") or record.get("answer") or []
     try:
+        if detected := record.get("detected_answers"):  # MRQA's, whose spans include their last character
+            spans = [span for answer in detected for span in answer["char_spans"][:1]]
+            placed = [{"text": record["context"][start : end + 1], "answer_start": start} for start, end in spans]
+            given = placed + [text for text in given if text not in [answer["text"] for answer in placed]]
+        elif isinstance(given, str) and re.match(r"""\[\]$|\[?\{['"]|\[['"]""", given):  # a structure in a cell
+            given = ast.literal_eval(re.sub(r"array\((\[.*?\]),?\s*(dtype=\w+)?\)", r"\1", given, flags=re.DOTALL))
+        elif not isinstance(given, dict | list):
+            given = {"text": given, "answer_start": record.get("answer_start")}
         if isinstance(given, dict) and isinstance(given["text"], list):  # by column, as Hugging Face has it
             starts = given.get("answer_start") or [None] * len(given["text"])
             given = [{"text": text, "answer_start": start} for text, start in zip(given["text"], starts, strict=True)]
@@ -95,9 +121,11 @@ def _answers(record: dict[str, Any], place: str) -> list[Answer]:
             item if isinstance(item, dict) else {"text": item}
             for item in (given if isinstance(given, list) else [given])
         ]
-        starts = [None if item.get("answer_start") in (None, "") else int(item["answer_start"]) for item in items]
+        starts = [
+            None if item.get("answer_start") in (None, "") else int(float(item["answer_start"])) for item in items
+        ]
         texts = ["" if item["text"] is None else well_formed(str(item["text"])) for item in items]
-    except (KeyError, TypeError, ValueError, OverflowError):
+    except (KeyError, TypeError, ValueError, OverflowError, SyntaxError, RecursionError):
         raise InputError(
             f'{place}: an answer needs a "text" and a whole number as "answer_start". Correct it.'
         ) from None
@@ -109,7 +137,7 @@ def _question(record: dict[str, Any], place: str, row: int, labelled: bool) -> Q
     answers: list[Answer] | None = [] if impossible else _answers(record, place)
     if not (answers or impossible) and not (labelled and "answers" in record and "is_impossible" not in record):
         answers = None
-    identity = next((record[key] for key in ("id", "qid", "question_id") if record.get(key) is not None), row)
+    identity = next((record[key] for key in ("id", "qid", "question_id") if record.get(key) not in (None, "")), row)
     return Question(str(identity), well_formed(record["question"]).strip(), well_formed(record["context"]), answers)
 
 

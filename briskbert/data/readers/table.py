@@ -1,41 +1,58 @@
-"""A table of text cells from CSV, TSV, JSON lines, Excel or Parquet."""
+"""The one reader of tables: CSV, TSV, JSON, JSON lines, Parquet and workbooks. It keeps every row, blank ones too."""
 
-import json
+import itertools
 import logging
-import math
-import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from briskbert.base import limits
 from briskbert.base.errors import InputError, did_you_mean, some_of
-from briskbert.base.text import json_lines, parse_json, plain_suffix, well_formed, whole_lines
-from briskbert.data.readers.delimited import Row, read_rows, usual_width
-from briskbert.data.readers.documents import corpus_format
-from briskbert.data.readers.workbooks import WORKBOOK_SUFFIXES, parquet_records, sheet_cells
+from briskbert.base.text import check_content_size, well_formed
+from briskbert.data.readers.cells import Row, cell_text, filled_rows, folded, usual_width
+from briskbert.data.readers.delimited import read_rows
+from briskbert.data.readers.formats import Format, Reading, file_format
+from briskbert.data.readers.header import find_header
+from briskbert.data.readers.records import UNITS, check_parquet_size, parquet_class_names, read_records
+from briskbert.data.readers.workbooks import sheet_cells
 
 log = logging.getLogger(__name__)
 
-_DELIMITED = {"\t": "TSV", ",": "CSV with commas", ";": "CSV with semicolons", "|": "CSV with bars"}
-_MOST_TITLE_ROWS = 20
-_TOTALS = ("total", "totals", "grandtotal", "sum", "average")
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
-
-
-def folded(name: str) -> str:
-    """A column's name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+_DELIMITED = {"\t": "TSV", ",": "CSV with commas", ";": "CSV with semicolons", "|": "CSV with bars", "": "one column"}
+_SAMPLED_ROWS = 2000
+Values = list[tuple[int, list[Any]]]
 
 
 @dataclass
 class Table:
     path: Path
-    columns: list[str]  # the header's names, or 1, 2, 3 without a header
-    rows: list[Row]
-    unit: str = "line"
-    format: str = ""
+    names: list[str]  # as the header has them; empty for a column that it does not name
+    rows: list[Row]  # as text, without outer spaces
+    values: list[list[Any]]  # the same cells, as the file has them
+    unit: str
+    has_header: bool = True
+    kind: Format = Format.DELIMITED
+    delimiter: str = ""
+    class_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # what a column's numbers stand for
+
+    @property
+    def format(self) -> str:
+        return _DELIMITED.get(self.delimiter, "CSV") if self.kind is Format.DELIMITED else self.kind.value
+
+    @property
+    def columns(self) -> list[str]:
+        """A column without a name goes by its number from 1."""
+        return [name or str(number) for number, name in enumerate(self.names, start=1)]
+
+    @property
+    def unique_names(self) -> list[str]:
+        names: dict[str, None] = {}
+        for number, name in enumerate(self.names if self.has_header else self.columns, start=1):
+            while name in names:
+                name += f"_{number}"
+            names[name] = None
+        return list(names)
 
     def place(self, row: int) -> str:
         return f"{self.path}, {self.unit} {self.rows[row][0]}"
@@ -43,15 +60,31 @@ class Table:
     def cells(self, column: int) -> list[str]:
         return [cells[column] for _, cells in self.rows]
 
+    def texts(self, column: int) -> list[str]:
+        """For the model to read. Spaces are kept, as an answer's offsets count them. A list of words is joined."""
+        texts = self.cells(column)
+        for row, value in enumerate(values[column] for values in self.values):
+            if isinstance(value, str) and texts[row]:
+                texts[row] = well_formed(value)
+            elif isinstance(value, list) and all(isinstance(part, str) for part in value):
+                texts[row] = cell_text(" ".join(value))
+                limits.check_text(texts[row], self.place(row))
+            elif isinstance(value, list | dict | bytes):
+                raise InputError(
+                    f"{self.place(row)}: {self.columns[column]!r} holds {texts[row][:40]}, which is not text. "
+                    "Name another column in --text-columns."
+                )
+        return texts
+
     def find(self, name: str) -> int | None:
         """A column by its name, else by its number from 1."""
-        matches = [i for i, column in enumerate(self.columns) if column == name]
-        matches = matches or [i for i, column in enumerate(self.columns) if folded(column) == folded(name) != ""]
+        matches = [at for at, own in enumerate(self.names) if own == name]
+        matches = matches or [at for at, own in enumerate(self.names) if folded(own) == folded(name) != ""]
         if len(matches) > 1:
             raise InputError(
                 f"{self.path}: {len(matches)} columns are called {name!r}. Rename one, or give its number."
             )
-        if not matches and name.isdecimal() and 1 <= int(name) <= len(self.columns):
+        if not matches and name.isdecimal() and 1 <= int(name) <= len(self.names):
             return int(name) - 1
         return matches[0] if matches else None
 
@@ -59,121 +92,114 @@ class Table:
         column = self.find(name)
         if column is None:
             advice = did_you_mean(name, self.columns) or f" Name one of those in {flag}."
+            if not self.has_header:
+                advice += " If the first row names the columns, add --header true."
             raise InputError(f"{self.path}: there is no column {name!r}, only {some_of(self.columns, 12)}.{advice}")
         return column
 
 
 def read_table(
-    path: Path, header: bool | None = None, names: Collection[str] = (), quotes_are_text: bool = False
+    path: Path,
+    header: bool | None = None,
+    names: Collection[str] = (),
+    quotes_are_text: bool = False,
+    reading: Reading | None = None,
 ) -> Table:
-    """`names` are folded column names that mark a row as the header."""
-    suffix = plain_suffix(path)
-    if suffix in WORKBOOK_SUFFIXES:
-        kind, table = "a workbook", _from_rows(path, *_sheet_rows(path), header, names, "row")
-    elif suffix == ".parquet":
-        kind, table = "Parquet", _from_records(path, enumerate(parquet_records(path), start=1), "row")
-    elif (kind := corpus_format(path)) == "JSON lines":
-        lines = whole_lines(path)
-        table = _from_records(path, ((lines.number, record) for record in json_lines(lines)), "line")
-    elif kind == "JSON array":
-        table = _from_records(path, enumerate(parse_json("".join(whole_lines(path)), path), start=1), "item")
+    """`reading` holds all of the user's choices, and takes the place of the other arguments."""
+    reading = reading or Reading(header=header, names=tuple(names), quotes_are_text=quotes_are_text)
+    limits.check_size(path, path.stat().st_size if path.is_file() else 0, limits.WHOLE_FILE_BYTES)
+    kind = file_format(path, reading)
+    if kind is Format.WORKBOOK:
+        table = _from_grid(path, list(enumerate(sheet_cells(path, reading.sheet), start=1)), reading, "row")
+    elif kind in UNITS:
+        table = _from_records(path, kind, reading)
     else:
-        rows, empty, delimiter = read_rows(path, quotes_are_text)
-        kind, table = _DELIMITED.get(delimiter, "CSV"), _from_rows(path, rows, empty, header, names, "line")
-    table.format = kind
+        rows, delimiter = read_rows(path, reading)
+        kind, table = Format.DELIMITED, _from_grid(path, rows, reading, "line")
+        table.delimiter = delimiter
+        if reading.delimiter is None:
+            _refuse_shifted_rows(table)
+    table.kind = kind
     for row, (_, cells) in enumerate(table.rows):
         if max(map(len, cells), default=0) > limits.TEXT_CHARACTERS:
             limits.check_text(max(cells, key=len), table.place(row))
-    if not table.rows:
+    if not any(any(cells) for _, cells in table.rows):
         raise InputError(f"{path}: the table has no rows of data. Give a file with one example in each row.")
     return table
 
 
-def cell_text(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, default=str)
-    return well_formed(str(value)).strip()
+def table_of(record: dict[str, Any], path: Path, line: int) -> Table:
+    """A single JSON object, as a table of one row."""
+    return Table(path, list(record), _as_text([(line, list(record.values()))]), [list(record.values())], "line")
 
 
-def _from_records(path: Path, numbered: Iterable[tuple[int, Any]], unit: str) -> Table:
-    records = list(numbered)
+def _as_text(rows: Values) -> list[Row]:
+    return [(number, list(map(cell_text, values))) for number, values in rows]
+
+
+def _from_records(path: Path, kind: Format, reading: Reading) -> Table:
+    if kind is Format.PARQUET:
+        check_parquet_size(path)
+    else:
+        check_content_size(path, limits.WHOLE_FILE_BYTES)
+    records, unit = list(read_records(path, kind, reading)), UNITS[kind]
+    while records and records[-1][1] == {}:
+        records.pop()
+    if records and all(isinstance(record, list) for _, record in records):
+        return _from_grid(path, records, reading, unit)
+    records = [(number, {"text": own} if isinstance(own, str | None) else own) for number, own in records]
     for number, record in records:
         if not isinstance(record, dict):
             raise InputError(f"{path}, {unit} {number}: expected an object with named fields. Give each row as one.")
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     limits.check_shape(path, len(records), len(keys))
-    return Table(
-        path, keys, [(number, [cell_text(record.get(key)) for key in keys]) for number, record in records], unit
-    )
+    rows = [(number, [record.get(key) for key in keys]) for number, record in records]
+    class_names = parquet_class_names(path) if kind is Format.PARQUET else {}
+    return Table(path, keys, _as_text(rows), [values for _, values in rows], unit, class_names=class_names)
 
 
-def _sheet_rows(path: Path) -> tuple[list[Row], int]:
-    rows = [(number, [cell_text(cell) for cell in cells]) for number, cells in enumerate(sheet_cells(path), start=1)]
-    return [row for row in rows if any(row[1])], sum(not any(cells) for _, cells in rows)
-
-
-def _from_rows(
-    path: Path, rows: list[Row], empty: int, header: bool | None, names: Collection[str], unit: str
-) -> Table:
-    rows = [(number, [cell.strip() for cell in cells]) for number, cells in rows]
-    titles = _title_rows(rows, names) if header is not False else 0
-    rows = rows[titles:]
-    if not rows:
-        return Table(path, [], [])
-    limits.check_shape(path, 1, len(rows[0][1]))
-    has_header = _has_header(rows, names) if header is None else header
-    width = len(rows[0][1]) if has_header else usual_width(rows)[0]
+def _from_grid(path: Path, grid: Values, reading: Reading, unit: str) -> Table:
+    limits.check_shape(path, 1, max((len(values) for _, values in grid), default=0))
+    rows = _as_text(grid)
+    sample = list(itertools.islice((row for row in rows if any(row[1])), _SAMPLED_ROWS))
+    index = find_header(sample, reading, lambda number: f"{path}, {unit} {number}")
+    if index is None:
+        names = [""] * usual_width(filled_rows(rows))[0]
+    else:
+        names, start = list(sample[index][1]), rows.index(sample[index]) + 1
+        grid, rows = grid[start:], rows[start:]
+        if index:
+            log.info(f"{path}: passed over {index} title rows above the header.")
+    width = len(names)
     limits.check_shape(path, len(rows), width)
-    for number, cells in rows:
+    for (number, cells), (_, values) in zip(rows, grid, strict=True):
         if any(cells[width:]):
             raise InputError(
                 f"{path}, {unit} {number}: {len(cells)} cells, where the table has {width} columns. "
-                "Put quotes around a text that holds the delimiter."
+                "Put quotes around a text that holds the delimiter, or name another --delimiter."
             )
-        cells[:] = cells[:width] + [""] * (width - len(cells))
-    columns = [name or str(number) for number, name in enumerate(rows[0][1] if has_header else [""] * width, start=1)]
-    body = [row for row in rows if row[1] != rows[0][1]] if has_header else rows
-    skipped = {"title rows": titles, "empty rows": empty, "repeats of the header": len(rows) - has_header - len(body)}
-    if len(body) > 1 and _is_total(body[-1][1]):
-        body, skipped["row of totals"] = body[:-1], 1
-    if any(skipped.values()):
-        log.info(f"{path}: passed over {', '.join(f'{count:,} {kind}' for kind, count in skipped.items() if count)}.")
-    return Table(path, columns, body, unit)
+        if len(cells) != width:
+            cells[:], values[:] = ((own + [""] * width)[:width] for own in (cells, values))
+    return Table(path, names, rows, [values for _, values in grid], unit, index is not None)
 
 
-def _is_total(cells: list[str]) -> bool:
-    first, *others = filter(None, cells) if any(cells) else [""]
-    return folded(first) in _TOTALS and bool(others) and all(map(_NUMBER.fullmatch, others))
-
-
-def _title_rows(rows: list[Row], names: Collection[str]) -> int:
-    """Rows above the table: those before a row with known names, or else the leading rows that are nearly empty."""
-    filled = [(number, [cell for cell in cells if cell]) for number, cells in rows[:200]]
-    width, _ = usual_width(filled)
-    for index, (_, cells) in enumerate(filled[:_MOST_TITLE_ROWS]):
-        known = sum(folded(cell) in names for cell in cells)
-        if known >= 2 or (known and index == 0 and len(cells) >= width):
-            return index
-    leading = next((index for index, (_, cells) in enumerate(filled) if len(cells) > 1), 0)
-    return leading if width > 1 and leading <= _MOST_TITLE_ROWS else 0
-
-
-def _has_header(rows: list[Row], names: Collection[str]) -> bool:
-    first = rows[0][1]
-    below = [
-        [cells[column] for _, cells in rows[1:2000] if column < len(cells) and cells != first]
-        for column in range(len(first))
-    ]
-    if any(cell and cell.casefold() in map(str.casefold, column) for cell, column in zip(first, below, strict=True)):
-        return False  # a column's name is not one of its values
-    if any(folded(cell) in names for cell in first):
-        return True
-    return (
-        len(first) > 1
-        and not any(_NUMBER.fullmatch(cell) for cell in first)
-        and max(len(cell.split()) for cell in first) <= 4
-    )
+def _refuse_shifted_rows(table: Table) -> None:
+    """A delimiter in an unquoted text pushes the row's cells to the right. An empty last column would hide that."""
+    if len(table.names) < 2:
+        return
+    last = table.cells(-1)
+    late = [row for row, cell in enumerate(last) if cell]
+    if not late or 2 * len(late) >= len(last):
+        return
+    before = {cells[-2] for _, cells in table.rows if not cells[-1]}
+    spaced = [any(value.startswith(" ") for value in values[1:]) for values in table.values]
+    usually_spaced = 2 * sum(spaced) > len(spaced)
+    for row in late:
+        cells = table.rows[row][1]
+        if (cells[-1] in before and cells[-2] not in before) or (
+            spaced[row] and not usually_spaced and table.names[-1]
+        ):
+            raise InputError(
+                f"{table.place(row)}: {cells[-2][:40]!r} may be a cell of its own, or the rest of a text that holds "
+                "the delimiter. Put quotes around such a text, or name the --delimiter to read the row as it is."
+            )

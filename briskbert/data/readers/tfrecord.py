@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from briskbert.base.errors import InputError, some_of
+from briskbert.base.files import checksum
 from briskbert.base.protobuf import masked_crc32c, message_classes
 from briskbert.data.cache import Cache, Facts, fingerprint
 from briskbert.data.examples import IGNORED, Array, Example
@@ -119,6 +120,9 @@ class TfRecords:
 
     def __len__(self) -> int:
         return len(self._index)
+
+    def digest(self) -> str:
+        return checksum(self.path)
 
     def example(self, index: int, epoch: int) -> Example:
         offset, place = self._index[index].tolist()

@@ -1,4 +1,4 @@
-"""Excel and Parquet files, each through an optional library."""
+"""Excel and OpenDocument workbooks, through an optional library."""
 
 import logging
 import re
@@ -13,24 +13,33 @@ from briskbert.base.extras import import_extra
 
 log = logging.getLogger(__name__)
 
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 _FILLED_CELL = re.compile(rb'c [^<>]*?r="([A-Z]{1,3})(\d{1,9})"[^<>/]*>')
 
 
-def sheet_cells(path: Path) -> list[list[Any]]:
-    """Of the first sheet that has any."""
+def sheet_cells(path: Path, sheet: str | None) -> list[list[Any]]:
+    """Of the sheet with that name or number from 1, or else of the first that has any."""
     calamine = import_extra("python_calamine", "excel", f"{path}: reading it")
     limits.check_archive(path, limits.WHOLE_FILE_BYTES)
     try:
         _check_extent(path)
         book = calamine.CalamineWorkbook.from_path(str(path))
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+        names = [_named(sheet, book.sheet_names, path)] if sheet else book.sheet_names
+        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
     except (calamine.CalamineError, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path}: not a readable workbook ({first_line(error)}). Save it again, or as CSV.") from None
     filled = [name for name, cells in sheets.items() if cells]
     if len(filled) > 1:
-        log.warning(f"{path}: reading the sheet {filled[0]!r}, and not {some_of(filled[1:])}.")
+        log.warning(f"{path}: reading the sheet {filled[0]!r}, and not {some_of(filled[1:])}. --sheet names another.")
     return sheets[filled[0]] if filled else []
+
+
+def _named(sheet: str, names: list[str], path: Path) -> str:
+    known = {str(number): name for number, name in enumerate(names, start=1)} | {n.casefold(): n for n in names}
+    if sheet.casefold() not in known:
+        raise InputError(
+            f"{path}: there is no sheet {sheet!r}, only {some_of(names, 12)}. Name one of those in --sheet."
+        )
+    return known[sheet.casefold()]
 
 
 def _check_extent(path: Path) -> None:
@@ -48,21 +57,3 @@ def _check_extent(path: Path) -> None:
                         letters.add(column)
             columns = max(sum((letter - 64) * 26**at for at, letter in enumerate(own[::-1])) for own in letters)
             limits.check_shape(path, rows, columns)
-
-
-def parquet_records(path: Path) -> list[dict[str, Any]]:
-    parquet = import_extra("pyarrow.parquet", "parquet", f"{path}: reading it")
-    try:
-        file = parquet.ParquetFile(path)
-        groups = (file.metadata.row_group(group) for group in range(file.num_row_groups))
-        limits.check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
-        limits.check_size(path, sum(group.total_byte_size for group in groups), limits.WHOLE_FILE_BYTES)
-        records, size = [], 0
-        for batch in file.iter_batches(batch_size=256):  # a value that repeats is stored once, so count as it unpacks
-            limits.check_size(path, size := size + batch.nbytes, limits.WHOLE_FILE_BYTES)
-            records += batch.to_pylist()
-        return records
-    except (ValueError, OSError, NotImplementedError) as error:
-        raise InputError(
-            f"{path}: not a readable Parquet file ({first_line(error)}). Copy or write it again."
-        ) from None

@@ -1,7 +1,6 @@
 """Classification: one named label for each row."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +8,27 @@ import numpy as np
 
 from briskbert.base.errors import InputError, did_you_mean, some_of
 from briskbert.config.bert_config import Head
+from briskbert.config.declare import Scope
 from briskbert.config.options import Options
 from briskbert.data.examples import IGNORED, Array, Example
-from briskbert.data.tokenizer import Tokenizer
+from briskbert.data.readers.cells import MISSING_MARKS
 from briskbert.tasks.classification import scores
-from briskbert.tasks.classification.labels import label_key, label_names
+from briskbert.tasks.classification.labels import (
+    check_last_row,
+    label_key,
+    label_names,
+    missing_marks,
+    refuse_several_labels,
+)
 from briskbert.tasks.classification.rows import Rows
 from briskbert.tasks.classification.task import TableTask
 from briskbert.tasks.objectives import Kind, Objective
-from briskbert.tasks.task import Forward, Logits, Request, Results, Words
+from briskbert.tasks.task import Logits, Results, Words
 
 log = logging.getLogger(__name__)
 
 _MOST_CLASSES_SHOWN = 20
+_MOST_CLASSES_IN_A_TABLE = 200  # whose size is their square
 
 
 class Classification(TableTask):
@@ -29,44 +36,105 @@ class Classification(TableTask):
     objectives = (Objective("label", Kind.CLASS),)
     best_score = ("accuracy", 1)
     samples = ("sentiment/train.tsv", "sentiment/dev.tsv")
-    watched = ("label",)
+    answer_fields = ("label", "probability")
 
     def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
         super().__init__(options, known_labels)
         self.labels = known_labels or (self.layout.labels if self.layout else ("0", "1"))
+        self.scopes.add(Scope.CLASSES)
+        self._meanings = (self.layout.meanings or self.layout.labels) if self.layout else ()  # of a file's numbers
         self._window = np.empty((0, 2))  # the latest training examples' scores and labels
 
+    @property
+    def watched(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("label",) if len(self.labels) == 2 else ()
+
     def _targets(self, rows: Rows, training: bool) -> tuple[Array, Array]:
-        cells = ["" if self.layout and cell in ("-", "-1") else cell for cell in rows.labels]  # GLUE's "no label"
-        if training or not (self.options.trains or self.known_labels or self.layout):
+        self._meanings = rows.meanings or self._meanings
+        chooses = training or not (self.options.trains or self.known_labels or self.layout)
+        cells = self._without_missing(rows, chooses)
+        if not self.options.fine_tuning.exact_labels and not set(cells) <= {"", *self.known_labels, *self.labels}:
+            refuse_several_labels(cells, rows.place)
+        if chooses:
             self.labels = self._choose_labels(cells, rows)
-        by_key = {label_key(name): index for index, name in enumerate(self.labels)}
-        if not any(key.lstrip("-").isdecimal() for key in by_key) and (self.layout or not self.options.trains):
-            by_key |= {str(index): index for index in range(len(self.labels))}  # a file may number named labels
-        elif self.layout and len(self.layout.labels) == len(self.labels):
-            by_key = {name: index for index, name in enumerate(self.layout.labels)} | by_key
-        indices = {cell: by_key.get(label_key(cell)) for cell in dict.fromkeys(cells) if cell}
-        for cell, index in indices.items():
+        indices = self._indices(cells, rows)
+        labels = np.array([indices.get(cell, IGNORED) for cell in cells], np.int64)
+        return labels, labels != IGNORED
+
+    def _without_missing(self, rows: Rows, chooses: bool) -> list[str]:
+        distinct, stated = set(rows.labels) - {""}, self.options.fine_tuning.missing_labels
+        marks = set(stated) if stated else missing_marks(distinct) - set(() if chooses else self.labels)
+        if not stated and not chooses:
+            marks |= {cell for cell in distinct - set(self.labels) if cell.casefold() in MISSING_MARKS}
+        if not stated and (self._meanings or (distinct == {"-1"} and "-1" not in self.labels)):
+            marks |= {"-", "-1"}  # as GLUE and Hugging Face's data sets mark them
+        if found := sorted(marks & distinct):
+            log.warning(f"{some_of(list(map(repr, found)))}: taken to mean no label. --missing-labels says otherwise.")
+        if chooses and not stated:
+            doubtful = [cell for cell in distinct - marks if cell.casefold() in MISSING_MARKS]
+            doubtful += ["-1"] if {"-1", "0", "2"} <= distinct - marks and "-2" not in distinct else []
+            for cell in sorted(doubtful):
+                log.warning(f"{cell!r} is taken as a class. If it means no label, add --missing-labels={cell}.")
+        cells = ["" if cell in marks else cell for cell in rows.labels]
+        if not self.options.fine_tuning.exact_labels:
+            check_last_row(rows.texts[-1], cells, rows.place(len(cells) - 1))
+        return cells
+
+    def _indices(self, cells: list[str], rows: Rows) -> dict[str, int]:
+        """The output that each distinct cell stands for."""
+        key = str if self.options.fine_tuning.exact_labels else label_key
+        distinct = [cell for cell in dict.fromkeys(cells) if cell]
+        exact = {name: index for index, name in enumerate(self.labels)}
+        by_key = {key(name): index for name, index in exact.items()}
+        numbered = self._numbered(by_key, [key(cell) for cell in distinct], rows)
+        indices = {}
+        for cell in distinct:
+            index = numbered.get(key(cell), exact.get(cell, by_key.get(key(cell))))
             if index is None:
-                advice = did_you_mean(cell, self.labels) or " Correct the row, or add the label to the training data."
+                advice = did_you_mean(cell, self.labels) or " Correct the row, or name it in --missing-labels."
                 raise InputError(
                     f"{rows.place(cells.index(cell))}: the label {cell!r} is not one that training saw "
                     f"({some_of(self.labels, 10)}).{advice}"
                 )
-        respelt = sum(cell not in self.labels and not cell.isdecimal() for cell in cells if cell)
-        if respelt:
-            log.info(f"{respelt:,} labels differ only in case, spacing or a final . or .0, and count as the same.")
-        labels = np.array([indices.get(cell, IGNORED) for cell in cells], np.int64)
-        return labels, labels != IGNORED
+            indices[cell] = index
+        if respelt := [cell for cell in distinct if cell not in exact and key(cell) not in numbered]:
+            pairs = some_of([f"{cell!r} as {self.labels[indices[cell]]!r}" for cell in respelt])
+            count = sum(map(set(respelt).__contains__, cells))
+            log.warning(
+                f"{count:,} labels differ only in spelling, and count {pairs}. --exact-labels keeps them apart."
+            )
+        return indices
+
+    def _numbered(self, by_key: dict[str, int], keys: list[str], rows: Rows) -> dict[str, int]:
+        """Outputs for labels that the file numbers and the model names, or the other way round."""
+        meanings = [label_key(name) for name in self._meanings]
+        outputs = [by_key.get(meaning) for meaning in meanings]
+        unclaimed = set(range(len(self.labels))).difference(outputs)
+        if outputs.count(None) == len(unclaimed) == 1:  # such as `not_entailment`, which models call many things
+            outputs[outputs.index(None)] = unclaimed.pop()
+        if any(output is not None for output in outputs):
+            return {str(number): output for number, output in enumerate(outputs) if output is not None}
+        if any(name.lstrip("-").isdecimal() for name in by_key):
+            in_order = (
+                dict(zip(meanings, range(len(self.labels)), strict=False)) if len(meanings) == len(self.labels) else {}
+            )
+        else:
+            in_order = (
+                {str(index): index for index in range(len(self.labels))} if meanings or not self.options.trains else {}
+            )
+        if used := [key for key in keys if key in in_order]:
+            pairs = some_of([f"{key} as {self.labels[in_order[key]]!r}" for key in sorted(used)])
+            log.warning(f"{rows.tables[0].path}: its labels are read in the order of the model's outputs: {pairs}.")
+        return in_order
 
     def _choose_labels(self, cells: list[str], rows: Rows) -> tuple[str, ...]:
-        names = self.layout.labels if self.layout else label_names(cells)
-        if (
-            self.known_labels
-            and set(map(label_key, names)) <= set(map(label_key, self.known_labels))
-            and len(names) > 1
-        ):
-            return self.known_labels  # so that the checkpoint's head goes on training
+        in_cells = tuple(sorted(set(cells) - {""})) if self.options.fine_tuning.exact_labels else label_names(cells)
+        names = self.layout.labels if self.layout else rows.meanings or in_cells
+        key = str if self.options.fine_tuning.exact_labels else label_key
+        known = set(map(key, self.known_labels))
+        for spelling in names, self._meanings, in_cells if rows.meanings else ():
+            if len(spelling) > 1 and known.issuperset(map(key, spelling)):
+                return self.known_labels  # so that the checkpoint's head goes on training
         if len(names) < 2:
             if not self.options.trains:
                 return self.labels
@@ -74,13 +142,13 @@ class Classification(TableTask):
             raise InputError(
                 f"{rows.place(0)} and below: {self._label_column!r} has {found}. Give rows of two classes or more."
             )
-        if len(names) > max(_MOST_CLASSES_SHOWN, len(cells) / 2):
+        if len(names) > max(_MOST_CLASSES_SHOWN, len(cells) / 2) and not rows.meanings:
             raise InputError(
                 f"{rows.place(0)} and below: "
                 f"{self._label_column!r} has {len(names):,} different values in {len(cells):,} "
                 "rows. Name the right --label-column, or use --task regression for numbers."
             )
-        log.info(f"{len(names)} labels: {some_of(names, 10)}.")
+        log.info(f"{len(names):,} labels: {some_of(names, 10)}.")
         return names
 
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
@@ -94,13 +162,20 @@ class Classification(TableTask):
         auc = scores.auc(self._window[:, 0], self._window[:, 1] == 1)
         return {} if auc is None else {"window_auc": auc}
 
-    def score(self, labels: Array, logits: Array) -> dict[str, Any]:
-        labels, logits = labels[labels != IGNORED], logits[labels != IGNORED]
-        table = scores.confusion(labels, logits.argmax(1), len(self.labels))
-        return scores.class_scores(labels, logits) | {"labels": list(self.labels), "confusion": table.tolist()}
+    def kept_of(self, logits: Array) -> Array:
+        return logits if len(self.labels) <= scores.MOST_RANKED_CLASSES else logits.argmax(1)
 
-    def prediction(self, logits: Array) -> Any:
-        return self.labels[int(logits.argmax())]
+    def score(self, labels: Array, outputs: Array) -> dict[str, Any]:
+        labels, outputs = labels[labels != IGNORED], outputs[labels != IGNORED]
+        predicted = outputs.argmax(1) if outputs.ndim == 2 else outputs
+        if len(self.labels) <= _MOST_CLASSES_IN_A_TABLE:
+            mistakes = {"confusion": scores.confusion(labels, predicted, len(self.labels)).tolist()}
+        else:
+            mistakes = {"confused": scores.commonest_confusions(labels, predicted)}
+        return scores.class_scores(labels, outputs) | {"labels": list(self.labels)} | mistakes
+
+    def prediction(self, output: Array) -> Any:
+        return self.labels[int(output.argmax() if output.ndim else output)]
 
     def _spread(self, labels: Array) -> str:
         counts = np.bincount(labels[labels != IGNORED], minlength=len(self.labels)).tolist()
@@ -123,13 +198,7 @@ class Classification(TableTask):
                 "Train for longer, try another --learning-rate, or check the balance of the labels."
             )
 
-    def predict(
-        self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
-    ) -> list[dict[str, Any]]:
-        answers = []
-        for row in scores.softmax(self._request_logits(requests, tokenizer, forward)):
-            best = {self.labels[index]: float(row[index]) for index in np.argsort(-row, kind="stable")[:top]}
-            answers.append(
-                {"label": next(iter(best)), "probability": float(row.max())} | ({"labels": best} if top > 1 else {})
-            )
-        return answers
+    def answer(self, logits: Array, top: int) -> dict[str, Any]:
+        row = scores.softmax(logits)
+        best = {self.labels[index]: float(row[index]) for index in np.argsort(-row, kind="stable")[:top]}
+        return {"label": next(iter(best)), "probability": float(row.max())} | ({"labels": best} if top > 1 else {})

@@ -1,19 +1,27 @@
 """Label cells as people type them: names in any case, and numbers with a point or a comma."""
 
+import logging
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from briskbert.base.errors import InputError
 from briskbert.data.examples import Array
+from briskbert.data.readers.cells import MISSING_MARKS, folded, is_number
+
+log = logging.getLogger(__name__)
 
 _WHOLE = re.compile(r"\+?(-?\d{1,30})([.,]0+)?")
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(\{0}\d{{3}})+(\{1}\d*)?"
-_NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-")
+_TOTALS = ("total", "totals", "grandtotal", "sum", "average")
+
+
+class SeveralLabels(InputError):
+    """A row has more than one label."""
 
 
 def label_key(cell: str) -> str:
@@ -32,6 +40,52 @@ def label_names(cells: Sequence[str]) -> tuple[str, ...]:
     return tuple(spellings[key] for key in sorted(spellings, key=int if numeric else str))
 
 
+def missing_marks(labels: Collection[str]) -> set[str]:
+    """Those of a column's distinct cells that stand for no label.
+
+    `none` is a class, and `None`, `NA` and `-` are where the other classes are written alike.
+    """
+    marks = {label for label in labels if label.casefold() in MISSING_MARKS and label != "none"}
+    others = [label for label in labels if label and label not in marks]
+
+    def among_its_like(mark: str) -> bool:
+        if mark.casefold() in ("none", "na"):
+            return all(
+                other.isupper() == mark.isupper() and other[0].isupper() == mark[0].isupper() for other in others
+            ) and not any(map(is_number, others))
+        return mark in ("-", "?") and "+" in others
+
+    if "-1" in others and not any(is_number(other) for other in others if other != "-1"):
+        marks.add("-1")
+    return {mark for mark in marks if not (others and among_its_like(mark))}
+
+
+def refuse_several_labels(cells: Sequence[str], place: Callable[[int], str]) -> None:
+    """A cell such as `billing;delivery`, whose parts are labels of other rows."""
+    parts = {cell: [part.strip(" []'\"") for part in re.split("[,;|]", cell)] for cell in dict.fromkeys(cells) if cell}
+    alone = {own[0] for own in parts.values() if len(own) == 1}
+    in_company = Counter(part for own in parts.values() if len(own) > 1 for part in set(own))
+    for cell, own in parts.items():
+        is_list = len(own) > 1 and re.fullmatch(r"""\[(['"].*['"]|[\d, ]+)\]""", cell)
+        recurring = [part for part in set(own) if part in alone or (in_company[part] > 1 and not is_number(cell))]
+        if is_list or (len(recurring) > 1 and (alone.intersection(own) or own[::-1] in parts.values())):
+            raise SeveralLabels(
+                f"{place(cells.index(cell))}: {cell!r} looks like several labels, and a row may have only one. "
+                "Give each row one, add --exact-labels to take such a cell as one class, or use --task regression "
+                "for numbers."
+            )
+
+
+def check_last_row(texts: Sequence[str], cells: list[str], place: str) -> None:
+    """A sheet may end in a row of totals. Its number is no class where all the other labels are names."""
+    others = set(cells[:-1]) - {""}
+    if is_number(cells[-1]) and len(cells) > 4 and len(others) < len(cells) - 2 and not any(map(is_number, others)):
+        log.warning(f"{place}: the last row's {cells[-1]} is taken for a total, as all other labels are names.")
+        cells[-1] = ""
+    elif is_number(cells[-1]) and folded(texts[0]) in _TOTALS:
+        log.warning(f"{place}: the last row, {texts[0]!r}, is read as an example. Remove it if it holds totals.")
+
+
 def parse_numbers(cells: Sequence[str], place: Callable[[int], str]) -> Array:
     """[rows] fp32, NaN where a cell is empty. The whole column decides what a comma means."""
     cells = [unicodedata.normalize("NFKC", cell) for cell in cells]
@@ -44,10 +98,19 @@ def parse_numbers(cells: Sequence[str], place: Callable[[int], str]) -> Array:
             f"{place(row)}: the comma of {cells[row]!r} may mark decimals or thousands. Write it with a point, "
             "or without."
         )
+    if decimal_comma:
+        pointed = [cell for cell in cells if "." in cell]
+        grouped = [cell for cell in pointed if re.fullmatch(_GROUPED.format(".", ","), cell)]
+        plainly_grouped = len(grouped) == len(pointed) and any("," in cell or cell.count(".") > 1 for cell in grouped)
+        if grouped and not plainly_grouped:
+            raise InputError(
+                f"{place(cells.index(grouped[0]))}: the point of {grouped[0]!r} may mark decimals or thousands, as "
+                f"{place(with_comma[0])} has the comma of {cells[with_comma[0]]!r}. Write all of them with a point."
+            )
     grouping, point = (".", ",") if decimal_comma else (",", ".")
     numbers = np.full(len(cells), np.nan, np.float32)
     for row, cell in enumerate(cells):
-        if cell.casefold() in _NO_NUMBER:
+        if cell.casefold() in MISSING_MARKS:
             continue
         plain = cell.replace(grouping, "") if re.fullmatch(_GROUPED.format(grouping, point), cell) else cell
         try:

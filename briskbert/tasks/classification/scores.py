@@ -1,10 +1,18 @@
-"""Scores of classes and of values. One that is undefined, such as the correlation of a constant, is 0 or absent."""
+"""Scores of classes and of values. One that is undefined, such as the correlation of a constant, is 0 or absent.
 
+scikit-learn and SciPy take a second to import, so that waits for the first score.
+"""
+
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
+from briskbert.base.printing import printable
 from briskbert.data.examples import Array
+
+MOST_RANKED_CLASSES = 1000  # AUC needs every row's logits, and Matthews' correlation a table of every pair of classes
 
 
 def softmax(logits: Array) -> Array:
@@ -12,55 +20,65 @@ def softmax(logits: Array) -> Array:
     return weights / weights.sum(-1, keepdims=True)
 
 
-def _ranks(values: Array) -> Array:
-    """From 1, with ties sharing their mean rank."""
-    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[inverse]
-
-
 def auc(scores: Array, positive: Array) -> float | None:
-    """The chance that a positive example outranks a negative one."""
-    positives, negatives = int(positive.sum()), int((~positive).sum())
-    if not positives or not negatives:
+    """By the Mann-Whitney statistic. Training asks at each step, where roc_auc_score's checks would slow it."""
+    others = np.sort(scores[~positive])
+    if not 0 < len(others) < len(scores):
         return None
-    return float((_ranks(scores)[positive].sum() - positives * (positives + 1) / 2) / (positives * negatives))
+    below, up_to = (others.searchsorted(scores[positive], side) for side in ("left", "right"))
+    return float((below + up_to).mean() / (2 * len(others)))
 
 
 def confusion(labels: Array, predicted: Array, classes: int) -> Array:
     """[true class, predicted class]"""
-    return np.bincount(labels * classes + predicted, minlength=classes**2).reshape(classes, classes)
+    from sklearn import metrics
+
+    return np.asarray(metrics.confusion_matrix(labels, predicted, labels=np.arange(classes)))
 
 
-def class_scores(labels: Array, logits: Array) -> dict[str, float]:
-    """With two classes, F1 and AUC are those of the second. With more, they are means over the classes."""
-    classes = logits.shape[1]
-    table = confusion(labels, logits.argmax(1), classes).astype(np.float64)
-    right, true, predicted, total = table.diagonal(), table.sum(1), table.sum(0), table.sum()
-    f1 = 2 * right / np.maximum(1, true + predicted)
-    spread = np.sqrt((total**2 - predicted @ predicted) * (total**2 - true @ true))
-    probabilities = softmax(logits)
-    aucs = [auc(probabilities[:, c], labels == c) for c in ([1] if classes == 2 else range(classes))]
-    defined = [value for value in aucs if value is not None]
-    return {
-        "accuracy": float(right.sum() / total),
-        "f1": float(f1[1] if classes == 2 else f1[true + predicted > 0].mean()),
-        "matthews": float((right.sum() * total - true @ predicted) / spread) if spread else 0.0,
-    } | ({"auc": float(np.mean(defined))} if defined else {})
+def commonest_confusions(labels: Array, predicted: Array, most: int = 100) -> list[list[int]]:
+    """Each is a true class, a predicted class and a count."""
+    pairs = Counter(pair for pair in zip(labels.tolist(), predicted.tolist(), strict=True) if pair[0] != pair[1])
+    return [[*pair, count] for pair, count in pairs.most_common(most)]
 
 
-def _correlation(one: Array, other: Array) -> float:
-    return float(np.corrcoef(one, other)[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0
+def class_scores(labels: Array, outputs: Array) -> dict[str, float]:
+    """`outputs` are logits [rows, classes], or just the predicted classes [rows].
+
+    With two classes, F1 and AUC are those of the second. With more, they are means over the classes.
+    """
+    from sklearn import metrics
+
+    predicted, binary = outputs.argmax(1) if outputs.ndim == 2 else outputs, outputs.shape[1:] == (2,)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of few rows for a class
+        found = {
+            "accuracy": metrics.accuracy_score(labels, predicted),
+            "f1": metrics.f1_score(labels, predicted, average="binary" if binary else "macro", zero_division=0),
+        }
+        if outputs.ndim == 2:
+            found["matthews"] = metrics.matthews_corrcoef(labels, predicted)
+        if outputs.ndim == 2 and len(present := np.unique(labels)) > 1:
+            probabilities = softmax(outputs)
+            ranked = [1] if binary else present
+            found["auc"] = np.mean([metrics.roc_auc_score(labels == own, probabilities[:, own]) for own in ranked])
+    return {name: float(value) for name, value in found.items()}
 
 
 def value_scores(labels: Array, predicted: Array) -> dict[str, float]:
+    from scipy import stats
+    from sklearn import metrics
+
+    labels, predicted = labels.astype(np.float64), predicted.astype(np.float64)
+    varies = np.ptp(labels) > 0 and np.ptp(predicted) > 0
     return {
-        "pearson": _correlation(labels, predicted),
-        "spearman": _correlation(_ranks(labels), _ranks(predicted)),
-        "mse": float(np.mean((labels.astype(np.float64) - predicted) ** 2)),
+        "pearson": float(np.corrcoef(labels, predicted)[0, 1]) if varies else 0.0,
+        "spearman": float(stats.spearmanr(labels, predicted).statistic) if varies else 0.0,
+        "mse": float(metrics.mean_squared_error(labels, predicted)),
     }
 
 
 def confusion_lines(table: Sequence[Sequence[int]], names: Sequence[str]) -> list[str]:
+    names = [printable(name) for name in names]
     rows = [
         ["true \\ predicted", *names],
         *([name, *(f"{count:,}" for count in row)] for name, row in zip(names, table, strict=True)),

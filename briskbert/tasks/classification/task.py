@@ -1,5 +1,6 @@
 """What classification and regression share: a table of texts. A GLUE task is one of them with its layout known."""
 
+import hashlib
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -11,19 +12,21 @@ import numpy as np
 
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.randomness import Stream, generator
+from briskbert.checkpoint.model_config import HELD_OUT
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options, Values
 from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import warn_of_unknown_tokens
-from briskbert.data.examples import Array, Batch, Dataset
+from briskbert.data.examples import Array, Batch, Dataset, digest_of
 from briskbert.data.ragged import Ragged
-from briskbert.data.readers.table import folded, read_table
+from briskbert.data.readers.columns import Wanted, label_column, report_reading, text_columns
+from briskbert.data.readers.formats import Reading
+from briskbert.data.readers.table import Table, read_table
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.tasks.classification.columns import KNOWN_NAMES, Wanted, choose_columns, known_text_names
 from briskbert.tasks.classification.glue import LAYOUTS
 from briskbert.tasks.classification.rows import Rows, TextExamples, encode_texts
 from briskbert.tasks.objectives import Tallies
-from briskbert.tasks.task import Forward, Logits, Request, Results, Scorer, Task
+from briskbert.tasks.task import CUT, Forward, Logits, Request, Results, Scorer, Task
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +44,27 @@ class TableTask(Task):
             self.best_score = self.layout.score, 1
         self._rows: dict[tuple[Path, ...], Rows] = {}
         self._held_out: TextExamples | None = None
+        self._held_out_digest: str | None = None
+        self._training_texts: set[tuple[str, ...]] = set()
 
     @abstractmethod
     def _targets(self, rows: Rows, training: bool) -> tuple[Array, Array]:
         """Each row's label, and whether it has one."""
 
-    @abstractmethod
-    def score(self, labels: Array, logits: Array) -> dict[str, Any]: ...
+    def kept_of(self, logits: Array) -> Array:
+        """The outputs that scoring keeps of a batch's logits."""
+        return logits
 
     @abstractmethod
-    def prediction(self, logits: Array) -> Any:
+    def score(self, labels: Array, outputs: Array) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def prediction(self, output: Array) -> Any:
         """One example's entry in predictions.json."""
+
+    @abstractmethod
+    def answer(self, logits: Array, top: int) -> dict[str, Any]:
+        """One request's answer."""
 
     @abstractmethod
     def _spread(self, labels: Array) -> str:
@@ -59,45 +72,59 @@ class TableTask(Task):
 
     def describe(self, files: Sequence[Path], dataset: Dataset) -> dict[str, str]:
         assert isinstance(dataset, TextExamples)
-        tables = self._read(files, self.options.trains).tables
+        rows = self._read(files, self.options.trains)
+        tables = rows.tables
         facts = {
             "format": ", ".join(dict.fromkeys(table.format for table in tables)),
             "columns": some_of(tables[0].columns, 20),
             "text": " and ".join(self._text_columns),
-            "rows": f"{sum(len(table.rows) for table in tables):,}",
+            "rows": f"{len(rows.texts):,}",
             "truncated": f"{dataset.truncated:,} rows ({dataset.truncated / len(dataset):.1%})",
         }
         if dataset.labels is None:
             return facts
         return facts | {"label": f"{self._label_column}: {self._spread(dataset.labels[dataset.rows])}"}
 
+    @property
+    def reading(self) -> Reading:
+        return Reading.of(self.options, [*self._text_columns, self._label_column], self.layout is not None)
+
+    @property
+    def texts_per_request(self) -> int | None:
+        return len(self._text_columns) or None
+
+    def _wanted_label(self, needed: bool) -> Wanted:
+        required = needed and "label_column" in self.options.given and bool(self.options.fine_tuning.label_column)
+        return Wanted([self._label_column] if self._label_column else [], required, "--label-column")
+
+    def request_columns(self, table: Table) -> list[int]:
+        required = "text_columns" in self.options.given and bool(self.options.fine_tuning.text_columns)
+        label = self._wanted_label(needed=False).find(table)
+        flagged = label if table.has_header or "label_column" in self.options.given else []
+        columns = text_columns(table, Wanted(self._text_columns, required), flagged)
+        if self._text_columns and len(columns) != len(self._text_columns):
+            raise InputError(
+                f"{table.path}: the model reads the text columns {some_of(self._text_columns)}, but this file has "
+                f"{some_of(table.columns, 12)}. Rename its columns, or name them in --text-columns."
+            )
+        return columns
+
     def _read(self, files: Sequence[Path], needs_label: bool) -> Rows:
         if tuple(files) in self._rows:
             return self._rows[tuple(files)]
-        rows, given = Rows(), self.options.given
+        rows = Rows()
         for path in files:
-            texts = Wanted(self._text_columns, "text_columns" in given and bool(self.options.fine_tuning.text_columns))
-            label = Wanted(
-                [self._label_column] if self._label_column else [],
-                "label_column" in given and needs_label and bool(self.options.fine_tuning.label_column),
-            )
-            names = KNOWN_NAMES | {folded(name) for name in (*texts.names, *label.names) if not name.isdecimal()}
-            table = read_table(path, self.options.fine_tuning.header, names, quotes_are_text=self.layout is not None)
-            columns = choose_columns(table, texts, label, needs_label)
-            if self._text_columns and len(columns.texts) != len(self._text_columns):
-                raise InputError(
-                    f"{path}: the model reads the text columns {some_of(self._text_columns)}, but this file has "
-                    f"{some_of(table.columns, 12)}. Rename its columns, or name them in --text-columns."
-                )
-            self._text_columns = tuple(table.columns[column] for column in columns.texts)
-            if columns.label is not None:
-                self._label_column = table.columns[columns.label]
-            labelled = "no label column" if columns.label is None else f"the label in {self._label_column!r}"
-            log.info(
-                f"{path} ({table.format}): {len(table.rows):,} rows, "
-                f"with the text in {' and '.join(map(repr, self._text_columns))} and {labelled}."
-            )
-            rows.add(table, columns)
+            table = read_table(path, reading=self.reading)
+            texts = self.request_columns(table)
+            label = label_column(table, self._wanted_label(needs_label), texts, needs_label)
+            self._text_columns = tuple(table.columns[column] for column in texts)
+            if label is not None:
+                self._label_column = table.columns[label]
+            labelled = "no label column" if label is None else f"the label in {self._label_column!r}"
+            report_reading(table, texts, f" and {labelled}")
+            rows.add(table, texts, label)
+        if not rows.texts:
+            raise InputError(f"{some_of(files, 3)}: the table has no rows of data. Give one example in each row.")
         return self._rows.setdefault(tuple(files), rows)
 
     def texts(self, files: Sequence[Path]) -> Iterator[str]:
@@ -105,13 +132,16 @@ class TableTask(Task):
 
     def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
         assert tokenizer is not None
-        rows, name = self._read(files, needs_label=self.options.trains), some_of(files, 3)
+        splits = options.fine_tuning.validation_split and not options.for_validation().data.validation_files
+        splits = bool(splits) and options.trains == self.options.trains  # and so not a 2020 run's validation
+        rows, name = self._read(files, needs_label=self.options.trains or splits), some_of(files, 3)
         labels, labelled = self._targets(rows, options.trains)
         used = np.arange(len(labels))[: options.data.max_examples]
         tokens = self._tokens(files, rows.texts[: len(used)], tokenizer)
-        usable = labelled[used] & (tokens.lengths.reshape(-1, 2).any(1) | (not options.trains))
+        skips = options.trains or splits
+        usable = labelled[used] & (tokens.lengths.reshape(-1, 2).any(1) | (not skips))
         if labelled.any() and not usable.all():
-            fate = "a label or a text, and are skipped" if options.trains else "a label, and are not scored"
+            fate = "a label or a text, and are skipped" if skips else "a label, and are not scored"
             log.warning(
                 f"{name}: {np.count_nonzero(~usable):,} rows lack {fate}. "
                 f"The first is {rows.place(int(usable.argmin()))}."
@@ -123,25 +153,43 @@ class TableTask(Task):
                 tokens, paired, chosen, labels if labelled.any() else None, tokenizer, length, rows.identities()
             )
 
-        if options.trains:
-            used = used[usable]
-            if options.fine_tuning.validation_split and not options.for_validation().data.validation_files:
-                order = generator(options.run.seed, Stream.SPLIT).permutation(used)
-                held, used = map(
-                    np.sort, np.split(order, [max(1, round(options.fine_tuning.validation_split * len(used)))])
-                )
-                self._held_out = examples(held)
-                log.info(f"{len(held):,} rows are held out for validation.")
-            if not len(used):
-                raise InputError(
-                    f"{name}: no row with a text and a label is left to train on. Give more labelled rows."
-                )
-        dataset = examples(used)
+        used, held = self._split(used[usable], rows) if splits else (used[usable] if skips else used, None)
+        if skips:
+            self._training_texts = {_compared(rows.texts[row]) for row in used}
+        if held is not None:
+            self._held_out = examples(held)
+        if held is not None or not skips:
+            self._count_overlap([rows.texts[row] for row in (used if held is None else held)], name)
+        dataset = examples(held if held is not None and not options.trains else used)
+        if not len(dataset):
+            raise InputError(f"{name}: no row with a text and a label is left to train on. Give more labelled rows.")
         if dataset.truncated:
             log.warning(
                 f"{name}: {dataset.truncated:,} of {len(dataset):,} rows are cut to --sequence-length {dataset.length}."
             )
         return dataset
+
+    @property
+    def _split_seed(self) -> int:
+        seed = self.options.fine_tuning.split_seed
+        return self.options.run.seed if seed is None else seed
+
+    def _split(self, usable: Array, rows: Rows) -> tuple[Array, Array]:
+        """The rows to train on, and those that are held out."""
+        self.scopes.add(Scope.SPLIT)
+        order = generator(self._split_seed, Stream.SPLIT).permutation(usable)
+        count = max(1, round(self.options.fine_tuning.validation_split * len(usable)))
+        held, used = np.sort(order[:count]), np.sort(order[count:])
+        self._held_out_digest = digest_of([_compared(rows.texts[row]) for row in held])
+        log.info(f"{len(held):,} rows are held out for validation" + ("." if self.options.trains else ", and scored."))
+        return used, held
+
+    def _count_overlap(self, scored: list[tuple[str, ...]], name: str) -> None:
+        if count := sum(_compared(texts) in self._training_texts for texts in scored):
+            log.warning(
+                f"{name}: {count:,} of the {len(scored):,} validation texts are also in the training part, "
+                "which flatters the scores."
+            )
 
     def _tokens(self, files: Sequence[Path], texts: list[tuple[str, ...]], tokenizer: Tokenizer) -> Ragged:
         def make(folder: Path) -> Facts:
@@ -150,7 +198,10 @@ class TableTask(Task):
 
         reading = self._text_columns, self.options.fine_tuning.header, self.layout is not None, len(texts)
         key = [fingerprint(files), reading, tokenizer.fingerprint, version("tokenizers")]
-        tokens = Ragged.load(self.cache.get("table", key, make), "tokens")
+        content = hashlib.sha256()  # as the same file gives other texts under another encoding, delimiter or sheet
+        for parts in texts:
+            content.update(repr(parts).encode())
+        tokens = Ragged.load(self.cache.get("table", key, make, {"texts": content.hexdigest()}), "tokens")
         warn_of_unknown_tokens(
             int(np.count_nonzero(tokens.values == tokenizer.unk)), len(tokens.values), files, tokenizer
         )
@@ -160,51 +211,57 @@ class TableTask(Task):
         return self._held_out
 
     def stored_options(self) -> Values:
-        columns = {"text_columns": self._text_columns, "label_column": self._label_column}
-        return {"sequence_length": self.options.data.sequence_length} | columns
+        stored: Values = {"sequence_length": self.options.data.sequence_length}
+        stored |= {"text_columns": self._text_columns, "label_column": self._label_column}
+        return stored | (
+            {"split_seed": self._split_seed, HELD_OUT: self._held_out_digest} if self._held_out_digest else {}
+        )
 
     def scorer(self, dataset: Dataset) -> Scorer:
         assert isinstance(dataset, TextExamples)
         return _RowScorer(self, dataset)
 
-    def read_requests(self, files: Sequence[Path]) -> Iterator[Request]:
-        rows = self._read(files, needs_label=False)
-        return iter(list(map(Request, rows.identities(), rows.texts))[: self.options.data.max_examples])
-
-    def request_fields(self, record: dict[str, Any]) -> Sequence[str]:
-        own = self._text_columns
-        return own if own and set(own) <= set(record) else known_text_names(list(record)) or own or ["text"]
-
-    def _request_logits(self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward) -> Array:
-        count = len(self._text_columns) or len(requests[0].texts)
-        if any(len(request.texts) != count for request in requests):
-            advice = "Give the second in --text-pair, or after a tab." if count == 2 else "Join them into one."
-            raise InputError(f"This model reads {'two texts' if count == 2 else 'one text'} for each row. {advice}")
+    def predict(
+        self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
+    ) -> list[dict[str, Any]]:
+        count = self.texts_per_request or len(requests[0].texts)
+        for request in requests:
+            if len(request.texts) != count:
+                advice = "Give the second in --text-pair, or after a tab." if count == 2 else "Join them into one."
+                reads = "this model reads" if self.texts_per_request else "the rows before it have"
+                raise InputError(
+                    f"{request.name}: {reads} {'two texts' if count == 2 else 'one text'} for each row. {advice}"
+                )
         tokens = encode_texts([request.texts for request in requests], tokenizer)
         examples = TextExamples(
             tokens, count == 2, np.arange(len(requests)), None, tokenizer, self.options.data.sequence_length
         )
-        if examples.truncated:
-            log.warning(f"{examples.truncated:,} texts are cut to --sequence-length {examples.length}.")
-        return np.concatenate([logits["label"] for _, logits in forward(examples)])
+        rows = (row for _, logits in forward(examples) for row in logits["label"])
+        return [self.answer(row, top) | {CUT: cut} for row, cut in zip(rows, examples.is_cut, strict=True)]
+
+
+def _compared(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(" ".join(text.casefold().split()) for text in texts)
 
 
 class _RowScorer(Scorer):
     def __init__(self, task: TableTask, dataset: TextExamples) -> None:
         self._task, self._dataset = task, dataset
-        self._logits: list[Array] = []
+        self._outputs: list[Array] = []
 
     def add(self, batch: Batch, logits: Logits) -> None:
-        self._logits.append(logits["label"])
+        self._outputs.append(self._task.kept_of(logits["label"]))
 
     def finish(self, tallies: Tallies) -> Results:
-        logits, dataset = np.concatenate(self._logits), self._dataset
+        outputs, dataset = np.concatenate(self._outputs), self._dataset
         predictions = {
-            dataset.ids[row]: self._task.prediction(own) for row, own in zip(dataset.rows, logits, strict=True)
+            dataset.ids[row]: self._task.prediction(output) for row, output in zip(dataset.rows, outputs, strict=True)
         }
         results = Results({}, {"predictions.json": predictions})
-        if dataset.labels is not None and tallies["label"].count:
-            results.scores = self._task.score(dataset.labels[dataset.rows], logits) | {
-                "loss": tallies["label"].mean_loss
-            }
+        if dataset.labels is not None and (scored := tallies["label"].count):
+            results.scores = {"examples": scored} | (
+                {"unlabelled": len(dataset) - scored} if scored < len(dataset) else {}
+            )
+            results.scores |= self._task.score(dataset.labels[dataset.rows], outputs)
+            results.scores["loss"] = tallies["label"].mean_loss
         return results

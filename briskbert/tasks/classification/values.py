@@ -1,7 +1,6 @@
 """Regression: one number for each row."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,12 @@ import numpy as np
 from briskbert.config.bert_config import Head
 from briskbert.config.options import Options
 from briskbert.data.examples import Array, Example
-from briskbert.data.tokenizer import Tokenizer
 from briskbert.tasks.classification import scores
-from briskbert.tasks.classification.labels import parse_numbers
+from briskbert.tasks.classification.labels import check_last_row, parse_numbers
 from briskbert.tasks.classification.rows import Rows
 from briskbert.tasks.classification.task import TableTask
 from briskbert.tasks.objectives import Kind, Objective
-from briskbert.tasks.task import Forward, Request, Words
+from briskbert.tasks.task import Words
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +23,7 @@ class Regression(TableTask):
     objectives = (Objective("label", Kind.VALUE),)
     best_score = ("mse", -1)
     samples = ("similarity/train.tsv", "similarity/dev.tsv")
+    answer_fields = ("value",)
 
     def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
         super().__init__(options, known_labels)
@@ -32,6 +31,7 @@ class Regression(TableTask):
 
     def _targets(self, rows: Rows, training: bool) -> tuple[Array, Array]:
         values = parse_numbers(rows.labels, rows.place)
+        check_last_row(rows.texts[-1], rows.labels, rows.place(len(values) - 1))
         labelled = ~np.isnan(values)
         if training and labelled.any() and (largest := np.abs(values[labelled]).max()) > 100:
             log.warning(
@@ -42,11 +42,11 @@ class Regression(TableTask):
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
         example.labels = {"label": rng.random(1, np.float32)}
 
-    def score(self, labels: Array, logits: Array) -> dict[str, Any]:
-        return scores.value_scores(labels[~np.isnan(labels)], logits[~np.isnan(labels), 0])
+    def score(self, labels: Array, outputs: Array) -> dict[str, Any]:
+        return scores.value_scores(labels[~np.isnan(labels)], outputs[~np.isnan(labels), 0])
 
-    def prediction(self, logits: Array) -> Any:
-        return float(logits[0])
+    def prediction(self, output: Array) -> Any:
+        return float(output[0])
 
     def _spread(self, labels: Array) -> str:
         return f"from {np.nanmin(labels):g} to {np.nanmax(labels):g}, mean {np.nanmean(labels):g}"
@@ -54,7 +54,5 @@ class Regression(TableTask):
     def describe_labels(self, example: Example, words: Words) -> dict[str, str]:
         return {"label": f"{example.labels['label'][0]:g}"} if example.labels else {}
 
-    def predict(
-        self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
-    ) -> list[dict[str, Any]]:
-        return [{"value": float(row[0])} for row in self._request_logits(requests, tokenizer, forward)]
+    def answer(self, logits: Array, top: int) -> dict[str, Any]:
+        return {"value": float(logits[0])}

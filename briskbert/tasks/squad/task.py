@@ -15,21 +15,29 @@ import numpy as np
 
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import user_path
+from briskbert.base.text import read_head, well_formed
 from briskbert.config.bert_config import Head
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options, Values
 from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import warn_of_unknown_tokens
-from briskbert.data.examples import Batch, Dataset, Example
-from briskbert.data.readers.squad import Question, read_questions
+from briskbert.data.examples import Batch, Dataset, Example, digest_of
+from briskbert.data.readers.formats import Reading, reading_key
+from briskbert.data.readers.squad import Question, is_nested, question_columns, question_records, read_questions
+from briskbert.data.readers.table import Table, read_table
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.data.windows import EncodedQuestions, Windows, stride_of
 from briskbert.tasks.objectives import Kind, Objective, Tallies
 from briskbert.tasks.squad.scores import score_answers, search_thresholds
 from briskbert.tasks.squad.spans import SpanCollector
-from briskbert.tasks.task import Forward, Logits, Request, Results, Scorer, Task, Words
+from briskbert.tasks.task import CUT, NUMBERED, Forward, Logits, Request, Results, Scorer, Task, Words, table_requests
 
 log = logging.getLogger(__name__)
+
+
+def _questions(files: Sequence[Path], options: Options) -> list[Question]:
+    columns = options.fine_tuning.text_columns
+    return read_questions(files, options.data.max_examples, Reading.of(options, columns), columns)
 
 
 class _FileWindows(Windows):
@@ -43,7 +51,12 @@ class _FileWindows(Windows):
 
     @cached_property
     def questions(self) -> list[Question]:
-        return read_questions(self.files, self.options.data.max_examples)
+        return _questions(self.files, self.options)
+
+    def digest(self) -> str:
+        """Scoring reads every answer, where training reads the first."""
+        answers = None if self.options.trains else [question.answers for question in self.questions]
+        return digest_of(super().digest(), answers)
 
 
 class Squad(Task):
@@ -51,6 +64,7 @@ class Squad(Task):
     objectives = (Objective("start", Kind.POSITION, share=0.5), Objective("end", Kind.POSITION, share=0.5))
     best_score = ("f1", 1)
     samples = ("squad/train.json", "squad/dev.json")
+    answer_fields = ("answer", "probability", "start", "end")
 
     def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
         super().__init__(options, known_labels)
@@ -59,18 +73,26 @@ class Squad(Task):
         self._scored: _FileWindows | None = None
 
     def texts(self, files: Sequence[Path]) -> Iterator[str]:
-        questions = read_questions(files)
+        questions = _questions(files, self.options.replace(max_examples=None))
         return iter(dict.fromkeys(text for question in questions for text in (question.context, question.text)))
 
     def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
         assert tokenizer is not None
 
         def make(folder: Path) -> Facts:
-            encoded, facts = EncodedQuestions.of(read_questions(files, options.data.max_examples), tokenizer)
+            encoded, facts = EncodedQuestions.of(_questions(files, options), tokenizer)
             encoded.save(folder)
             return facts
 
-        key = [fingerprint(files), tokenizer.fingerprint, options.data.max_examples, version("tokenizers")]
+        key: list[object] = [
+            fingerprint(files),
+            tokenizer.fingerprint,
+            options.data.max_examples,
+            version("tokenizers"),
+        ]
+        key += [*reading_key(files, Reading.of(options)), *options.fine_tuning.text_columns]
+        if any(b'"detected_answers"' in read_head(file, 2**20) for file in files):
+            key.append("MRQA")  # whose offsets release 0.1.0 left out of its entries
         entry = self.cache.get("squad", key, make)
         windows = _FileWindows(files, EncodedQuestions.load(entry), tokenizer, options)
         _describe(windows, entry.facts, tokenizer)
@@ -134,28 +156,49 @@ class Squad(Task):
                 extra={"origin": "bert_data.squad_dataset "},
             )
 
-    def read_requests(self, files: Sequence[Path]) -> Iterator[Request]:
-        return (Request(q.id, (q.text, q.context)) for q in read_questions(files, self.options.data.max_examples))
+    @property
+    def texts_per_request(self) -> int:
+        return 2
 
-    def request_fields(self, record: dict[str, Any]) -> Sequence[str]:
-        return "question", "context"
+    def read_requests(self, files: Sequence[Path], id_name: str | None = None) -> Iterator[Request]:
+        for path in files:
+            table = read_table(path, reading=self.reading)
+            if not is_nested(table):
+                own_id = next((name for name in ("id", "qid", "question_id") if name in table.names), None)
+                yield from table_requests(table, self.request_columns(table), id_name or own_id)
+                continue
+            for _, record, place in question_records(table, ()):
+                if id_name and id_name not in record:
+                    raise InputError(f"{place}: there is no field {id_name!r}. Name another in --id-column.")
+                identity = str(record.get(id_name or "id", record.get("qid", NUMBERED)))
+                yield Request(
+                    identity, (well_formed(record["question"]), well_formed(record["context"])), place, record
+                )
+
+    def request_columns(self, table: Table) -> list[int]:
+        return question_columns(table, self.options.fine_tuning.text_columns)
 
     def predict(
         self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
     ) -> list[dict[str, Any]]:
-        if any(len(request.texts) != 2 for request in requests):
-            raise InputError("This model answers questions, so it needs two texts. Give --question and --context.")
-        questions = [Question(request.id, request.texts[0].strip(), request.texts[1]) for request in requests]
+        for request in requests:
+            if len(request.texts) != 2:
+                raise InputError(
+                    f"{request.name}: this model answers questions, so it needs two texts. "
+                    "Give --question, and --context or --context-file."
+                )
+        questions = [Question(str(request.id), request.texts[0].strip(), request.texts[1]) for request in requests]
         windows = Windows(EncodedQuestions.of(questions, tokenizer)[0], tokenizer, self.options)
         collector = SpanCollector(questions, windows, self.options.fine_tuning)
         for batch, logits in forward(windows):
             collector.add(batch, logits)
         threshold, answers = self.options.fine_tuning.null_threshold, []
-        for found in collector.candidates:
+        for found, length in zip(collector.candidates, windows.encoded.questions.lengths, strict=True):
             span, ranked = found.chosen(threshold), found.ranked(with_null=threshold is not None)
             probability = next(entry["probability"] for entry in ranked if entry["text"] == span.text)
             end = None if span.start is None else span.start + len(span.text)
             answer = {"answer": span.text, "probability": probability, "start": span.start, "end": end}
+            answer[CUT] = length > windows.longest_question
             answers.append(answer | ({"n_best": ranked[:top]} if top > 1 else {}))
         return answers
 
@@ -212,7 +255,10 @@ class _AnswerScorer(Scorer):
         elif threshold is None and self._learns_to_abstain:
             threshold = 0.0
         answers = {identity: candidates.chosen(threshold).text for identity, candidates in found.items()}
-        results = Results({"examples": len(found)} | (score_answers(labelled, answers) if labelled else {}) | searched)
+        counts = {"examples": len(labelled or found)} | (
+            {"unlabelled": len(found) - len(labelled)} if 0 < len(labelled) < len(found) else {}
+        )
+        results = Results(counts | (score_answers(labelled, answers) if labelled else {}) | searched)
         ranked = {identity: candidates.ranked(threshold is not None) for identity, candidates in found.items()}
         results.files = {"predictions.json": answers, "nbest_predictions.json": ranked}
         if threshold is not None:

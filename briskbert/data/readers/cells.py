@@ -1,0 +1,116 @@
+"""What a cell or a column looks like, and the column names that briskbert knows."""
+
+import math
+import re
+import reprlib
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from briskbert.base.text import well_formed
+
+Row = tuple[int, list[str]]  # the line on which it starts, and its cells
+
+PAIR_NAMES = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("texta", "textb"),
+    ("text1", "text2"),
+    ("text", "textpair"),
+    ("1string", "2string"),
+)
+SURE_TEXT_NAMES = frozenset(
+    {"text", "sentence", "review", "reviewtext", "content", "comment", "body", "message", "tweet", "document"}
+)
+TEXT_NAMES = SURE_TEXT_NAMES.union(
+    *PAIR_NAMES, {"feedback", "query", "utterance", "description", "context", "passage", "abstract", "headline"}
+)
+SURE_LABEL_NAMES = frozenset({"label", "labels", "goldlabel"})
+LABEL_NAMES = SURE_LABEL_NAMES | {
+    *("class", "category", "target", "sentiment", "intent", "topic", "tag", "y"),
+    *("score", "rating", "stars", "quality", "isduplicate"),
+}
+ID_NAMES = frozenset({"id", "idx", "index", "uid", "guid", "exampleid"})
+KNOWN_NAMES = TEXT_NAMES | LABEL_NAMES | ID_NAMES
+MISSING_MARKS = frozenset({"", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "na", "none", "-", "?"})  # in lower case
+
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_DATE = re.compile(
+    r"(\w{3},? )?(\d{1,4}[-./]\d\d?[-./]\d{1,4}|\d\d?[- ]\w{3,9}[- ]\d{2,4}|\w{3,9} \d\d?,? \d{4}|\w{3} \d\d?(?= \d+:))"
+    r"([T ,]+\d\d?:\d\d[\d:.+ -]*([A-Za-z]{1,4}[\d:+ -]*){0,2})?"
+)
+_STRUCTURE = reprlib.Repr()
+_STRUCTURE.maxlevel = 2
+_UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, Japanese and Chinese
+
+
+def folded(name: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, str):
+        return well_formed(value).strip()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, bool | list | dict):  # a structure is only shown in messages; its reader takes the value
+        return _STRUCTURE.repr(value) if not isinstance(value, bool) else str(value).lower()
+    return str(value)
+
+
+def is_number(cell: str) -> bool:
+    return len(cell) < 40 and _NUMBER.fullmatch(cell) is not None
+
+
+def is_date(cell: str) -> bool:
+    return len(cell) < 50 and _DATE.fullmatch(cell) is not None
+
+
+def word_count(cell: str) -> int:
+    return max(len(cell[:1000].split()), len(_UNSPACED_SCRIPT.findall(cell[:1000])) // 2)
+
+
+class Column:
+    """The evidence of a column's filled cells."""
+
+    def __init__(self, cells: Sequence[str]) -> None:
+        self.cells = [cell for cell in cells if cell.casefold() not in MISSING_MARKS]
+        self.counts = Counter(self.cells)
+
+    @property
+    def is_numbers(self) -> bool:
+        return bool(self.cells) and all(map(is_number, self.counts))
+
+    @property
+    def is_dates(self) -> bool:
+        return 2 * sum(map(is_date, self.cells)) > len(self.cells)
+
+    @property
+    def repeats(self) -> bool:
+        """As labels do: most cells have a value that another has too."""
+        return 2 * sum(count for count in self.counts.values() if count > 1) > len(self.cells)
+
+    @property
+    def mean_words(self) -> float:
+        return statistics.fmean(map(word_count, self.cells)) if self.cells else 0.0
+
+
+def columns_of(rows: Sequence[Row], width: int) -> list[Column]:
+    return [Column([cells[at].strip() for _, cells in rows if at < len(cells)]) for at in range(width)]
+
+
+def filled_rows(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if any(map(str.strip, row[1]))]
+
+
+def usual_width(rows: Sequence[Row]) -> tuple[int, float]:
+    """The commonest number of cells, and the share of rows that have it."""
+    counts = Counter(len(cells) for _, cells in rows)
+    width = max(counts, key=lambda width: (counts[width], width), default=0)
+    return width, counts[width] / max(1, len(rows))

@@ -1,0 +1,148 @@
+"""Which row of a CSV file or a sheet names the columns: by flags, then by known names, then by the rows below it."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+
+from briskbert.base.errors import InputError, some_of
+from briskbert.data.readers.cells import (
+    KNOWN_NAMES,
+    MISSING_MARKS,
+    TEXT_NAMES,
+    Column,
+    Row,
+    columns_of,
+    folded,
+    is_date,
+    is_number,
+    usual_width,
+    word_count,
+)
+from briskbert.data.readers.formats import Reading
+
+log = logging.getLogger(__name__)
+
+MOST_TITLE_ROWS = 20
+
+
+def names_columns(cells: Sequence[str], reading: Reading) -> bool:
+    """Whether a row is a header by its names alone."""
+    names = [folded(cell) for cell in cells if cell.strip()]
+    known = [name for name in names if name in KNOWN_NAMES]
+    given = set(map(folded, reading.names)) - {""}
+    return bool(given.intersection(names)) or len(known) > 1 or (len(names) == 1 and names[0] in TEXT_NAMES)
+
+
+def find_header(rows: Sequence[Row], reading: Reading, place: Callable[[int], str]) -> int | None:
+    """Its index among `rows`, which are the table's first filled ones. The rows above it are titles."""
+    if reading.header is False or not rows:
+        return None
+    verdicts = {}
+    for index in _candidates(rows):
+        cells, below = rows[index][1], [row for row in rows[index + 1 :] if row[1] != rows[index][1]]
+        if names_columns(cells, reading):
+            return index
+        verdicts[index] = _is_header(cells, columns_of(below, len(cells)), place(rows[index][0]))
+    first = next(iter(verdicts), 0)
+    headers = [index for index, verdict in verdicts.items() if verdict]
+    if len(headers) > 1 and not reading.header:
+        raise InputError(
+            f"{place(rows[first][0])}: the header may be this row, or {place(rows[headers[1]][0])}. "
+            "Add --header true for the first, or name a column of the second in --text-columns."
+        )
+    if reading.header or headers:
+        return headers[0] if headers else first
+    if verdicts.get(first, False) is None:
+        raise InputError(
+            f"{place(rows[first][0])}: {some_of([repr(cell[:40]) for cell in rows[first][1] if cell])} may name the "
+            "columns, or be the first row of data. Add --header true or --header false."
+        )
+    return None
+
+
+def _candidates(rows: Sequence[Row]) -> list[int]:
+    """The rows that have nothing but titles above them."""
+    filled = [(number, [cell for cell in cells if cell]) for number, cells in rows]
+    width, found = usual_width(filled)[0], []
+    first_used = min(next(at for at, cell in enumerate(cells) if cell) for _, cells in rows)
+    for index, (number, cells) in enumerate(filled[: MOST_TITLE_ROWS + 1]):
+        if width > 1 and len(cells) == 1 and rows[index][1][first_used]:  # a title itself
+            continue
+        narrower_above = all(len(above) < len(cells) for _, above in filled[:index])
+        set_apart = index and number > filled[index - 1][0] + 1 and len(cells) > 1
+        all_known = len(cells) > 1 and all(folded(cell) in KNOWN_NAMES for cell in cells)
+        if narrower_above or set_apart or all_known:
+            found.append(index)
+        below = [other for _, other in rows[index + 1 :] if other != rows[index][1]]
+        if len(cells) >= width and any(_shares_a_value(rows[index][1], other) for other in below):
+            break  # a row of data, so no title
+    return found
+
+
+def _shares_a_value(one: Sequence[str], other: Sequence[str]) -> bool:
+    return any(cell and cell == below for cell, below in zip(one, other, strict=False))
+
+
+def _is_header(cells: Sequence[str], columns: Sequence[Column], place: str) -> bool | None:
+    """None if both readings are plausible."""
+    pairs = [(cell, column) for cell, column in zip(cells, columns, strict=True) if cell and column.cells]
+    if not pairs:
+        return any(folded(cell) in KNOWN_NAMES for cell in cells)
+    if sum(bool(column.cells) for column in columns) == 1:
+        return _heads_one_column(*pairs[0])
+    names = [cell for cell, _ in pairs]
+    if names == [str(number) for number in range(len(names))]:  # pandas' names for columns that have none
+        return not all(column.is_numbers for _, column in pairs)
+    text_names = [cell for cell in names if folded(cell) in TEXT_NAMES]
+    values = [cell for cell, column in pairs if cell not in text_names and _is_value(cell, column)]
+    breaks_type = any((column.is_numbers or column.is_dates) and not _is_value(cell, column) for cell, column in pairs)
+    if values:
+        if any(name.islower() for name in text_names) and not any(map(is_number, values)):
+            log.warning(f"{place} is read as the header, although {values[0]!r} is also a value. See --header.")
+            return True
+        return None if text_names or breaks_type or any(_looks_like_a_name(*pair) for pair in pairs) else False
+    if text_names or breaks_type or (not cells[0] and columns[0].is_numbers and not columns[0].repeats):  # an index
+        return True
+    known = any(folded(cell) in KNOWN_NAMES for cell in names)
+    new_label = any(len(column.cells) > 3 and column.repeats for _, column in pairs)
+    sentences = [(cell, column) for cell, column in pairs if word_count(cell) > 2 and column.mean_words > 2]
+    if sentences and not any(_looks_like_a_name(*pair) for pair in sentences):
+        return None if known else False
+    shorter = any(len(column.cells) > 2 and min(map(word_count, column.cells)) > word_count(c) for c, column in pairs)
+    return True if known or (new_label and (shorter or max(map(word_count, names)) == 1)) else _one_word_each(pairs)
+
+
+def _one_word_each(pairs: Sequence[tuple[str, Column]]) -> bool | None:
+    """Above a column in which no text is that short."""
+    if any(_looks_like_a_name(*pair) for pair in pairs):
+        return True
+    prose = any(len(column.cells) > 3 and min(map(word_count, column.cells)) > 1 for _, column in pairs)
+    return True if prose and all(word_count(cell) == 1 for cell, _ in pairs) else None
+
+
+def _is_value(cell: str, column: Column) -> bool:
+    same_type = (column.is_numbers and is_number(cell)) or (column.is_dates and is_date(cell))
+    return same_type or cell in column.counts or cell.casefold() in MISSING_MARKS
+
+
+def _looks_like_a_name(cell: str, column: Column) -> bool:
+    """`customer_note`, `Customer feedback`, or a survey's question, above cells that are nothing of the kind."""
+
+    def is_name(text: str) -> bool:
+        words = text.lower().split()
+        return (
+            bool(re.fullmatch(r"\w+_\w+", text))
+            or text.endswith("?")
+            or (len(words) <= 3 and words[-1] in TEXT_NAMES and text[0].isalpha())
+        )
+
+    return is_name(cell) and not any(map(is_name, column.counts))
+
+
+def _heads_one_column(cell: str, column: Column) -> bool | None:
+    if word_count(cell) > 1:
+        return None if word_count(cell) < 4 and _looks_like_a_name(cell, column) else False
+    if 5 * sum(word_count(other) == 1 for other in column.cells) >= len(column.cells):
+        return None if _looks_like_a_name(cell, column) else False
+    capitalised = all(other[0].isupper() for other in column.cells)
+    return True if cell == "0" or "_" in cell or (cell.islower() and capitalised) else None

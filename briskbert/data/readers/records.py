@@ -1,0 +1,112 @@
+"""Files whose rows name their own fields: JSON in its usual shapes, JSON lines, and Parquet."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from briskbert.base import limits
+from briskbert.base.errors import InputError, first_line, some_of
+from briskbert.base.extras import import_extra
+from briskbert.base.text import Lines, parse_json, whole_lines
+from briskbert.data.readers.cells import KNOWN_NAMES, TEXT_NAMES, folded
+from briskbert.data.readers.formats import Format, Reading
+
+UNITS = {Format.JSON_LINES: "line", Format.JSON: "item", Format.PARQUET: "row"}
+
+
+def read_records(path: Path, kind: Format, reading: Reading) -> Iterator[tuple[int, Any]]:
+    """Each with its number from 1. A blank line is an empty record. Only JSON is read whole."""
+    if kind is Format.PARQUET:
+        return enumerate(_parquet_records(path), start=1)
+    if kind is Format.JSON:
+        text = "".join(whole_lines(path, encoding=reading.encoding))
+        return enumerate(_rows_in(parse_json(text, path), path, reading) if text.strip() else [], start=1)
+    lines = Lines(path, encoding=reading.encoding)
+    return ((lines.number, parse_json(line.rstrip(), path, lines.number) if line.strip() else {}) for line in lines)
+
+
+def _rows_in(content: Any, path: Path, reading: Reading) -> list[Any]:
+    """From a list, a list under some key, or any of pandas' layouts."""
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else [content]
+    text_names = TEXT_NAMES.union(map(folded, reading.names)) - {"description"}
+    if any(isinstance(value, str) and folded(key) in text_names for key, value in content.items()):
+        return [content]
+    lists = {key: value for key, value in content.items() if isinstance(value, list) and value}
+    if {"columns", "data"} <= lists.keys() and all(isinstance(row, list) for row in lists["data"]):
+        return [dict(zip(map(str, lists["columns"]), row, strict=False)) for row in lists["data"]]
+    tables = [key for key, rows in lists.items() if all(isinstance(row, dict) for row in rows)]
+    if len(lists) == len(content) > len(tables) and len(set(map(len, lists.values()))) == 1:  # a list for each column
+        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    if tables:
+        chosen = reading.sheet or ("data" if "data" in tables else tables[0] if len(tables) == 1 else None)
+        if chosen not in tables:
+            raise InputError(f"{path}: it holds rows under {some_of(tables)}. Name one of those in --sheet.")
+        return list(content[chosen])
+    if content and all(isinstance(value, dict) for value in content.values()):
+        return _rows_of_mappings(content, path)
+    return [content]
+
+
+def _rows_of_mappings(content: dict[str, dict[str, Any]], path: Path) -> list[Any]:
+    """pandas writes {column: {row: value}} by default, and {row: {column: value}} on request."""
+    outer, inner = list(content), list(dict.fromkeys(key for part in content.values() for key in part))
+    limits.check_shape(path, max(len(outer), len(inner)), min(len(outer), len(inner)))
+
+    def evidence_of_columns(keys: list[str]) -> tuple[bool, bool]:
+        return any(folded(key) in KNOWN_NAMES for key in keys), not all(map(str.isdecimal, keys))
+
+    if evidence_of_columns(outer) == evidence_of_columns(inner):
+        raise InputError(
+            f"{path}: the columns may be {some_of(outer, 3)}, or {some_of(inner, 3)}. "
+            'Save it as a list of rows, in pandas with orient="records".'
+        )
+    if evidence_of_columns(outer) > evidence_of_columns(inner):
+        content = {row: {column: content[column].get(row) for column in outer} for row in inner}
+    if list(content) == [str(row) for row in range(len(content))]:
+        return list(content.values())
+    return [{"index": key} | row for key, row in content.items()]
+
+
+def _parquet_file(path: Path) -> Any:
+    parquet = import_extra("pyarrow.parquet", "parquet", f"{path}: reading it")
+    try:
+        return parquet.ParquetFile(path)
+    except (ValueError, OSError, NotImplementedError) as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path}: not a readable Parquet file ({first_line(error)}). Copy or write it again.")
+
+
+def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        for batch in _parquet_file(path).iter_batches(batch_size=256):
+            yield from batch.to_pylist()
+    except (ValueError, OSError, NotImplementedError) as error:
+        raise _unreadable(path, error) from None
+
+
+def check_parquet_size(path: Path) -> None:
+    """Before it is held in memory. A value that repeats is stored once, so the rows are counted as they unpack."""
+    file, size = _parquet_file(path), 0
+    limits.check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
+    groups = (file.metadata.row_group(group) for group in range(file.num_row_groups))
+    limits.check_size(path, sum(group.total_byte_size for group in groups), limits.WHOLE_FILE_BYTES)
+    try:
+        for batch in file.iter_batches(batch_size=256):
+            limits.check_size(path, size := size + batch.nbytes, limits.WHOLE_FILE_BYTES)
+    except (ValueError, OSError, NotImplementedError) as error:
+        raise _unreadable(path, error) from None
+
+
+def parquet_class_names(path: Path) -> dict[str, tuple[str, ...]]:
+    """For each column, what its numbers mean, as Hugging Face's data sets record it."""
+    metadata = _parquet_file(path).schema_arrow.metadata or {}
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {name: tuple(map(str, own["names"])) for name, own in features.items() if "names" in own}
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return {}
