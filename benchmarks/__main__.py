@@ -5,7 +5,7 @@ from importlib import import_module
 
 from briskbert.base.machine import cpu_name, usable_cores
 
-TABLES = ("training", "fine_tuning", "processes", "prepare", "growth", "latency", "gpu")
+TABLES = ("training", "fine_tuning", "processes", "sharing", "prepare", "growth", "latency", "gpu")
 
 
 def main() -> None:

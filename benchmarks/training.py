@@ -13,7 +13,7 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks.common import BASE, ROOT, briskbert, command, isolated, print_table
-from briskbert.base.machine import cpu_name, peak_memory_gb, usable_cores
+from briskbert.base.machine import cpu_name, keep_freed_pages, peak_memory_gb, usable_cores
 from briskbert.config.bert_config import BertConfig
 from briskbert.report.plots import save_figure
 from briskbert.report.profile import model_flops
@@ -103,6 +103,7 @@ def rates_in_turns(corpus: str) -> dict[str, float]:
     from briskbert.job.run import blueprint_of
     from briskbert.job.setup import set_up
 
+    keep_freed_pages()
     old = {"defaults": "2020", "num_layers": 12, "batches_per_step": 1, "gradient_accumulation_factor": 128}
     cases: dict[str, dict[str, Any]] = {
         "generated": {"config": "pretrain_base", "batch_size": 32, "generated_data": True},

@@ -1,5 +1,8 @@
 """How many threads a run takes, and that their number changes only the rounding."""
 
+import os
+import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +10,7 @@ import pytest
 import torch
 
 from briskbert.base import machine
-from tests.helpers import TINY, write
+from tests.helpers import TINY, command_line, write
 
 
 @pytest.mark.parametrize(
@@ -34,3 +37,17 @@ def test_64_threads_give_the_losses_of_one(cli):
         np.testing.assert_allclose(*(cli(f"{command} --threads {n}").losses for n in (1, 64)), atol=1e-5, rtol=0)
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize(("environment", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
+def test_openmp_is_told_to_wait_briefly_unless_the_user_has_chosen(environment, spins):
+    inherited = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
+    done = subprocess.run(
+        command_line("predict --init-from missing.onnx hello"),
+        env=inherited | environment | {"OMP_DISPLAY_ENV": "VERBOSE"},
+        capture_output=True,
+        text=True,
+    )
+    if "GOMP_SPINCOUNT" not in done.stderr:
+        pytest.skip("needs GNU OpenMP")
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)) == {spins}

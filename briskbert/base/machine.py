@@ -37,6 +37,16 @@ def thread_count(asked: int | None, share: int | None = None) -> int:
     return asked or (int(by_environment) if by_environment.isdecimal() else 0) or share or usable_cores()
 
 
+def wait_briefly() -> None:
+    """Let an idle thread sleep after some tens of microseconds. It counts only before PyTorch is imported.
+
+    By default OpenMP spins for milliseconds, and so keeps a core from the very thread that it is waiting for whenever
+    another process holds that thread's own.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 def is_forked() -> bool:
     """Whether this process is a copy of another. Linux also knows of a fork from before briskbert was imported."""
     return os.getpid() != _IMPORTING_PROCESS or _forked_before_import()

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from briskbert.base.machine import wait_briefly
 from briskbert.config.options import Options
 
 # The options of a command that opens a model without training it.
@@ -22,5 +23,7 @@ def start(options: Options) -> None:
     enable_progress_bars(not options.report.disable_progress_bar)
     if options.report.disable_progress_bar or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not options.run.low_latency_inference:  # where waking a thread would show in each request
+        wait_briefly()
     if options.hardware.threads:
         os.environ["RAYON_NUM_THREADS"] = str(options.hardware.threads)  # the tokenizer's

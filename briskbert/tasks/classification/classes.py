@@ -192,7 +192,7 @@ class Classification(TableTask):
             for line in scores.confusion_lines(results.scores["confusion"], self.labels):
                 log.info(f"  {line}")
         predicted = list(results.files.get("predictions.json", {}).values())
-        if len(predicted) > 1 and len(set(predicted)) == 1:
+        if len(predicted) > 1 and len(set(predicted)) == 1 and results.scores.get("accuracy") != 1:
             log.warning(
                 f"The model predicts only one class, {predicted[0]!r}, for all {len(predicted):,} examples. "
                 "Train for longer, try another --learning-rate, or check the balance of the labels."
