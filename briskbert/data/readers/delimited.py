@@ -111,6 +111,13 @@ def _without_space_around_quotes(lines: list[str], delimiter: str) -> list[str]:
     return mended
 
 
+def _ragged(rows: list[Row]) -> int:
+    """How many rows have an unusual number of cells."""
+    filled = [row for row in rows if any(cell.strip('" ') for cell in row[1])]
+    width = usual_width(filled)[0]
+    return sum(len(cells) != width for _, cells in filled)
+
+
 def _quoted_or_plain(lines: list[str], delimiter: str, path: Path) -> list[Row]:
     """Spreadsheets quote cells in TSV and in a single column; most other writers treat a quote as text."""
     plain = list(_plain(lines, delimiter))
@@ -120,15 +127,16 @@ def _quoted_or_plain(lines: list[str], delimiter: str, path: Path) -> list[Row]:
         if delimiter != "\t" and path.suffix.lower() == ".csv" and any(line.count('"') % 2 for line in lines):
             raise
         return plain
-    plain_share, quoted_share = (usual_width(filled_rows(rows))[1] for rows in (plain, quoted))
-    if plain_share != quoted_share:
-        return quoted if quoted_share > plain_share else plain
+    if _ragged(plain) != _ragged(quoted):
+        return min(plain, quoted, key=_ragged)
     if len(quoted) < len(plain):
         return plain if delimiter == "\t" else quoted
     cells = [cell for _, row in plain for cell in row if cell]
     if any('"' in cell and not cell.startswith('"') for cell in cells):  # a writer that quotes would have done so here
         return plain
-    needs_quotes = any(re.fullmatch(r'"(.*[",;].*|\s.*|.*\s|)"', cell) for cell in cells)
+    if path.suffix.lower() == ".csv" and delimiter != "\t":
+        return quoted
+    needs_quotes = any(re.fullmatch(r'"(.*[",;|].*|\s.*|.*\s|)"', cell) for cell in cells)
     quotes_all = all(cell.startswith('"') or is_number(cell) for cell in cells[len(plain[0][1]) :])
     return quoted if needs_quotes or quotes_all or (cells[0].startswith('"') and len(cells[0].split()) == 1) else plain
 

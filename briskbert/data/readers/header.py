@@ -29,22 +29,30 @@ def names_columns(cells: Sequence[str], reading: Reading) -> bool:
     """Whether a row is a header by its names alone."""
     names = [folded(cell) for cell in cells if cell.strip()]
     known = [name for name in names if name in KNOWN_NAMES]
-    given = set(map(folded, reading.names)) - {""}
-    return bool(given.intersection(names)) or len(known) > 1 or (len(names) == 1 and names[0] in TEXT_NAMES)
+    return _has_a_given_name(cells, reading) or len(known) > 1 or (len(names) == 1 and names[0] in TEXT_NAMES)
+
+
+def _has_a_given_name(cells: Sequence[str], reading: Reading) -> bool:
+    return bool(set(map(folded, reading.names)).intersection(map(folded, cells)) - {""})
 
 
 def find_header(rows: Sequence[Row], reading: Reading, place: Callable[[int], str]) -> int | None:
     """Its index among `rows`, which are the table's first filled ones. The rows above it are titles."""
     if reading.header is False or not rows:
         return None
-    verdicts = {}
+    verdicts, naming_a_text = {}, set()
     for index in _candidates(rows):
         cells, below = rows[index][1], [row for row in rows[index + 1 :] if row[1] != rows[index][1]]
-        if names_columns(cells, reading):
+        columns = columns_of(below, len(cells))
+        not_labels = ["?" if _is_a_label(*pair) else pair[0] for pair in zip(cells, columns, strict=True)]
+        if names_columns(not_labels, reading) or _has_a_given_name(cells, reading):
             return index
-        verdicts[index] = _is_header(cells, columns_of(below, len(cells)), place(rows[index][0]))
+        verdicts[index] = _is_header(cells, columns, place(rows[index][0]))
+        if not_labels == cells and TEXT_NAMES.intersection(map(folded, cells)):
+            naming_a_text.add(index)
     first = next(iter(verdicts), 0)
     headers = [index for index, verdict in verdicts.items() if verdict]
+    headers = [index for index in headers if index in naming_a_text] or headers
     if len(headers) > 1 and not reading.header:
         raise InputError(
             f"{place(rows[first][0])}: the header may be this row, or {place(rows[headers[1]][0])}. "
@@ -68,8 +76,9 @@ def _candidates(rows: Sequence[Row]) -> list[int]:
     for index, (number, cells) in enumerate(filled[: MOST_TITLE_ROWS + 1]):
         if width > 1 and len(cells) == 1 and rows[index][1][first_used]:  # a title itself
             continue
-        narrower_above = all(len(above) < len(cells) for _, above in filled[:index])
-        set_apart = index and number > filled[index - 1][0] + 1 and len(cells) > 1
+        widest_above = max((len(above) for _, above in filled[:index]), default=0)
+        narrower_above = widest_above < max(len(cells), min(2, width))
+        set_apart = index and number > filled[index - 1][0] + 1 and max(width, len(cells)) > 1
         all_known = len(cells) > 1 and all(folded(cell) in KNOWN_NAMES for cell in cells)
         if narrower_above or set_apart or all_known:
             found.append(index)
@@ -88,12 +97,12 @@ def _is_header(cells: Sequence[str], columns: Sequence[Column], place: str) -> b
     pairs = [(cell, column) for cell, column in zip(cells, columns, strict=True) if cell and column.cells]
     if not pairs:
         return any(folded(cell) in KNOWN_NAMES for cell in cells)
-    if sum(bool(column.cells) for column in columns) == 1:
-        return _heads_one_column(*pairs[0])
+    if sum(bool(column.cells) for column in columns) == sum(map(bool, cells)) == 1:
+        return _heads_one_column(*pairs[0], place)
     names = [cell for cell, _ in pairs]
     if names == [str(number) for number in range(len(names))]:  # pandas' names for columns that have none
         return not all(column.is_numbers for _, column in pairs)
-    text_names = [cell for cell in names if folded(cell) in TEXT_NAMES]
+    text_names = [cell for cell, column in pairs if folded(cell) in TEXT_NAMES and not _holds_labels(column)]
     values = [cell for cell, column in pairs if cell not in text_names and _is_value(cell, column)]
     breaks_type = any((column.is_numbers or column.is_dates) and not _is_value(cell, column) for cell, column in pairs)
     if values:
@@ -120,6 +129,15 @@ def _one_word_each(pairs: Sequence[tuple[str, Column]]) -> bool | None:
     return True if prose and all(word_count(cell) == 1 for cell, _ in pairs) else None
 
 
+def _holds_labels(column: Column) -> bool:
+    return column.repeats and column.mean_words < 2
+
+
+def _is_a_label(cell: str, column: Column) -> bool:
+    """Such as `review` or `quality`, which are also names of columns."""
+    return cell in column.counts and _holds_labels(column)
+
+
 def _is_value(cell: str, column: Column) -> bool:
     same_type = (column.is_numbers and is_number(cell)) or (column.is_dates and is_date(cell))
     return same_type or cell in column.counts or cell.casefold() in MISSING_MARKS
@@ -128,21 +146,22 @@ def _is_value(cell: str, column: Column) -> bool:
 def _looks_like_a_name(cell: str, column: Column) -> bool:
     """`customer_note`, `Customer feedback`, or a survey's question, above cells that are nothing of the kind."""
 
-    def is_name(text: str) -> bool:
+    def ends_in_a_name(text: str) -> bool:
         words = text.lower().split()
-        return (
-            bool(re.fullmatch(r"\w+_\w+", text))
-            or text.endswith("?")
-            or (len(words) <= 3 and words[-1] in TEXT_NAMES and text[0].isalpha())
-        )
+        return 1 < len(words) <= 3 and words[-1] in TEXT_NAMES and text[0].isalpha()
 
-    return is_name(cell) and not any(map(is_name, column.counts))
+    kinds: list[Callable[[str], object]] = [re.compile(r"\w+_\w+").fullmatch, re.compile(r"\?$").search, ends_in_a_name]
+    return any(is_of_kind(cell) and not any(map(is_of_kind, column.counts)) for is_of_kind in kinds)
 
 
-def _heads_one_column(cell: str, column: Column) -> bool | None:
-    if word_count(cell) > 1:
-        return None if word_count(cell) < 4 and _looks_like_a_name(cell, column) else False
-    if 5 * sum(word_count(other) == 1 for other in column.cells) >= len(column.cells):
-        return None if _looks_like_a_name(cell, column) else False
+def _heads_one_column(cell: str, column: Column, place: str) -> bool | None:
+    """No second column shows what the first row is, so only its form can."""
+    if _looks_like_a_name(cell, column):
+        return True if "_" in cell else None
+    if cell in column.counts or not re.fullmatch(r"\w+", cell) or word_count(cell) > 1:
+        return False
+    if column.mean_words < 2:
+        log.warning(f"{place}: {cell!r} is read as a text, like the rows below. If it is a name, add --header true.")
+        return False
     capitalised = all(other[0].isupper() for other in column.cells)
-    return True if cell == "0" or "_" in cell or (cell.islower() and capitalised) else None
+    return True if cell == "0" or (cell.islower() and capitalised) else None

@@ -77,13 +77,25 @@ def refuse_several_labels(cells: Sequence[str], place: Callable[[int], str]) -> 
 
 
 def check_last_row(texts: Sequence[str], cells: list[str], place: str) -> None:
-    """A sheet may end in a row of totals. Its number is no class where all the other labels are names."""
-    others = set(cells[:-1]) - {""}
-    if is_number(cells[-1]) and len(cells) > 4 and len(others) < len(cells) - 2 and not any(map(is_number, others)):
-        log.warning(f"{place}: the last row's {cells[-1]} is taken for a total, as all other labels are names.")
+    """A sheet may end in a row of totals. Its label is emptied where the other labels show it to be one."""
+    if not is_number(cells[-1]):
+        return
+    others, says_so = list(filter(None, cells[:-1])), folded(texts[0]) in _TOTALS
+    among_names = len(others) > 3 and len(set(others)) < len(others) - 1 and not any(map(is_number, set(others)))
+    if among_names or (says_so and _is_their_sum(cells[-1], others)):
+        reason = "all other labels are names" if among_names else "it is the sum of the others"
+        log.warning(f"{place}: the last row's {cells[-1]} is taken for a total, as {reason}.")
         cells[-1] = ""
-    elif is_number(cells[-1]) and folded(texts[0]) in _TOTALS:
+    elif says_so:
         log.warning(f"{place}: the last row, {texts[0]!r}, is read as an example. Remove it if it holds totals.")
+
+
+def _is_their_sum(cell: str, others: Sequence[str]) -> bool:
+    try:
+        total, *parts = (float(number.replace(",", ".")) for number in (cell, *others))
+    except ValueError:
+        return False
+    return len(parts) > 2 and total > max(parts) and math.isclose(total, sum(parts), abs_tol=0.01)
 
 
 def parse_numbers(cells: Sequence[str], place: Callable[[int], str]) -> Array:

@@ -30,8 +30,9 @@ class Regression(TableTask):
         self.labels = known_labels or ("value",)
 
     def _targets(self, rows: Rows, training: bool) -> tuple[Array, Array]:
-        values = parse_numbers(rows.labels, rows.place)
-        check_last_row(rows.texts[-1], rows.labels, rows.place(len(values) - 1))
+        cells = list(rows.labels)
+        check_last_row(rows.texts[-1], cells, rows.place(len(cells) - 1))
+        values = parse_numbers(cells, rows.place)
         labelled = ~np.isnan(values)
         if training and labelled.any() and (largest := np.abs(values[labelled]).max()) > 100:
             log.warning(
