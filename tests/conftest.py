@@ -63,3 +63,16 @@ def pretrained(tmp_path_factory):
     places = f"--run-dir {folder}/run --cache-dir {folder}/cache --log-dir {folder}/logs --log-level ERROR"
     assert main(f"{TINY} --training-steps 20 --learning-rate 3e-3 --device cpu {places}".split()) == 0
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def fine_tuned(pretrained, tmp_path_factory):
+    """Run folders by task, each after two steps on the sample data."""
+    from briskbert.cli import main
+
+    folder = tmp_path_factory.mktemp("fine-tuned")
+    for task in "classification", "squad":
+        places = f"--run-dir {folder / task} --cache-dir {folder} --log-dir {folder} --log-level ERROR"
+        short = "--training-steps 2 --max-examples 8 --sequence-length 48 --learning-rate 3e-3 --device cpu"
+        assert main(f"--task {task} --init-from {pretrained} {short} {places}".split()) == 0
+    return {"pretraining": pretrained, "classification": folder / "classification", "squad": folder / "squad"}

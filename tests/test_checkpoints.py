@@ -62,14 +62,16 @@ def saved(path, content):
 
 
 def test_hugging_face_layouts(theirs):
-    """With pitfall 11: gamma and beta."""
     theirs.save_pretrained("sharded", max_shard_size="10KB")
     old_names = {
         n.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t
         for n, t in theirs.state_dict().items()
     }
     saved("old/pytorch_model.bin", old_names | {"bert.embeddings.position_ids": torch.arange(32)})
-    beside("old")
+    saved("other/pytorch_model.bin", old_names | {"adapter.gamma": torch.ones(2), "beta_gate.weight": torch.ones(2)})
+    for folder in "old", "other":
+        beside(folder)
+    assert sorted(open_checkpoint("other").left) == ["adapter.gamma", "beta_gate.weight"]  # no other name changes
     assert len(list(Path("sharded").glob("*.safetensors"))) > 2
     for source in "hf", "hf/model.safetensors", "sharded", "old", "old/pytorch_model.bin":
         assert_same_logits(logits_of(source), transformers_logits(theirs, EXAMPLES))
@@ -86,13 +88,11 @@ def test_hugging_face_layouts(theirs):
     ],
 )
 def test_a_missing_tensor_is_an_error(cli, theirs, name):
-    """Pitfall 11."""
     rewrite(lambda tensors: {key: tensor for key, tensor in tensors.items() if key != f"bert.{name}"})
     cli.refuses(f"--init-from hf {TRAIN}", "hf", name)
 
 
 def test_the_decoder_is_tied_before_and_after_a_step(cli, theirs):
-    """Pitfall 12."""
     rewrite(lambda tensors: {name: tensor for name, tensor in tensors.items() if "decoder" not in name})
     assert_same_logits(logits_of("hf"), transformers_logits(theirs, EXAMPLES))
     folder = cli(f"--init-from hf {TRAIN}").folder
@@ -103,7 +103,6 @@ def test_the_decoder_is_tied_before_and_after_a_step(cli, theirs):
 
 
 def test_spare_rows_are_never_predicted_and_too_few_are_refused(cli, theirs):
-    """Pitfall 13."""
     rewrite(lambda tensors: tensors | {"cls.predictions.bias": 50.0 * (torch.arange(90) >= 84)})
     rewrite(lambda tensors: {name: tensor for name, tensor in tensors.items() if "decoder" not in name})
     write("hf/vocab.txt", "\n".join(VOCABULARY.split()[:84]))
@@ -196,6 +195,9 @@ def test_nvidia_megatron_and_deepspeed(cli, theirs):
 
     saved("pre-norm.pt", state | {"bert.encoder.FinalLayerNorm.weight": torch.ones(24)})
     cli.refuses(f"--init-from pre-norm.pt {TRAIN}", "FinalLayerNorm")
+    own = {"language_model": {"encoder": {"layers.0.input_layernorm.weight": torch.ones(24)}}}  # Megatron-LM's own BERT
+    saved("megatron.pt", {"model": own})
+    cli.refuses(f"--init-from megatron.pt {TRAIN}", "megatron.pt", "input_layernorm")
     write("megatron-500/latest_checkpointed_iteration.txt", "600")
     cli.refuses(f"--init-from megatron-500 {TRAIN}", "'600'")
 

@@ -1,9 +1,9 @@
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.stats
 import torch
 import transformers
 from sklearn import metrics
@@ -11,7 +11,7 @@ from sklearn import metrics
 import briskbert
 from briskbert.config.presets import shipped_presets
 from briskbert.tasks.classification import scores
-from tests.helpers import SHAPE, in_transformers, write
+from tests.helpers import SAMPLES, SHAPE, Outcome, in_new_process, in_transformers, write
 
 NOUNS = ["river", "town", "train", "boat", "water", "school", "market", "island"]
 LABELS = {"warm": "Summer", "cold": "winter", "small": "spring"}
@@ -29,32 +29,27 @@ def fine_tune(cli, pretrained, flags="", task="classification"):
     )
 
 
-@pytest.mark.parametrize("classes", [2, 4])
-def test_class_scores_equal_scikit_learns(classes):
-    rng = np.random.default_rng(classes)
-    labels = rng.integers(classes, size=200)
-    logits = (rng.normal(size=(200, classes)) + np.eye(classes)[labels]).round()  # with ties
-    predicted, probabilities = logits.argmax(1), scores.softmax(logits)
-    assert scores.class_scores(labels, logits) == pytest.approx(
-        {
-            "accuracy": metrics.accuracy_score(labels, predicted),
-            "f1": metrics.f1_score(labels, predicted, average="binary" if classes == 2 else "macro"),
-            "matthews": metrics.matthews_corrcoef(labels, predicted),
-            "auc": metrics.roc_auc_score(
-                labels, probabilities[:, 1] if classes == 2 else probabilities, multi_class="ovr"
-            ),
-        }
-    )
-    assert (scores.confusion(labels, predicted, classes) == metrics.confusion_matrix(labels, predicted)).all()
+def test_class_scores_as_worked_out_on_paper():
+    margins, labels = np.array([2.0, 1, -1, 1.5, -2, -3]), np.array([1, 1, 1, 0, 0, 0])
+    two = scores.class_scores(labels, np.column_stack([np.zeros(6), margins]))
+    assert two == pytest.approx({"accuracy": 4 / 6, "f1": 2 / 3, "matthews": 1 / 3, "auc": 7 / 9})
+    labels, predicted = np.array([0, 0, 1, 2]), np.array([0, 1, 1, 1])
+    three = scores.class_scores(labels, np.eye(3)[predicted])
+    assert three["f1"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3) and three["accuracy"] == 0.5
+    assert three["auc"] == pytest.approx((3 / 4 + 2 / 3 + 1 / 2) / 3)
+    assert scores.confusion(labels, predicted, 3).tolist() == [[1, 1, 0], [0, 1, 0], [0, 1, 0]]
+    assert scores.commonest_confusions(labels, predicted) == [[0, 1, 1], [2, 1, 1]]
 
 
-def test_correlations_equal_scipys():
-    one, other = np.random.default_rng(0).integers(9, size=(2, 100)).astype(float)
-    ours = scores.value_scores(one, one + other)
-    assert [ours["pearson"], ours["spearman"]] == pytest.approx(
-        [scipy.stats.pearsonr(one, one + other)[0], scipy.stats.spearmanr(one, one + other)[0]]
-    )
-    assert scores.value_scores(one, np.ones(100))["pearson"] == 0
+def test_the_moving_auc_equals_scikit_learns():
+    values, labels = np.random.default_rng(0).integers([[9], [2]], size=(2, 200))  # with ties
+    assert scores.auc(values, labels == 1) == pytest.approx(metrics.roc_auc_score(labels, values))
+
+
+def test_correlations_as_worked_out_on_paper():
+    ours = scores.value_scores(np.array([1.0, 2, 3]), np.array([1.0, 5, 3]))
+    assert ours == pytest.approx({"pearson": 0.5, "spearman": 0.5, "mse": 3})
+    assert scores.value_scores(np.arange(3.0), np.ones(3))["pearson"] == 0
 
 
 def test_a_table_is_learned_and_the_model_serves_everywhere(cli, monkeypatch):
@@ -164,3 +159,40 @@ def test_filling_masks(cli, hub):
             {tokenizer.tokens[i]: float(p) for i, p in zip(indices, values, strict=True)}, abs=1e-4
         )
     cli.refuses(f"predict --init-from {model} 'No gap here.'", "[MASK]")
+
+
+def test_scoring_again_uses_the_rows_that_were_held_out(cli, pretrained):
+    run = fine_tune(cli, pretrained, f"--input-files {table()} --validation-split 0.25 --epochs 1 --seed 7")
+    held = run.json("predictions.json")
+    for mode in "--no-training", "--low-latency-inference":
+        again = cli(f"--init-from {run.folder} --input-files a.csv --validation-split 0.25 {mode}")
+        assert len(held) == 6 and again.json("predictions.json").keys() == held.keys()
+        assert "not the rows that" not in again.log
+    other = cli(f"--init-from {run.folder} --input-files a.csv --validation-split 0.25 --split-seed 8 --no-training")
+    assert other.json("predictions.json").keys() != held.keys() and "not the rows that" in other.log
+
+
+def test_validation_texts_that_training_has_are_counted_and_so_are_unlabelled_rows(cli, pretrained):
+    write("b.csv", "text,label\nThe BOAT is warm,Summer\na new text,winter\nanother,N/A\n")
+    run = fine_tune(cli, pretrained, f"--input-files {table()} --validation-files b.csv --epochs 1")
+    assert "1 of the 3 validation texts are also in the training part" in run.log
+    assert (run.scores["examples"], run.scores["unlabelled"], len(run.json("predictions.json"))) == (2, 1, 3)
+
+
+def test_a_classifier_without_a_task_goes_on_as_a_classifier(cli, fine_tuned):
+    command = f"--init-from {fine_tuned['classification']} --training-steps 1 --input-files"
+    run = cli(f"{command} {table()}")
+    assert run.json("model/config.json")["id2label"] == {"0": "spring", "1": "Summer", "2": "winter"}
+    corpus = cli(f"{command} {SAMPLES}/corpus/validation.txt")
+    assert "this is pretraining" in corpus.log and corpus.json("config.json")["task"] == "PRETRAINING"
+
+
+@pytest.mark.slow
+def test_ten_thousand_classes_report_in_little_memory(cli, pretrained):
+    write("a.csv", "text,label\n" + "".join(f"item {row},c{row % 10_000}\n" for row in range(20_000)))
+    command = f"--task classification --init-from {pretrained} --input-files a.csv --validation-split 0.01"
+    in_new_process(f"{command} --training-steps 1 --run-dir run")
+    run = Outcome("", "", Path("run"))
+    assert run.json("summary.json")["peak_memory_gb"] < 1  # a table of every pair of classes would add 0.75
+    assert (run.folder / "summary.json").stat().st_size < 10**6
+    assert run.scores["examples"] == 200 and sum(count for _, _, count in run.scores["confused"]) >= 100

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from briskbert.data.plan import Plan
 from briskbert.data.readers.documents import Paragraphs
 from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer, load_tokenizer
 from briskbert.job.setup import set_up
-from tests.helpers import SAMPLES, TINY, write, zstd
+from tests.helpers import SAMPLES, TINY, in_new_process, write, zstd
 
 WORDS = [*SPECIAL_TOKENS, ".", "&", "cafe", "one", "two", "three", "##s", "##x", *(f"w{n}" for n in range(300))]
 TOKENIZER = Tokenizer(WORDS, lower_case=True)
@@ -88,7 +89,7 @@ def test_a_corpus_of_one_huge_line_loses_no_word():
 
 
 def test_memory_stays_level_as_the_corpus_grows(monkeypatch):
-    """Pitfall 15, at a small scale. `make bench BENCH=prepare` measures 100 MB against 1 GB."""
+    """At a small scale. `make bench BENCH=prepare` measures 100 MB against 1 GB."""
     monkeypatch.setattr("briskbert.data.corpus._BLOCK_CHARACTERS", 2**13)
     monkeypatch.setattr("briskbert.data.cache._HASHED_BYTES", 0)
     peaks = []
@@ -101,6 +102,18 @@ def test_memory_stays_level_as_the_corpus_grows(monkeypatch):
     assert peaks[2] < 1.5 * peaks[1]
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's record of peak memory")
+def test_a_whole_runs_memory_stays_level_as_the_corpus_grows():
+    """With the tokenizer's native memory, the learning of a vocabulary and the building of examples."""
+    text, peaks = (SAMPLES / "corpus/train.txt").read_text() + "\n", []
+    for megabytes in 3, 30:
+        path = write(f"{megabytes}.txt", text * (megabytes * 10**6 // len(text)))
+        in_new_process(f"{TINY} --input-files {path} --training-steps 1 --run-dir {megabytes}")
+        peaks.append(json.loads(Path(f"{megabytes}/summary.json").read_text())["peak_memory_gb"])
+    assert peaks[1] - peaks[0] < 0.1, peaks  # its tokens as Python lists would add 0.3
+
+
 def test_the_cache_follows_content_and_casing_and_mends_itself():
     first = corpus_of(write("a.txt", "One two"))
     assert corpus_of(Path("a.txt")).entry.folder == first.entry.folder
@@ -111,7 +124,6 @@ def test_the_cache_follows_content_and_casing_and_mends_itself():
 
 
 def test_cutting_loses_no_token():
-    """Pitfall 16."""
     words = [f"w{n}" for n in range(20)]
     pieces = [unmasked(example) for example in examples_of(" ".join(words), sequence_length=8, next_sentence=False)]
     assert all(piece[0] == "[CLS]" and piece[-1] == "[SEP]" and len(piece) <= 8 for piece in pieces)
@@ -119,7 +131,6 @@ def test_cutting_loses_no_token():
 
 
 def test_a_short_sentence_gets_one_mask():
-    """Pitfall 6."""
     assert all(len(examples_of("one two three one", epoch, mlm_prob=0.01)[0].masked) == 1 for epoch in range(5))
 
 
@@ -189,7 +200,6 @@ def test_micro_batches_keep_order_and_limit():
 
 
 def test_casing_follows_the_vocabulary_and_stays_with_the_model(cli):
-    """Pitfall 19."""
     write("cased.txt", "\r\n".join([*WORDS, "Paris", "paris"]))
     command = (
         f"{TINY} --training-steps 1 --vocab-file cased.txt --input-files {write('a.txt', 'Paris one. Paris two.')}"

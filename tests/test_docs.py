@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from briskbert.cli import main
 from tests.helpers import ROOT, SAMPLES, SHAPE, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,31 +31,23 @@ def commands(page):
     return [re.split(r" +[>#] ", line.partition("bert.py ")[2])[0] for line in lines if "bert.py " in line]
 
 
-@pytest.fixture(scope="module")
-def models(pretrained, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for task in "classification", "squad":
-        places = f"--run-dir {folder / task} --cache-dir {folder} --log-dir {folder}"
-        assert main(f"--task {task} --init-from {pretrained} {SHORT} {places}".split()) == 0
-    return {"pretraining": pretrained, "classification": folder / "classification", "squad": folder / "squad"}
-
-
 @pytest.fixture
-def users_files(models):
+def users_files(fine_tuned):
     for sample, names in FILES.items():
         for name in names:
             write(name, (SAMPLES / sample).read_bytes())
     for name in "reviews.csv", "new-reviews.csv":
         write(name, "Reviews;\ntext;label\n" + "Good soup;yes\nCold bread;no\n" * 5)
+    write("report.txt", "Ada wrote it in 1843.")
     for name in "google-bert/bert-base-uncased", "uncased_L-12_H-768_A-12", "OTHER-RUN", "ckpts/pretrain":
-        shutil.copytree(models["pretraining"], name)
+        shutil.copytree(fine_tuned["pretraining"], name)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_the_commands_of_a_page(cli, models, users_files, page):
+def test_the_commands_of_a_page(cli, fine_tuned, users_files, page):
     for command in commands(page):
         asks = "--question" in command or "dev.json" in command
-        command = re.sub(r"(?<= )RUN\b", str(models["squad" if asks else "classification"]), command)
+        command = re.sub(r"(?<= )RUN\b", str(fine_tuned["squad" if asks else "classification"]), command)
         if command.startswith("-"):
             shutil.rmtree("run", ignore_errors=True)
             layers = " --num-layers 12" * ("ipu_" in command) + " --num-layers 24" * (
@@ -67,14 +58,19 @@ def test_the_commands_of_a_page(cli, models, users_files, page):
         outcome = cli(command)
         if shlex.split(command)[0].startswith("-"):
             assert outcome.json("summary.json")["steps"] or "--compile-only" in command, command
+        elif written := re.findall(r"--(?:output[\w-]*|plot) ([^-\s]\S*)", command):
+            for path in map(Path, ",".join(written).split(",")):
+                assert any(path.iterdir()) if path.is_dir() else path.stat().st_size, command
+        elif command.startswith("prepare"):
+            assert any(Path("cache/briskbert").glob("*/manifest.json")), command
         else:
-            assert outcome.out or "--output" in command or "--plot" in command or "prepare" in command, command
+            assert outcome.out, command
 
 
-def test_the_python_and_yaml_examples(cli, models, users_files):
+def test_the_python_and_yaml_examples(cli, fine_tuned, users_files):
     (code,) = blocks(ROOT / "docs/inference.md", "python")
     for name, task in ("RUN", "classification"), ("SQUAD-RUN", "squad"):
-        shutil.copytree(models[task], name)
+        shutil.copytree(fine_tuned[task], name)
     names = {}
     exec(code.replace("[101, 7592, 102]", "[2, 59, 3]"), names)
     assert names["model"].predict("Good")[0]["label"]

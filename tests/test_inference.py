@@ -203,7 +203,7 @@ def test_the_scales_alone_can_be_tuned_at_their_own_rate(cli, pretrained):
 
 
 def test_no_group_of_int8_weights_can_overflow_16_bits():
-    """Pitfall 22, for any input: ones, outliers, and scales that training has narrowed."""
+    """For any input: ones, outliers, and scales that training has narrowed."""
     generator = torch.Generator().manual_seed(0)
     for inputs in 1, 7, 16, 50, 768:
         weight = torch.randn(40, inputs, generator=generator) ** 3

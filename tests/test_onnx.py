@@ -33,7 +33,7 @@ CASES = [(head, {}) for head in TASK_OF] + [(Head.PRETRAINING, variant) for vari
 
 @pytest.mark.parametrize(("head", "variant"), CASES)
 def test_the_serving_graph_on_padded_pairs(cli, head, variant):
-    """Pitfall 21: masks and segments differ, and are fed by name."""
+    """Masks and segments differ, and are fed by name."""
     config = small_config(head, **variant)
     model = twin_in_transformers(config, lively_weights(config))
     cli("convert --init-from twin --output serving.onnx")

@@ -98,7 +98,8 @@ def test_help_imports_nothing_heavy(command):
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "--help" in done.stdout
-    assert "argparse" in imported and not imported & {"torch", "numpy", "tokenizers"}
+    heavy = {"torch", "numpy", "tokenizers", "chardet", "xopen", "sklearn", "scipy", "huggingface_hub"}
+    assert "argparse" in imported and not imported & heavy
 
 
 @pytest.mark.parametrize("name", shipped_presets())

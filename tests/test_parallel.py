@@ -14,8 +14,9 @@ from briskbert.parallel.group import Group
 from briskbert.parallel.launchers import place_in_job
 from tests.helpers import SAMPLES, SHAPE, Outcome, command_line, write
 
-# 17 examples in updates of 8: the last has one example, which leaves a process with none (pitfall 17).
+# 17 examples in updates of 8: the last has one example, which leaves a process with none.
 TEXT = f"{SHAPE} --new-vocab-size 600 --sequence-length 48 --max-examples 17 --epochs 2 --learning-rate 3e-3"
+TEXT += " --dtype float"  # the tolerances are those of fp32
 ONE, TWO = f"{TEXT} --batch-size 8", f"{TEXT} --batch-size 4 --replication-factor 2"
 RESUMABLE = "--steps-per-save 2 --keep-checkpoints 0 --resume"
 
@@ -65,23 +66,24 @@ def test_two_stages_of_two_sharded_replicas_match_one_process(cli):
 def test_a_pipeline_whose_first_stage_is_frozen_answers_questions_like_one_process(cli, pretrained):
     command = f"--task squad --init-from {pretrained} --sequence-length 64 --max-examples 9 --batch-size 20 --epochs 2"
     command += " --learning-rate 1e-3 --freeze embeddings layers.0 --steps-per-validation 1 --micro-batch-tokens 64"
+    command += " --dtype float"
     one, two = cli(command), cli(f"{command} --pipeline-stages 2")
     assert_same_run(two, one)
     assert two.json("predictions.json") == one.json("predictions.json")
 
 
 def test_five_examples_over_two_processes_score_four_in_five(cli, pretrained):
-    """Pitfall 18."""
     texts = ["good good", "bad", "good", "bad bad bad", "good good good"]
     rows = [f"{text},{text.split()[0]}" for text in texts]
     write("train.csv", "\n".join(["text,label", *rows * 3]))
     write("dev.csv", "\n".join(["text,label", "good good,bad", *rows[1:]]))
     command = f"--task classification --init-from {pretrained} --input-files train.csv --validation-files dev.csv"
-    command += " --training-steps 40 --learning-rate 5e-3"
+    command += " --training-steps 40 --learning-rate 5e-3 --dtype float"
     one, two = cli(f"{command} --batch-size 2"), cli(f"{command} --batch-size 1 --replication-factor 2")
     assert (two.scores["examples"], two.scores["accuracy"]) == (5, 0.8)
     assert list(two.json("predictions.json").items()) == [(str(row), t.split()[0]) for row, t in enumerate(texts)]
-    assert [line.get("auc") for line in two.metrics[:9]] == pytest.approx([line.get("auc") for line in one.metrics[:9]])
+    ours, theirs = ([line["window_auc"] for line in run.metrics[4:9]] for run in (two, one))
+    assert ours == pytest.approx(theirs)
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])

@@ -154,7 +154,7 @@ def test_bf16_training_sees_each_new_weight():
 
 
 def test_the_loss_is_a_mean_over_the_whole_update():
-    """Pitfall 7: micro-batches with 1 and with 3 masked tokens weigh 1 to 3."""
+    """Micro-batches with 1 and with 3 masked tokens weigh 1 to 3."""
     config = small_config()
     weights, examples = lively_weights(config), random_examples(config, [4, 10])
     for example in examples:
@@ -172,7 +172,6 @@ def test_the_loss_is_a_mean_over_the_whole_update():
 
 @pytest.mark.parametrize("kernels", KERNELS[:2])
 def test_an_update_with_nothing_masked_stays_finite(kernels):
-    """Pitfall 6."""
     config = small_config()
     (example,) = random_examples(config, [6])
     example.masked = example.labels["mlm"] = np.empty(0, np.int64)

@@ -64,7 +64,6 @@ def test_every_form_gives_the_same_questions(content):
 
 
 def test_an_answer_is_a_slice_of_the_original_text():
-    """Pitfall 1."""
     question = Question("1", "in", "東京 Café opens", [Answer("Café", 3)])
     example = windows_of(question).example(0, 0)
     assert example.labels["start"] == example.labels["end"] == 5 and WORDS[example.ids[5]] == "cafe"
@@ -73,7 +72,6 @@ def test_an_answer_is_a_slice_of_the_original_text():
 
 
 def test_a_stride_longer_than_the_window_skips_no_token():
-    """Pitfall 2."""
     windows = windows_of(
         Question("1", "in " * 11, " ".join(f"w{n}" for n in range(157)), []), sequence_length=128, doc_stride=128
     )
@@ -98,7 +96,6 @@ def test_windows_cover_the_context_and_label_the_answer():
 
 
 def test_a_misplaced_answer_is_repaired_or_skipped_and_named(cli, pretrained):
-    """Pitfall 3."""
     assert locate(Answer("roma", 3), "in Roma") == locate(Answer("Roma", 0), "in Roma") == (3, 7, True)
     assert locate(Answer("Roma", 99), "Roma" + " and" * 9 + " Roma") is None
     answers = {"right": ("Roma", 3), "moved": ("Roma", 0), "absent": ("Paris", 3)}
@@ -115,7 +112,7 @@ def test_a_misplaced_answer_is_repaired_or_skipped_and_named(cli, pretrained):
 
 
 def test_the_best_span_lies_inside_the_context():
-    """Pitfall 4: [CLS] in [SEP] w1 w2 w3 [SEP], with the top start in the question and the top end on [SEP]."""
+    """[CLS] in [SEP] w1 w2 w3 [SEP], with the top start in the question and the top end on [SEP]."""
     assert (
         answer_with(Question("1", "in", "w1 w2 w3", []), [0, 9, 0, 0, 2, 1, 0], [0, 0, 0, 2.5, 0, 1, 9]).text == "w2 w3"
     )
@@ -130,7 +127,6 @@ def test_best_spans_agree_with_trying_every_one():
 
 
 def test_the_threshold_is_searched():
-    """Pitfall 5."""
     questions = [Question("none", "", "", []), Question("some", "", "", [Answer("Roma", 0)])]
     answers, odds = {"none": "Paris", "some": "Roma"}, {"none": -1.0, "some": -3.0}
     assert score_answers(questions, answers, odds, 0.0)["exact_match"] == 50
@@ -179,7 +175,7 @@ def test_other_languages_keep_their_answers(cli, shared, language):
 
 
 def test_training_scoring_alone_and_predicting_agree(cli, pretrained):
-    """Pitfall 14, with questions that have no answer, whose threshold goes with the model."""
+    """With questions that have no answer, whose threshold goes with the model."""
     data = json.loads(TRAIN.read_text())
     for number, article in enumerate(data["data"]):
         article["paragraphs"][0]["qas"].append(

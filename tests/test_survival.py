@@ -1,5 +1,6 @@
 """A run can be stopped or killed at any moment, and typed again."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from briskbert.backends.pytorch.session import PyTorchSession
 from briskbert.cli import main
 from briskbert.data.pairs import CorpusExamples
 from tests.helpers import ROOT, TINY, Outcome, command_line
@@ -92,7 +94,6 @@ def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(cli, tmp_path,
 
 @pytest.mark.parametrize("stop", [3, 4], ids=["after an epoch", "inside one"])
 def test_a_resumed_run_draws_what_the_unbroken_one_drew(cli, stop):
-    """Pitfall 8."""
     command = f"{SHORT} --lr-schedule constant --lr-warmup 0 --resume"
     cli(f"{command} --training-steps {stop} --run-dir parts")
     parts, whole = cli(f"{command} --epochs 2 --run-dir parts"), cli(f"{command} --epochs 2")
@@ -100,7 +101,6 @@ def test_a_resumed_run_draws_what_the_unbroken_one_drew(cli, stop):
 
 
 def test_a_late_resume_reads_no_earlier_example(cli, monkeypatch):
-    """Pitfall 9."""
     epochs, example = [], CorpusExamples.example
     monkeypatch.setattr(CorpusExamples, "example", lambda *own: epochs.append(own[2]) or example(*own))
     reads = []
@@ -119,7 +119,6 @@ def test_a_late_resume_reads_no_earlier_example(cli, monkeypatch):
     [("model.safetensors", "flipped"), ("optimizer.safetensors", "missing"), ("training_state.json", "cut")],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, name, damage):
-    """Pitfall 10."""
     command = f"{SHORT} --training-steps 4 --steps-per-save 2 --v-dtype bfloat16 --run-dir run --resume"
     wanted, path = cli(command).weights, Path("run/checkpoints/step-4", name)
     content = bytearray(path.read_bytes())
@@ -192,3 +191,32 @@ def test_a_save_that_the_disk_refuses_ends_the_job_and_spares_the_last_checkpoin
     assert "run/checkpoints" in done.stderr.splitlines()[-1] and "free space" in done.stderr.splitlines()[-1]
     assert os.listdir("run/checkpoints") == ["step-2"]
     assert "Resuming after step 2" in cli(f"{command} --training-steps 6").log
+
+
+def signalled_in_the_second_step(monkeypatch, *numbers):
+    run, steps = PyTorchSession.run, itertools.count(1)
+
+    def signalling(session, step):
+        for number in numbers if next(steps) == 2 else ():
+            signal.raise_signal(number)
+        return run(session, step)
+
+    monkeypatch.setattr(PyTorchSession, "run", signalling)
+
+
+@pytest.mark.parametrize("numbers", [["SIGHUP"], ["SIGHUP", "SIGHUP"], ["SIGTERM", "SIGTERM"], ["SIGINT"]], ids=str)
+def test_a_signal_saves_after_the_step(cli, monkeypatch, numbers):
+    signalled_in_the_second_step(monkeypatch, *(signal.Signals[name] for name in numbers))
+    under_nohup = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        run = cli(f"{SHORT} --training-steps 9")
+    finally:
+        signal.signal(signal.SIGHUP, under_nohup)
+    assert os.listdir(run.folder / "checkpoints") == ["step-2"] and not run.json("summary.json")["finished"]
+
+
+@pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_after_ctrl_c_stops_at_once(cli, monkeypatch, second):
+    signalled_in_the_second_step(monkeypatch, signal.SIGINT, second)
+    run = cli(f"{SHORT} --training-steps 9", status=1)
+    assert len(run.metrics) == 1 and run.log.count("Another Ctrl-C") == 1 and run.log.endswith("interrupted.\n")

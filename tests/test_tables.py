@@ -1,13 +1,18 @@
 """Reading tables as people save them."""
 
+import gzip
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from briskbert.base.errors import InputError
 from briskbert.config.resolve import make_options
+from briskbert.data.readers.documents import Paragraphs
+from briskbert.data.readers.squad import Answer, Question, read_questions
 from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer
 from briskbert.tasks import TASKS
 from briskbert.tasks.classification.labels import parse_numbers
@@ -47,6 +52,14 @@ FORMS = {
     "excel.txt": TSV.replace('He said "bad" twice', '"He said ""bad"" twice"').encode("utf-16"),
     "lines.jsonl": "\n".join(map(json.dumps, RECORDS)),
     "array.json": json.dumps(RECORDS, indent=1),
+    "wrapped.json": json.dumps({"version": 2, "data": RECORDS}, indent=1),
+    **{f"pandas {own}.json": pd.DataFrame(RECORDS).to_json(orient=own) for own in ("columns", "index", "split")},
+    "pandas numbered.csv": pd.DataFrame(zip(TEXTS, ["pos", "neg"] * 2, strict=True)).to_csv(index=False),
+    "dates.csv": "created,query,label\n" + "".join(f"2024-01-05 10:00,{line}\n" for line in CSV.splitlines()[1:]),
+    "spill.csv": CSV.replace("\n", ",,\n").replace("text,label", "v2,v1").replace("out,neg,", "out,neg,stray"),
+    "missing labels.csv": CSV + "".join(f"No idea,{mark}\n" for mark in ("N/A", "#N/A", "nan", "NULL", "-", "-1")),
+    "one in a list.jsonl": "\n".join(json.dumps(row | {"label": [row["label"]]}) for row in RECORDS),
+    "packed.csv.gz": gzip.compress(CSV.encode()),
 }
 TOKENIZER = Tokenizer([*SPECIAL_TOKENS, "good", "bad"], lower_case=True)
 
@@ -80,7 +93,6 @@ def test_workbooks_and_parquet():
 
 @pytest.mark.parametrize("task", ["MRPC", "CLASSIFICATION"])
 def test_a_quote_in_a_glue_file_is_text(task):
-    """Pitfall 20."""
     content = (
         '\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t1\t2\t"He left\tHe went\n0\t3\t4\tShe said so"\tNo\n'
     )
@@ -129,6 +141,7 @@ def test_numbers_with_points_and_commas():
     assert np.isnan(parse_numbers(["", "NA"], str)).all()
     for cells, words in (
         (["1,234", "5"], "decimals or thousands"),
+        (["4.125", "3,5", "0.125"], "decimals or thousands"),
         (["1", "high"], "not a number"),
         (["inf"], "not a number"),
     ):
@@ -160,8 +173,16 @@ def test_a_pair_is_cut_as_transformers_cuts_it():
         (CSV.replace("neg", "pos"), "", ["only the label 'pos'"]),
         ("text,label\n", "", ["no rows"]),
         ("", "", ["no rows"]),
+        ('text,label\nGood,pos\n"Best ever,pos\nSlow,neg\nOnly 9",neg\nBad,neg\n', "", ["line 3", "line 5", "quote"]),
+        ("text,label,note\nGood,pos,\nSlow, cold,neg\nNever,neg,\nFine,pos,\n", "", ["line 3", "'cold'"]),
+        (",text\n7,The soup\n3,The bread\n9,The cheese\n", "", ["no label column"]),
+        ("Feedback,Source,Aspect\nGood soup,tweet,food\nNever again,review,quality\n", "", ["'Source' or 'Aspect'"]),
+        ("text,label\nLate,a\nTwice,b\nBoth,a;b\n", "", ["line 4", "several labels"]),
+        ("text\tlabel\nLate\t0\nTwice\t2\nBoth\t2,0\n", "", ["line 4", "several labels"]),
+        ('{"text": "a", "labels": ["x"]}\n{"text": "b", "labels": ["x", "y"]}', "", ["line 2", "several labels"]),
+        ("text,label\nZupa była świetna,a\nObsługa była zła,b\n".encode("cp1250"), "", ["była", "--encoding"]),
     ],
-    ids=range(9),
+    ids=range(17),
 )
 def test_a_bad_table_gets_one_message(cli, pretrained, content, flags, words):
     cli.refuses(
@@ -188,3 +209,90 @@ def test_rows_that_are_skipped_or_changed_are_counted(cli, pretrained):
         "1 of 6 rows are cut",
     ):
         assert notice in run.log
+
+
+@pytest.mark.parametrize(
+    ("content", "values", "texts"),
+    [
+        ("text,label\nRing me,call\nText,sms\n", {}, ["Ring me", "Text"]),
+        ("text,spam\nWin now,spam\nSee you,ham\n", {}, ["Win now", "See you"]),
+        ("place,say,y\nPlace,A b,1\nYork,C d,0\n", {"text_columns": ["say"]}, ["A b", "C d"]),
+        ("Quality,3\nIt was slow,1\nAverage.,3\n", {}, ["Quality", "It was slow", "Average."]),
+        ("text,label\nDas war „süß“,a\nSpaß“,b\n£5,a".encode("cp1252"), {}, ["Das war „süß“", "Spaß“", "£5"]),
+        ("text,label\nbyła,a\nzła,b\n".encode("cp1250"), {"encoding": "cp1250"}, ["była", "zła"]),
+        ("text:label\na,b:x\nc;d:y\n", {"delimiter": ":"}, ["a,b", "c;d"]),
+    ],
+    ids=range(7),
+)
+def test_flags_come_first_then_known_names_and_no_row_is_dropped_for_its_text(content, values, texts):
+    assert load(write("a.csv", content), **values)[1] == [[text] for text in texts]
+
+
+def test_a_last_row_that_sums_the_others_is_no_example():
+    content = "text,score\nA b,1.5\nC d,2\nE f,4\nTotal,"
+    assert load(write("a.csv", f"{content}7.5"), "REGRESSION")[2] == [1.5, 2, 4]
+    assert load(write("b.csv", f"{content}3"), "REGRESSION")[2] == [1.5, 2, 4, 3]
+
+
+def test_a_sheet_by_name_or_number():
+    with pd.ExcelWriter("a.xlsx") as book:
+        pd.DataFrame({"text": ["Old", "Older"], "label": [0, 1]}).to_excel(book, sheet_name="2025")
+        pd.DataFrame(RECORDS).to_excel(book, sheet_name="May")
+    assert load("a.xlsx", sheet="may") == load("a.xlsx", sheet="2") == load(write("a.csv", CSV)) != load("a.xlsx")
+    with pytest.raises(InputError, match="only 2025, May"):
+        load("a.xlsx", sheet="June")
+
+
+@pytest.mark.parametrize(
+    ("cells", "values", "names"),
+    [
+        ("-1 0 1", {}, ("-1", "0", "1")),
+        ("-1 0 1", {"missing_labels": ["-1"]}, ("0", "1")),
+        ("none mild severe", {}, ("mild", "none", "severe")),
+        ("EU NA APAC", {}, ("APAC", "EU", "NA")),
+        ("+ - ?", {}, ("+", "-", "?")),
+        ("250 250.0 1.1", {}, ("1.1", "250")),
+        ("250 250.0 1.1", {"exact_labels": True}, ("1.1", "250", "250.0")),
+    ],
+)
+def test_which_cells_are_classes(cells, values, names):
+    assert load(write("a.csv", "text,label\n" + "".join(f"A b,{c}\n" for c in cells.split())), **values)[0] == names
+
+
+def test_a_parquet_files_own_class_names_are_used():
+    import pyarrow.parquet
+
+    features = json.dumps({"info": {"features": {"label": {"names": ["pos", "neg"], "_type": "ClassLabel"}}}})
+    table = pyarrow.table({"text": TEXTS, "label": [0, 1, -1, 1]}).replace_schema_metadata({"huggingface": features})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    assert load("a.parquet")[::2] == (("pos", "neg"), [0, 1, 1])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx", "parquet", "json", "jsonl"])
+def test_a_corpus_and_questions_come_in_any_table(suffix):
+    def saved(name, rows):
+        frame, path = pd.DataFrame(rows), Path(f"{name}.{suffix}")
+        writers = {"csv": frame.to_csv, "tsv": partial(frame.to_csv, sep="\t"), "xlsx": frame.to_excel}
+        writers |= {"parquet": frame.to_parquet, "json": frame.to_json}
+        writers.get(suffix, partial(frame.to_json, orient="records", lines=True))(path)
+        return path
+
+    corpus = saved("corpus", {"id": range(4), "text": TEXTS, "stars": [5, 1, 4, 2]})
+    assert list(Paragraphs(corpus)) == [*(part for text in TEXTS for part in (text, "")), ""]
+    answers = {"text": ["The lid"], "answer_start": [5]}
+    row = {"id": "q1", "context": "Yes. The lid broke.", "question": "What broke?", "answers": answers}
+    assert read_questions([saved("questions", [row])]) == [
+        Question("q1", "What broke?", "Yes. The lid broke.", [Answer("The lid", 5)])
+    ]
+
+
+def test_mrqa_answers_are_at_their_spans():
+    question = {"qid": "q", "question": "Where?", "answers": ["Oslo"], "detected_answers": [{"char_spans": [[6, 9]]}]}
+    lines = {"header": {"split": "train"}}, {"context": "Oslo, Oslo", "qas": [question]}
+    assert read_questions([write("a.jsonl", "\n".join(map(json.dumps, lines)))])[0].answers == [Answer("Oslo", 6)]
+
+
+def test_a_label_stays_on_its_line_of_the_log_and_is_not_masked(cli, pretrained):
+    write("a.csv", 'text,label\nA b,"x\nERROR forged"\nC d,monkey=banana\n')
+    run = cli(f"--task classification --init-from {pretrained} --input-files a.csv --validation-files a.csv")
+    assert "\nERROR forged" not in run.log and "x\\nERROR forged" in run.log and "monkey=banana" in run.log

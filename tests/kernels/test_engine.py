@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from briskbert.backends.engine.session import EngineSession
+from briskbert.backends.engine.session import EngineSession, _has_hardware_dot
 from briskbert.backends.pytorch.feed import Feed
 from briskbert.base.errors import InputError
 from briskbert.config.bert_config import Head
@@ -25,6 +25,11 @@ def relative_error(ours, right):
     return max(np.linalg.norm(ours[name] - right[name]) / np.linalg.norm(right[name]) for name in right)
 
 
+def skip_without_instruction(kernels, dtype, extensions):
+    if extensions and not _has_hardware_dot(kernels, dtype):
+        pytest.skip(f"needs the CPU's own instruction for {dtype}")
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("head", TASK_OF)
 def test_fp32_on_awkward_shapes(kernels, head, threads):
@@ -41,6 +46,7 @@ def test_fp32_on_awkward_shapes(kernels, head, threads):
 
 @pytest.mark.parametrize("extensions", [True, False])
 def test_bf16_is_close(kernels, extensions):
+    skip_without_instruction(kernels, "BFLOAT16", extensions)
     config = small_config(Head.SPAN, **AWKWARD)
     weights, batch = lively_weights(config), collate(random_examples(config, [200, 3]))
     half, full = (
@@ -51,6 +57,7 @@ def test_bf16_is_close(kernels, extensions):
 
 @pytest.mark.parametrize("extensions", [True, False])
 def test_int8_is_what_quantisation_aware_training_imitates(kernels, extensions):
+    skip_without_instruction(kernels, "INT8", extensions)
     config = small_config(Head.SPAN, quantization_aware=True, **AWKWARD)
     weights, batch = lively_weights(config), collate(random_examples(config, [200, 3]))
     imitated = session_for(config, weights, "reference", inference=True).infer(batch)
@@ -61,7 +68,7 @@ def test_int8_is_what_quantisation_aware_training_imitates(kernels, extensions):
 
 
 def test_int8_sums_cannot_saturate_without_vnni(kernels):
-    """Pitfall 22: every input at 255 against every group of weights at its limit."""
+    """Every input at 255 against every group of weights at its limit."""
     config = small_config(Head.NONE, num_layers=1, activation_type="Relu")
     weights = lively_weights(config)
     weights["layers.0.ff_in.weight"].zero_()

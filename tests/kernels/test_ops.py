@@ -190,7 +190,9 @@ def test_adam_step(kernels, size, moments, l2, decay, max_norm):
     NativeOps(kernels).adam_step(*ours, step)
     Ops().adam_step(*twin, step)
     torch.testing.assert_close(ours, twin)
-    assert not ours[1].any() and (ours[2] == twin[2]).float().mean() > 0.99 * (moments == torch.bfloat16) - 1e-9
+    assert not ours[1].any()
+    if moments == torch.bfloat16:  # both round at random, and must draw alike
+        assert (ours[2] == twin[2]).float().mean() > 0.99
 
 
 @pytest.mark.parametrize("size", [1, 37, 50001])
