@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NATIVE = $(MAKE) --no-print-directory -s -j$(JOBS) -C custom_ops
 
-.PHONY: all install demo test test-install test-ipu lint sanitize bench docs clean
+.PHONY: all install demo test test-slow test-install test-ipu lint sanitize bench docs clean
 
 all:  # custom_ops.so
 	@$(NATIVE)
@@ -23,7 +23,10 @@ demo: install
 	$(BIN)/python bert.py --config configs/pretrain_tiny.json
 
 test: $(VENV)/requirements-dev.installed all
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/requirements-dev.installed all
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 # From a wheel, an sdist and a git URL, and without a compiler.
 test-install:

@@ -68,7 +68,7 @@ def test_the_commands_of_a_page(cli, fine_tuned, users_files, page):
 
 
 def test_the_python_and_yaml_examples(cli, fine_tuned, users_files):
-    (code,) = blocks(ROOT / "docs/inference.md", "python")
+    (code,) = blocks(ROOT / "docs/predicting.md", "python")
     for name, task in ("RUN", "classification"), ("SQUAD-RUN", "squad"):
         shutil.copytree(fine_tuned[task], name)
     names = {}
