@@ -81,6 +81,7 @@ def hostile_files(pretrained):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 def test_each_limit_holds_under_a_cap(pretrained):
     cases = hostile_files(pretrained)

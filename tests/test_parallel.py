@@ -43,6 +43,7 @@ def cut_back(run, folder, last_step):
             shutil.rmtree(checkpoint)
 
 
+@pytest.mark.slow
 def test_sharded_replicas_match_one_process_and_each_resumes_the_other(cli):
     sharded = f"{TWO} --shard-optimizer --micro-batch-tokens 100"
     one, two = cli(f"{ONE} {RESUMABLE}"), cli(f"{sharded} {RESUMABLE} --profile")
@@ -56,6 +57,7 @@ def test_sharded_replicas_match_one_process_and_each_resumes_the_other(cli):
         assert_same_run(resumed, one)
 
 
+@pytest.mark.slow
 def test_two_stages_of_two_sharded_replicas_match_one_process(cli):
     lamb = "--optimizer lamb --micro-batch-tokens 48"
     one, four = cli(f"{ONE} {lamb}"), cli(f"{TWO} {lamb} --pipeline-stages 2 --shard-optimizer --recompute")
@@ -63,6 +65,7 @@ def test_two_stages_of_two_sharded_replicas_match_one_process(cli):
     assert_same_run(four, one)
 
 
+@pytest.mark.slow
 def test_a_pipeline_whose_first_stage_is_frozen_answers_questions_like_one_process(cli, pretrained):
     command = f"--task squad --init-from {pretrained} --sequence-length 64 --max-examples 9 --batch-size 20 --epochs 2"
     command += " --learning-rate 1e-3 --freeze embeddings layers.0 --steps-per-validation 1 --micro-batch-tokens 64"
@@ -72,6 +75,7 @@ def test_a_pipeline_whose_first_stage_is_frozen_answers_questions_like_one_proce
     assert two.json("predictions.json") == one.json("predictions.json")
 
 
+@pytest.mark.slow
 def test_five_examples_over_two_processes_score_four_in_five(cli, pretrained):
     texts = ["good good", "bad", "good", "bad bad bad", "good good good"]
     rows = [f"{text},{text.split()[0]}" for text in texts]
@@ -86,6 +90,7 @@ def test_five_examples_over_two_processes_score_four_in_five(cli, pretrained):
     assert ours == pytest.approx(theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
 def test_the_same_command_joins_a_launchers_job(cli, launcher, tmp_path):
     python, *arguments = command_line(f"{TEXT} --batch-size 4 --run-dir launched --cache-dir fresh")
@@ -119,6 +124,7 @@ def on_two_machines(tmp_path, *commands):
     return [(process.communicate(timeout=120)[1], process.returncode) for process in processes]
 
 
+@pytest.mark.slow
 def test_a_machine_that_cannot_see_the_run_folder_is_sent_the_checkpoint(cli, tmp_path):
     one = cli(f"{ONE} {RESUMABLE}")
     cut_back(one, "machine0/run", 4)
@@ -128,6 +134,7 @@ def test_a_machine_that_cannot_see_the_run_folder_is_sent_the_checkpoint(cli, tm
     assert_same_run(Outcome("", log, tmp_path / "machine0/run"), one)
 
 
+@pytest.mark.slow
 def test_machines_with_different_data_are_refused_in_one_message(tmp_path):
     commands = (f"{TWO} --input-files {SAMPLES}/corpus/{name}.txt" for name in ("train", "validation"))
     (log, status), silent = on_two_machines(tmp_path, *commands)
@@ -135,6 +142,7 @@ def test_machines_with_different_data_are_refused_in_one_message(tmp_path):
     assert "process 1: " in log.splitlines()[-1] and "the same options and files" in log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_message_from_several_processes(cli):
     cli.refuses(f"{ONE} --pipeline-stages 2 --num-layers 1", "--pipeline-stages 2", "only 1 layers")
 

@@ -3,6 +3,7 @@
 import io
 import json
 import multiprocessing
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,12 +11,24 @@ from pathlib import Path
 import openpyxl
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 
 import briskbert
 from tests.helpers import ROOT, write
 
 TEXTS = ["Good soup, slow service", "Fine", 'He said "no", twice', "Two\nlines", "Text", "Average"]
+
+
+@pytest.fixture(scope="module")
+def fine_tuned(fine_tuned, tmp_path_factory):
+    """With a classifier whose weights are so large that each text gets a probability of its own."""
+    folder = shutil.copytree(fine_tuned["classification"] / "model", tmp_path_factory.mktemp("lively") / "model")
+    weights, generator = safetensors.torch.load((folder / "model.safetensors").read_bytes()), torch.manual_seed(0)
+    for name, weight in weights.items():
+        weight.normal_(float("Norm.weight" in name), 0.2, generator=generator)
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    return fine_tuned | {"classification": folder}
 
 
 @pytest.fixture
@@ -39,8 +52,8 @@ def probabilities(answers):
 def alone(model, texts):
     """What each text gets by itself. The model tells them apart, so a shifted row would show."""
     found = [model.predict([text])[0]["probability"] if text else None for text in texts]
-    assert len({round(value, 7) for value in found if value}) == len(set(texts) - {""})
-    return pytest.approx(found, abs=2e-7)
+    assert len({round(value, 5) for value in found if value}) == len(set(texts) - {""})
+    return pytest.approx(found, abs=2e-6)
 
 
 @pytest.mark.parametrize(

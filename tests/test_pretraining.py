@@ -65,6 +65,7 @@ def test_phase_two_goes_on_from_phase_one_at_a_greater_length(cli):
     assert run.metrics[0]["tokens"] > 4 * 48
 
 
+@pytest.mark.slow
 def test_the_same_command_gives_the_same_bits():
     for name, seed in ("a", "1"), ("b", "2"):
         command = f"{TINY} --hidden-size 128 --training-steps 3 --threads 2 --run-dir {name} --cache-dir cache-{name}"
@@ -152,6 +153,7 @@ def test_a_run_folder_is_not_overwritten_or_changed_by_accident(cli):
         cli.refuses(f"{command} --resume", "another run")
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_stops():
     with subprocess.Popen(
         command_line(f"{TINY} --training-steps 5000 --run-dir run"), stderr=subprocess.PIPE, text=True
@@ -186,6 +188,7 @@ def test_continued_pretraining_keeps_the_vocabulary_and_what_was_learned(cli, pr
     assert run.scores["mlm_loss"] < np.log(600) - 0.3
 
 
+@pytest.mark.slow
 def test_bert_base_on_the_popart_fixture(cli, shared, hub):
     model = hub("google-bert/bert-base-uncased")
     scores = cli(

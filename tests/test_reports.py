@@ -65,6 +65,7 @@ def wandb_records(folder):
             pending = b""
 
 
+@pytest.mark.slow
 def test_the_real_wandb_client_gets_metrics_weights_and_the_model_and_no_key_is_written(tmp_path):
     key = "0123456789abcdef" * 2 + "01234567"
     own = {f"WANDB_{name}_DIR": str(tmp_path / "client") for name in ("CACHE", "CONFIG", "DATA")}

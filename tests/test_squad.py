@@ -186,7 +186,7 @@ def test_training_scoring_alone_and_predicting_agree(cli, pretrained):
 
     run = cli(
         f"--task squad --init-from {pretrained} --input-files v2.json --validation-files v2.json --epochs 40 "
-        "--learning-rate 5e-3 --no-dropout"
+        "--learning-rate 5e-3 --no-dropout --dtype float"
     )
     assert (
         run.scores["examples"] == 32
@@ -204,8 +204,9 @@ def test_training_scoring_alone_and_predicting_agree(cli, pretrained):
             and {"start_logit", "end_logit"} < ranked[0].keys()
         )
     for model in run.folder, run.folder / "model.onnx":
-        assert cli(f"--inference --init-from {model} --input-files v2.json").scores == pytest.approx(run.scores)
-    lines = cli(f"predict --init-from {run.folder} --input-files v2.json").lines
+        again = cli(f"--inference --init-from {model} --input-files v2.json --dtype float")
+        assert again.scores == pytest.approx(run.scores)
+    lines = cli(f"predict --init-from {run.folder} --input-files v2.json --dtype float").lines
     assert {line["id"]: line["answer"] for line in lines} == run.json("predictions.json")
 
 

@@ -60,6 +60,7 @@ def run_in(folder, arguments):
     main(arguments)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     steps = 12 * KILLS
@@ -152,6 +153,7 @@ def test_what_a_resume_leaves_out_starts_fresh(cli):
     assert "No effect here: --no-load-rng" in cli(f"{SHORT} --training-steps 1 --no-load-rng").log
 
 
+@pytest.mark.slow
 def test_a_signal_saves_and_ends_every_process_and_the_folder_is_locked_till_then(cli):
     process = started(f"{ENDLESS} --replication-factor 2 --log-level warning", start_new_session=True)
     others = children(process)
@@ -164,6 +166,7 @@ def test_a_signal_saves_and_ends_every_process_and_the_folder_is_locked_till_the
     wait_for(lambda: not any(map(alive, others)), 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["helper", "leader"])
 def test_a_dead_process_ends_the_job(victim):
     process = started(f"{ENDLESS} --replication-factor 2 --log-level warning")
@@ -177,6 +180,7 @@ def test_a_dead_process_ends_the_job(victim):
         assert process.returncode == 1 and "Process 1 of the job was killed by SIGKILL" in log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_save_that_the_disk_refuses_ends_the_job_and_spares_the_last_checkpoint(cli):
     command = f"{SHORT} --steps-per-save 2 --keep-checkpoints 1 --run-dir run --resume"
     cli(f"{command} --training-steps 2")

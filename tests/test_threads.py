@@ -39,6 +39,7 @@ def test_64_threads_give_the_losses_of_one(cli):
         torch.set_num_threads(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("environment", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
 def test_openmp_is_told_to_wait_briefly_unless_the_user_has_chosen(environment, spins):
     inherited = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}

@@ -187,7 +187,7 @@ class FineTuningOptions:
     exact_labels: bool = free_option(
         False, "Each spelling is a class of its own, whatever its case or punctuation.", scope=Scope.CLASSES
     )
-    validation_split: float = free_option(
+    validation_split: float = option(
         0.0, "Share of the rows to hold out when there are no validation files.", least=0, below=1, scope=Scope.SPLIT
     )
     split_seed: int | None = free_option(
