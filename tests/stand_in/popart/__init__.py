@@ -1,8 +1,10 @@
 """A strict stand-in for PopART 3.4, for Python 3.8 and numpy alone. It is not part of the product.
 
 It offers the part of PopART's interface that briskbert uses and refuses everything else. It enforces PopART's rules on
-graphs, and executes them, their gradients and PopART's update equations. It computes in fp32, rounding stored FLOAT16
-tensors, and runs a pipeline's micro-batches one after another. It knows nothing of an IPU's memory.
+graphs, and executes them, their gradients and PopART's update equations. Of PopART's transforms it has the rules that
+reach a caller: sliced optimizer state, what is clipped, serialised batches and the engine cache. It computes in fp32,
+rounding FLOAT16 weights, state and gradients, and runs a pipeline's micro-batches one after another. It knows nothing
+of an IPU's memory.
 """
 
 import sys

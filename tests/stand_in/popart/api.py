@@ -27,6 +27,9 @@ ReplicatedTensorSharding = enum.Enum("ReplicatedTensorSharding", "Off On")
 AdamMode = enum.Enum("AdamMode", "Adam Lamb")
 WeightDecayMode = enum.Enum("WeightDecayMode", "Decay L2Regularization")
 SGDAccumulatorAndMomentum = enum.Enum("SGDAccumulatorAndMomentum", "Combined Separate")
+AccumulateOuterFragmentSchedule = enum.Enum(
+    "AccumulateOuterFragmentSchedule", "Scheduler Serial OverlapCycleOptimized OverlapMemoryOptimized"
+)
 DataType = enum.Enum("DataType", "FLOAT FLOAT16 UNDEFINED")
 
 
@@ -67,6 +70,11 @@ class BatchSerializationSettings(_Fields):
         super().__init__(factor=0)
 
 
+class AccumulateOuterFragmentSettings(_Fields):
+    def __init__(self):
+        super().__init__(schedule=AccumulateOuterFragmentSchedule.Serial)
+
+
 _OFF = """enablePipelining enableGradientAccumulation enableReplicatedGraphs disableGradAccumulationTensorStreams
 enableFloatingPointChecks enableStochasticRounding enableStableNorm groupHostSync instrumentWithHardwareCycleCounter
 enableEngineCaching explicitRecomputation aliasZeroCopy"""
@@ -94,12 +102,16 @@ class SessionOptions(_Fields):
             engineOptions={},
             executionPhaseSettings=ExecutionPhaseSettings(),
             batchSerializationSettings=BatchSerializationSettings(),
+            accumulateOuterFragmentSettings=AccumulateOuterFragmentSettings(),
         )
 
 
 class Patterns:
+    _enabled = frozenset()
+
     def enablePattern(self, name, enable, /):
         require(name in ("TiedGather", "TiedGatherAccumulate"), f"no pattern {name}")
+        self._enabled = self._enabled | {name} if enable else self._enabled - {name}
         return self
 
 
@@ -145,8 +157,8 @@ class ClipNormSettings:
 class DeviceInfo:
     _in_use = 0
 
-    def __init__(self, ipus, attached=False, offline=False):
-        self.numIpus, self.isAttached, self._offline = ipus, attached, offline
+    def __init__(self, ipus, attached=False, offline=False, simulated=False):
+        self.numIpus, self.isAttached, self._offline, self._simulated = ipus, attached, offline, simulated
         DeviceInfo._in_use += ipus * attached
 
     def detach(self):
@@ -160,7 +172,7 @@ def _free_ipus():
 
 def _described(options, offline):
     require(set(options) <= {"numIPUs", "tilesPerIPU", "ipuVersion"}, f"unknown device option in {options}")
-    return DeviceInfo(options["numIPUs"], offline=offline)
+    return DeviceInfo(options["numIPUs"], offline=offline, simulated=not offline)
 
 
 class DeviceManager:

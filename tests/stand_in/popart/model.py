@@ -68,6 +68,7 @@ class Model:
         if isinstance(source, str):
             with open(source, "rb") as stream:
                 source = stream.read()
+        require(len(source) < 2**31, "the model is over protobuf's limit")
         model = _fields(memoryview(source))
         graph = _fields(*model[7])
         self.opsets = {_text(own[1])[0] or "ai.onnx": own[2][0] for own in map(_fields, model[8])}

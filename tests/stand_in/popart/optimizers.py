@@ -1,4 +1,4 @@
-"""PopART's optimizers. `_update` takes the gradient summed over micro-batches and replicas, without the loss scale."""
+"""PopART's optimizers. A gradient is summed over micro-batches and replicas, and is without the loss scale."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from .api import AdamMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode,
 
 class Optimizer:
     _DEFAULTS = ()
+    _adds_l2 = False
 
     def __init__(self, values, clips, *kind):
         names = {"default" + key[0].upper() + key[1:]: key for key, _ in self._DEFAULTS}
@@ -41,12 +42,15 @@ class Optimizer:
         return self._kind, constants, [(clip.weightIds, clip.maxNorm) for clip in self._clips]
 
     def _clip(self, gradients):
+        """Whatever a subclass hands over: the transform clips what enters the update, not always the gradient."""
+        gradients = dict(gradients)
         for clip in self._clips:
             names = list(gradients) if clip.weightIds is None else clip.weightIds
             norm = np.sqrt(sum(np.square(gradients[name], dtype=np.float64).sum() for name in names))
             gradients.update(
                 {name: gradients[name] * np.float32(clip.maxNorm / max(norm, clip.maxNorm)) for name in names}
             )
+        return gradients
 
 
 class SGD(Optimizer):
@@ -65,22 +69,32 @@ class SGD(Optimizer):
     def _state(self, name, w):
         own = self._of(name)
         decay = own["velocityScaling"] * (1 - own["dampening"]) * own["weightDecay"] * w
+        if not own["momentum"]:
+            return {}
         return {"Accl___": decay.astype(w.dtype)} if self._combined else {"Accl1___": np.zeros_like(w)}
 
-    def _update(self, name, w, g, state):
-        own = self._of(name)
-        scaling, momentum, undamped, decay = (
-            own["velocityScaling"],
-            own["momentum"],
-            1 - own["dampening"],
-            own["weightDecay"],
-        )
-        if self._combined:
-            v = state["Accl___"] / scaling + undamped * g
-            w = w - own["learningRate"] * v
-            return w, {"Accl___": scaling * (momentum * v + undamped * decay * w)}
-        v = momentum * state["Accl1___"] / scaling + undamped * (g + decay * w)
-        return w - own["learningRate"] * v, {"Accl1___": scaling * v}
+    def _step(self, weights, gradients, states, blocks):
+        """The new weights and states. Clipping meets the stored velocity or, without one, the scaled gradient."""
+        entering, scales, new_states = {}, {}, {}
+        for name, w in weights.items():
+            own, state = self._of(name), states[name]
+            scaling, undamped, decay = own["velocityScaling"], 1 - own["dampening"], own["weightDecay"] * w
+            if not state:
+                scales[name], new_states[name] = own["lossScaling"], {}
+                entering[name] = scales[name] * gradients[name]
+            elif self._combined:
+                scales[name], entering[name] = scaling, state["Accl___"] + scaling * undamped * gradients[name]
+                new_states[name] = {"Accl___": own["momentum"] * entering[name] + scaling * undamped * decay}
+            else:
+                scales[name] = scaling
+                entering[name] = own["momentum"] * state["Accl1___"] + scaling * undamped * (gradients[name] + decay)
+                new_states[name] = {"Accl1___": entering[name]}
+        new_weights = {}
+        for name, clipped in self._clip(entering).items():
+            own, step = self._of(name), clipped / scales[name]
+            step = step if states[name] else (1 - own["dampening"]) * (step + own["weightDecay"] * weights[name])
+            new_weights[name] = weights[name] - own["learningRate"] * step
+        return new_weights, new_states
 
 
 class Adam(Optimizer):
@@ -111,17 +125,25 @@ class Adam(Optimizer):
         )
         return {"Accl1___": first, "Accl2___": second, "Step___": np.zeros((), np.float32)}
 
-    def _update(self, name, w, g, state):
-        own, coupled, step = (
-            self._of(name),
-            self._kind[2] == WeightDecayMode.L2Regularization,
-            float(state["Step___"]) + 1,
-        )
-        g = g + own["weightDecay"] * coupled * w
-        m = own["beta1"] * state["Accl1___"] + (1 - own["beta1"]) * g
-        v = own["beta2"] * state["Accl2___"] + (1 - own["beta2"]) * g * g
-        x = m / (1 - own["beta1"] ** step) / (np.sqrt(v / (1 - own["beta2"] ** step)) + own["eps"])
-        x = x + own["weightDecay"] * (not coupled) * w
-        norms = min(np.linalg.norm(w), own["maxWeightNorm"]), np.linalg.norm(x)
-        trust = norms[0] / norms[1] if self._kind[1] == AdamMode.Lamb and all(norms) else 1
-        return w - own["learningRate"] * trust * x, {"Accl1___": m, "Accl2___": v, "Step___": np.float32(step)}
+    @property
+    def _adds_l2(self):
+        return self._kind[2] == WeightDecayMode.L2Regularization
+
+    def _step(self, weights, gradients, states, blocks):
+        """The new weights and states. `blocks` index the parts of a weight that each get a trust ratio."""
+        with_l2 = {n: g + self._of(n)["weightDecay"] * self._adds_l2 * weights[n] for n, g in gradients.items()}
+        new_weights, new_states = {}, {}
+        for name, g in self._clip(with_l2).items():
+            own, w, state = self._of(name), weights[name], states[name]
+            step = state["Step___"] + 1
+            m = own["beta1"] * state["Accl1___"] + (1 - own["beta1"]) * g
+            v = own["beta2"] * state["Accl2___"] + (1 - own["beta2"]) * g * g
+            corrections = (1 - own[beta] ** step.astype(np.float64) for beta in ("beta1", "beta2"))
+            x = m / next(corrections) / (np.sqrt(v / next(corrections)) + own["eps"])
+            x = x + own["weightDecay"] * (not self._adds_l2) * w
+            for block in blocks[name] if self._kind[1] == AdamMode.Lamb else ():
+                norms = min(np.linalg.norm(w[block]), own["maxWeightNorm"]), np.linalg.norm(x[block])
+                x[block] *= norms[0] / norms[1] if all(norms) else 1
+            new_weights[name] = w - own["learningRate"] * x
+            new_states[name] = {"Accl1___": m, "Accl2___": v, "Step___": step}
+        return new_weights, new_states

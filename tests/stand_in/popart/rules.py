@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from .api import VirtualGraphMode, require
+from .api import AccumulateOuterFragmentSchedule, RecomputationType, TensorStorage, VirtualGraphMode, require
 from .ops import OPS
 
 SERIALISATION = {"__serialize_matmul_mode", "__serialize_matmul_factor", "__serialize_matmul_precision"}
@@ -96,3 +96,39 @@ def check_placement(model, options, batches, device, training):
         forward = len(list(itertools.groupby(own for _, own in stages)))
         depth = 2 * forward - 1 if training else forward
         require((accumulation if accumulation > 1 else batches) >= depth, f"the pipeline needs a depth of {depth}")
+        if training and options.autoRecomputation == RecomputationType.Pipeline:
+            _check_stashes(nodes)
+
+
+def _check_stashes(nodes):
+    """A tensor that its own stage's backward pass recomputes from cannot also be restored for a later forward stage."""
+    places = defaultdict(set)
+    for node in nodes:
+        for name in node.inputs:
+            places[name].add((node.attributes["__ipu_number"], node.attributes["__pipeline_stage"]))
+    for node in nodes:
+        ipu, stage = own = node.attributes["__ipu_number"], node.attributes["__pipeline_stage"]
+        for name in node.outputs:
+            comes_back = any(other == ipu and later > stage + 1 for other, later in places[name])
+            require(not (own in places[name] and comes_back), f"{name} is restored for more than one stage")
+
+
+def check_options(options, device):
+    require(not options.aliasZeroCopy or options.explicitRecomputation, "aliasZeroCopy needs explicitRecomputation")
+    require(device.numIpus % options.replicatedGraphCount == 0, "the replicas do not divide the device's IPUs")
+    require(options.replicatedGraphCount == 1 or not device._simulated, "the IPU Model has no replicas")
+    tiles = options.numIOTiles
+    require(tiles == 0 or (tiles >= 32 and tiles % 2 == 0), "IO tiles must be 0, or even and at least 32")
+
+
+def check_training(options, patterns, optimizer, has_tied_table):
+    accumulates = options.accumulationFactor > 1
+    if options.enablePipelining and optimizer._clips:
+        serial = options.accumulateOuterFragmentSettings.schedule == AccumulateOuterFragmentSchedule.Serial
+        require(not serial, "clipping in a pipeline needs another schedule than Serial")
+        require(accumulates, "without accumulation, the norm would travel against the pipeline")
+    if has_tied_table and accumulates and "TiedGather" in patterns:
+        require("TiedGatherAccumulate" in patterns, "TiedGather alone cuts the lookup's gradient")
+        require(not optimizer._adds_l2, "TiedGatherAccumulate finds no accumulator behind the L2 term")
+        off_chip = options.weightTensorLocationSettings.location.storage == TensorStorage.OffChip
+        require(not off_chip, "TiedGatherAccumulate finds no variable behind a remote load")
