@@ -269,6 +269,16 @@ def test_poparts_files(layout, storage):
     )
 
 
+def test_external_data_under_the_path_that_popart_was_given():
+    weights = lively_weights(small_config(attention_heads=4, **OF_2020))
+    save(as_2020(weights), "external")
+    wanted, model = open_checkpoint("old/model.onnx").weights, onnx.load("old/model.onnx", load_external_data=False)
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = "checkpoints/22-01-01/weights.data"  # from the trainer's working folder
+    write("old/model.onnx", model.SerializeToString())
+    torch.testing.assert_close(open_checkpoint("old/model.onnx").weights, wanted)
+
+
 def test_external_data_stays_inside_the_folder(cli):
     save(as_2020(lively_weights(small_config())), "external")
     Path("old/weights.data").rename("weights.data")

@@ -132,8 +132,10 @@ def read_tensor(tensor: onnx.TensorProto, path: Path) -> Tensor:
 def _external_file(tensor: onnx.TensorProto, path: Path) -> Path:
     named = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
     location = Path(str(named).replace("\0", "")[:1000])
-    # PopART stores the path that it was given, so an absolute one is looked for beside the model.
+    # PopART stores the path that it was given: absolute, or from the trainer's working folder.
     file = path.parent / (location.name if location.is_absolute() else location)
+    if not os.path.isfile(file) and os.path.isfile(path.parent / location.name):
+        file = path.parent / location.name
     if not file.resolve().is_relative_to(path.parent.resolve()):
         raise InputError(
             f"{path}: the tensor {tensor.name} names the file {location}, outside its folder. Get a sound copy."
