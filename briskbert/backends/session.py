@@ -114,6 +114,7 @@ class Session(ABC):
 
 class TrainingSession(Session):
     spare_cores = 0  # of the host, which may make examples
+    has_lost_state = False  # whether the device gave back its weights, but not the optimizer's state
 
     @abstractmethod
     def run(self, step: Step) -> list[Anchors]:

@@ -26,6 +26,8 @@ DEFAULTS_2020: Values = {
     "keep_checkpoints": 0,
     "dtype": "FLOAT16",
     "projection_serialization_steps": 5,
+    "max_matmul_memory": 40000,
+    "stochastic_rounding": False,
 }
 
 LOW_LATENCY: Values = {"batch_size": 1, "batches_per_step": 100, "steps_per_log": 1}

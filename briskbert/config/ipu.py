@@ -46,7 +46,9 @@ class PlacementOptions:
     )
     split_linear_layers: bool = _ipu(False, "Compute the wide products in square slices.")
     projection_serialization_steps: int = _ipu(1, "Vocabulary slices of the MLM decoder.", least=1)
-    max_matmul_memory: int = _ipu(40000, "Scratch bytes for a product on each tile, of 262,144.", least=1, below=262145)
+    max_matmul_memory: int = _ipu(
+        97_500, "Scratch bytes for a product on each tile, of 638,976 (262,144 in 2020).", least=1, below=638_977
+    )
     use_default_available_memory_proportion: bool = _ipu(False, "Let PopLibs choose instead.")
     optimizer_state_offchip: bool = _ipu(False, "Keep optimizer state in streaming memory. PHASED always does.")
 
@@ -86,7 +88,7 @@ class PopartOptions:
     compile_only: bool = _ipu(False, "Write the graph, print the placement, compile if the SDK is there, and stop.")
     use_ipu_model: bool = _ipu(False, "Run on Poplar's simulator.")
     ipu_model_version: str | None = _ipu(None, "The chip to simulate or compile for, such as ipu2.")
-    stochastic_rounding: bool = _ipu(False, "Round FLOAT16 results up or down at random.")
+    stochastic_rounding: bool | None = _ipu(None, "Round up or down at random in training. Default: with FLOAT16.")
     velocity_scaling: float = _ipu(1.0, "Multiplies SGD's stored velocity, and cancels in the update.", positive=True)
     enable_half_partials: bool = _ipu(False, "Keep partial sums in 16 bits.")
     floating_point_exceptions: bool = _ipu(False, "Stop on a floating-point fault.")

@@ -65,16 +65,18 @@ class Placement:
         """Neighbouring stages on one IPU count as one."""
         return len(list(itertools.groupby(place.ipu for place in self.places)))
 
-    def stage_of(self, weight: str) -> int:
-        """The tied table counts with its decoder."""
+    def place_of(self, weight: str) -> Place:
         parts = weight.split(".")
         if parts[0] == "layers":
-            return self.layers[int(parts[1])][0].stage
-        if weight == "embeddings.word":
-            return self.words.stage if self.decoder is self.head else self.decoder.stage
-        return (
-            self.embeddings if parts[0] == "embeddings" else self.decoder if weight == "mlm.bias" else self.head
-        ).stage
+            return self.layers[int(parts[1])][parts[2].startswith("ff_")]
+        if parts[0] == "embeddings":
+            return self.words if weight == "embeddings.word" else self.embeddings
+        return self.decoder if weight == "mlm.bias" else self.head
+
+    def stage_of(self, weight: str) -> int:
+        """The tied table counts with its decoder."""
+        is_tied = weight == "embeddings.word" and self.decoder is not self.head
+        return (self.decoder if is_tied else self.place_of(weight)).stage
 
 
 def _layer_groups(counts: tuple[int, ...], layers: int) -> list[int]:

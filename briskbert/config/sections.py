@@ -263,7 +263,10 @@ class OptimizerOptions:
         scope=Scope.SGD,
     )
     loss_scaling: float = option(
-        1.0, "Multiplies the loss against underflow, and cancels in the update.", positive=True, aliases=("loss_scale",)
+        1.0,
+        "Multiplies the loss against underflow, and cancels in the update. FLOAT16 on an IPU chooses its own.",
+        positive=True,
+        aliases=("loss_scale",),
     )
     ls_schedule_by_step: Schedule | None = option(None, "Loss scales by step.")
     ls_schedule_by_epoch: Schedule | None = option(None, "Loss scales by epoch.")

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from briskbert.backends.session import OptimizerState, TrainingSession
-from briskbert.base.errors import RunError
+from briskbert.base.errors import InputError, RunError
 from briskbert.base.randomness import random_key
 from briskbert.base.timeline import turn_to
 from briskbert.checkpoint.detect import open_checkpoint
@@ -42,6 +42,11 @@ class Saver:
             )
         if not self.options.no_load_optim:
             tensors = everyone.leaders_tensors(self.store.optimizer(step) if everyone.leads else {})
+            if not tensors:
+                raise InputError(
+                    f"{place}: it has weights, but no optimizer state. "
+                    "Add --no-load-optim, or remove it to resume from the checkpoint before."
+                )
             self.session.restore(state=OptimizerState(tensors, progress.updates, progress.loss_scale))
         if self.options.no_load_rng:
             progress.dropout_seed = random_key(progress.dropout_seed or self.job.options.run.seed, step)
@@ -71,7 +76,8 @@ class Saver:
                 dataclasses.asdict(progress),
             )
             self.store.point_to(progress.step, progress.best_step)
-            self.store.prune(self.options.keep_checkpoints, progress.step, progress.best_step)
+            if state.tensors or self.options.no_load_optim:  # or an older one would be the last that has any
+                self.store.prune(self.options.keep_checkpoints, progress.step, progress.best_step)
         self.saved_step, self._saved_validation = progress.step, progress.validated_step
         log.info(f"Saved {self.store.path(progress.step)}.")
 

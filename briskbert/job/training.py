@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from briskbert.backends.session import TrainingSession
-from briskbert.base.errors import InputError
+from briskbert.base.errors import InputError, RunError
 from briskbert.base.files import user_path, write_text
 from briskbert.base.timeline import turn_to
 from briskbert.config.declare import Scope
@@ -134,6 +134,10 @@ class Training:
         self._stopped = any(self.job.world.everyone.totals([self._stop.received is not None]))
         if due or self._stopped or progress.best_step == progress.step:
             self._save()
+        if self.session.has_lost_state and not saving.no_load_optim and progress.step < self.plan.steps:
+            self._save()
+            saved = "" if saving.no_model_save else f" The weights are in {self.saver.store.path(progress.step)}."
+            raise RunError(f"The optimizer's state is lost.{saved} Continue with --resume --no-load-optim.")
         if every(saving.steps_per_save):
             self.saver.save_as_in_2020(progress.step, f"{record.step // epoch}:{progress.step}")
         if every(saving.epochs_per_save * epoch):

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.helpers import ROOT
 
@@ -23,3 +25,21 @@ def sdk(monkeypatch, tmp_path):
         monkeypatch.setenv("STAND_IN_RECORD", str(tmp_path / "sessions.jsonl"))
         monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     return lambda: [json.loads(line) for line in Path(tmp_path / "sessions.jsonl").read_text().splitlines()]
+
+
+def assert_same_run(ours, theirs):
+    assert ours.losses == pytest.approx(theirs.losses, rel=1e-4, abs=1e-5)
+    weights = [load_file(run.folder / "model/model.safetensors") for run in (ours, theirs)]
+    torch.testing.assert_close(*weights, rtol=1e-4, atol=2e-5)
+
+
+def command_for(pretrained, flags):
+    # A larger epsilon, so that Adam does not blow up the rounding noise of gradients that are truly 0.
+    return f"--init-from {pretrained} --sequence-length 48 --no-dropout --dtype float --adam-eps 1e-4 {flags}"
+
+
+def assert_like_pytorch(cli, command):
+    """Gives the run on the IPU."""
+    ours = cli(f"{command} {ON_IPU}")
+    assert_same_run(ours, cli(f"{command} --backend pytorch"))
+    return ours

@@ -6,16 +6,21 @@ from pathlib import Path
 
 import onnx
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from briskbert.checkpoint.store import Store
 from tests.helpers import SHAPE, TINY
-from tests.popart_backend.conftest import ON_IPU, PYTHON, stand_in_only
+from tests.popart_backend.conftest import (
+    ON_IPU,
+    PYTHON,
+    assert_like_pytorch,
+    assert_same_run,
+    command_for,
+    stand_in_only,
+)
 
 OPTIMIZERS = {
     "ADAMW": "--learning-rate 1e-3",
-    "ADAM": "--learning-rate 1e-3 --max-grad-norm 0 --clip-value 0.1",
+    "ADAM": "--learning-rate 1e-3 --max-grad-norm 0",
     "LAMB": "--learning-rate 5e-3 --max-weight-norm 0.5",
     "SGD": "--learning-rate 0.02 --momentum 0.8 --max-grad-norm 0 --loss-reduction sum --velocity-scaling 4 "
     "--loss-scaling 8",
@@ -26,9 +31,7 @@ MODES = {
         "--batch-size 1 --gradient-accumulation-factor 10 --encoder-start-ipu 1 --layers-per-ipu 1 "
         "--pipeline-lr-scaling --pipeline-momentum-scaling"
     ),
-    "PHASED": (
-        "--batch-size 2 --gradient-accumulation-factor 5 --split-transformer --num-ffwd-splits 2 --batch-serialize 2"
-    ),
+    "PHASED": "--batch-size 2 --gradient-accumulation-factor 5 --split-transformer",
 }
 TASKS = "PRETRAINING", "SQUAD", "CLASSIFICATION", "REGRESSION"
 # Every pair of task and optimizer, and every task and optimizer with every mode and with both packings.
@@ -39,22 +42,13 @@ CASES = [
 ]
 
 
-def assert_same_run(ours, theirs):
-    assert ours.losses == pytest.approx(theirs.losses, rel=1e-4, abs=1e-5)
-    weights = [load_file(run.folder / "model/model.safetensors") for run in (ours, theirs)]
-    torch.testing.assert_close(*weights, rtol=1e-4, atol=2e-5)
-
-
-def command_for(pretrained, flags):
-    # A larger epsilon, so that Adam does not blow up the rounding noise of gradients that are truly 0.
-    return f"--init-from {pretrained} --sequence-length 48 --no-dropout --dtype float --adam-eps 1e-4 {flags}"
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "optimizer", "mode", "pack"), CASES)
 def test_ten_updates_equal_pytorchs(cli, pretrained, task, optimizer, mode, pack):
     flags = f"--task {task} --optimizer {optimizer} {OPTIMIZERS[optimizer]} --execution-mode {mode} {MODES[mode]}"
     command = command_for(pretrained, f"{flags} --training-steps 10 --max-examples 24")
-    ours, theirs = cli(f"{command} {ON_IPU} --max-sequences-per-pack {pack}"), cli(f"{command} --backend pytorch")
+    ours = cli(f"{command} {ON_IPU} --max-sequences-per-pack {pack}")
+    theirs = cli(f"{command} --backend pytorch" + " --replication-factor 1 --batch-size 2" * (mode == "DEFAULT"))
     assert ours.json("summary.json")["backend"] == "popart"
     assert_same_run(ours, theirs)
     numbers = {name: value for name, value in theirs.scores.items() if name.endswith(("loss", "mse", "examples", "f1"))}
@@ -67,12 +61,14 @@ def test_ten_updates_equal_pytorchs(cli, pretrained, task, optimizer, mode, pack
         "--host-embedding WORD --projection-serialization-steps 3",
         "--task squad --host-embedding ALL --batches-per-step 3",
         "--task classification --host-embedding MERGE --freeze layers.0 --steps-per-validation 2 --keep-best false",
-        "--update-embedding-dict --next-sentence false --activation-type GeluErf --optimizer sgd --learning-rate 0.5",
+        "--update-embedding-dict --next-sentence false --activation-type GeluErf --max-grad-norm 0 --clip-value 0.1",
+        "--task regression --optimizer sgd --momentum 0 --max-grad-norm 0 --learning-rate 0.01 --loss-scaling 8",
+        "--task squad --ping-pong --num-ffwd-splits 2 --num-attention-splits 2 --batch-serialize 2",
     ],
 )
 def test_variants_equal_pytorchs(cli, pretrained, flags):
     command = command_for(pretrained, f"{flags} --batch-size 4 --training-steps 4 --max-examples 10")
-    assert_same_run(cli(f"{command} {ON_IPU}"), cli(f"{command} --backend pytorch"))
+    assert_like_pytorch(cli, command)
 
 
 @stand_in_only
@@ -126,15 +122,16 @@ def test_options_reach_the_session(cli, sdk):
         "--engine-cache cache --optimizer-state-offchip --replicated-weight-sharding --recompute --enable-half-partials"
     )
     run = cli(
-        f"{TINY} {ON_IPU} {flags} --replication-factor 3 --execution-report profile --max-copy-merge-size 9 "
+        f"{TINY} {ON_IPU} {flags} --replication-factor 4 --execution-report profile --max-copy-merge-size 9 "
         "--synthetic-data"
     )
     (session,) = sdk()
-    assert len(run.metrics) == 1 and session["ipus"] == 16  # 3 IPUs for each of 3 replicas
+    assert len(run.metrics) == 1 and session["ipus"] == 16  # 3 IPUs for each of 4 replicas
     location = session["optimizerStateTensorLocationSettings"]["location"]
     assert (location["storage"], location["replicatedTensorSharding"]) == ("OffChip", "On")
-    keys = "cachePath", "autoRecomputation", "partialsTypeMatMuls", "syntheticDataMode"
-    assert [session[key] for key in keys] == ["cache", "Standard", "half", "RandomNormal"]
+    keys = "autoRecomputation", "partialsTypeMatMuls", "syntheticDataMode"
+    assert [session[key] for key in keys] == ["Standard", "half", "RandomNormal"]
+    assert Path(session["cachePath"]).parent == Path("cache")
     assert (session["engineOptions"]["autoReport.directory"], session["engineOptions"]["opt.maxCopyMergeSize"]) == (
         "profile",
         "9",
@@ -169,28 +166,31 @@ def test_without_the_sdk_only_compile_only_works(cli, monkeypatch):
     cli.refuses(f"{TINY} --backend popart --popart-python ./absent", "./absent")
 
 
-@pytest.mark.parametrize("preset", ["ipu_pretrain_base", "ipu_pretrain_large", "ipu_squad_base", "ipu_squad_large"])
-def test_the_ipu_presets_pass_the_checks(cli, preset):
-    run = cli(
-        f"--config {preset} --hidden-size 16 --attention-heads 2 --sequence-length 16 --compile-only "
-        f"--generated-data --popart-python {PYTHON}"
-    )
-    assert run.json("summary.json")["ipus"] == (8 if "base" in preset else 16)
-
-
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [
         ("--pipeline --gradient-accumulation-factor 4", "--gradient-accumulation-factor 9"),
-        ("--pipeline --batches-per-step 4 --generated-data", "--batches-per-step 9"),
+        ("--pipeline --batches-per-step 4 --generated-data --max-grad-norm 0", "--batches-per-step 9"),
         ("--pipeline --encoder-start-ipu 0 --gradient-accumulation-factor 5", "--encoder-start-ipu 1"),
         ("--num-layers 5 --layers-per-ipu 1 2", "--layers-per-ipu 1 4"),
         ("--num-layers 6 --available-ipus 5", "--encoder-start-ipu 2 --layers-per-ipu 3"),
         ("--projection-serialization-steps 7", "--projection-serialization-steps 8"),
-        ("--ping-pong --batch-serialize 3", "--batch-serialize 4"),
+        ("--task squad --ping-pong --batch-serialize 3", "--batch-serialize 4"),
+        ("--ping-pong --batch-serialize 2", "--batch-serialize 1"),
+        ("--optimizer sgd", "--max-grad-norm 0"),
+        ("--optimizer sgd --max-grad-norm 0 --clip-value 1", "--clip-value 0"),
+        ("--optimizer adam", "--optimizer ADAMW"),
+        ("--clip-value 1", "--max-grad-norm 0"),
+        ("--pipeline --batches-per-step 9 --generated-data", "--gradient-accumulation-factor 9"),
+        ("--replication-factor 3", "--replication-factor 2"),
+        ("--replication-factor 2 --use-ipu-model", "--replication-factor 1"),
+        ("--ping-pong --num-io-tiles 7", "--num-io-tiles 32"),
+        ("--ping-pong --num-io-tiles 33", "--num-io-tiles 34"),
+        ("--optimizer lamb --split-linear-layers", "--gradient-accumulation-factor 2"),
+        ("--optimizer lamb --ping-pong --num-ffwd-splits 2 --gradient-accumulation-factor 2", "--optimizer ADAMW"),
     ],
 )
-def test_an_impossible_placement_is_refused_with_one_that_works(cli, flags, remedy):
+def test_what_popart_cannot_do_is_refused_with_a_value_that_works(cli, flags, remedy):
     command = f"{TINY} {ON_IPU} --compile-only --no-validation {flags}"
     cli.refuses(command, remedy)
     assert "PopART compiled it" in cli(f"{command} {remedy}").log

@@ -1,8 +1,9 @@
 """The graph that PopART compiles: BERT with its placement, its inputs, its loss and its anchors."""
 
+import hashlib
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,14 @@ from briskbert.tasks.objectives import Kind, Objective
 
 LOSS = "loss"
 _GRAPHCORE = "ai.graphcore"
-_TILE_BYTES = 2**18
+
+
+class Slices(NamedTuple):
+    """Of a serialised product's weight, which is [in, out]."""
+
+    node: str
+    axis: int
+    parts: int
 
 
 class PopartGraph(Layers):
@@ -28,6 +36,7 @@ class PopartGraph(Layers):
         super().__init__(Builder(POPART_OPSET, dtype), layout.config, weights, (layout.rows, layout.length))
         self.layout, self._variables = layout, variables
         self._constants: dict[str, str] = {}
+        self.sliced: dict[str, Slices] = {}  # by the weight's name in the graph
 
     def weight(self, name: str) -> str:
         if name in self._variables:
@@ -40,14 +49,23 @@ class PopartGraph(Layers):
         own, (mode, factor) = self.layout.options.placement, self.layout.slices(module)
         attributes: dict[str, Any] = {}
         if not own.use_default_available_memory_proportion:
-            attributes["__available_memory"] = own.max_matmul_memory / _TILE_BYTES
+            attributes["__available_memory"] = self.layout.matmul_share
         if factor > 1:
             attributes |= {
                 "__serialize_matmul_mode": mode,
                 "__serialize_matmul_factor": factor,
                 "__serialize_matmul_precision": 1,
             }
-        return self.b.node("MatMul", x, matrix, **attributes)
+        product = self.b.node("MatMul", x, matrix, **attributes)
+        if factor > 1:
+            self.sliced[matrix] = Slices(self.b.graph.node[-1].name, int(mode == "output_channels"), factor)
+        return product
+
+    def constants_digest(self) -> str:
+        digest = hashlib.sha256()
+        for node in self.b.graph.node:
+            digest.update(node.attribute[0].t.raw_data if node.op_type == "Constant" else b"")
+        return digest.hexdigest()[:16]
 
     def dropout(self, x: str, rate: float) -> str:
         return self.b.node("Dropout", x, ratio=float(rate)) if rate and self.layout.training else x
@@ -92,6 +110,7 @@ class PopartGraph(Layers):
     def host_inputs(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Those of the packed inputs that this graph has, with any lookups that the host does."""
         host = self.layout.options.placement.host_embedding
+        inputs = inputs | {"head_sequence_ids": inputs["sequence_ids"]}
         if host != "NONE":
             words, positions = (
                 self.weights[WORD_TABLE].numpy()[inputs["indices"]],
@@ -120,9 +139,11 @@ class PopartGraph(Layers):
                 first = b.node("Gather", x, b.input("first_slots", np.int32, shape[:1]))
                 logits["nsp" if config.predicts_words else "label"] = self.classify(first), shape, placement.head
             if config.head == Head.SPAN:
+                # A pipeline cannot restore one tensor both for the first layers' backward pass and for the head.
+                own_ids = b.input("head_sequence_ids", np.int32, [layout.rows * layout.length])
                 for name, scores in zip(("start", "end"), self.span(x), strict=True):
                     logits[name] = (
-                        self._by_sequence(scores, sequence_ids),
+                        self._by_sequence(scores, own_ids),
                         [layout.rows * layout.pack, layout.length],
                         placement.head,
                     )

@@ -1,13 +1,13 @@
-"""The fixed shapes and the placement of one compiled program, and the checks that come before compiling."""
+"""The fixed shapes and the placement of one compiled program."""
 
-import itertools
 from dataclasses import dataclass
 from functools import cached_property
 
-from briskbert.base.errors import InputError
 from briskbert.config.bert_config import BertConfig
 from briskbert.config.options import Options
-from briskbert.config.placement import Place, Placement
+from briskbert.config.placement import Placement
+
+CHIPS = {"ipu1": (1216, 262_144), "ipu2": (1472, 638_976), "ipu21": (1472, 638_976)}  # tiles, and the bytes of each
 
 
 @dataclass(frozen=True)
@@ -74,70 +74,16 @@ class Layout:
         )
         return mode, {"qkv": 3, "ff_in": squares, "ff_out": squares}.get(kind, 1) if own.split_linear_layers else 1
 
-    def check(self) -> None:
-        own, run, config = self.options.placement, self.options.run, self.config
-        if own.available_ipus and self.ipus > own.available_ipus:
-            self._refuse_ipu_count(own.available_ipus)
-        if self.placement.mode == "PIPELINE" and self.placement.ipus < 2:
-            raise InputError("A pipeline needs 2 IPUs or more, but every layer is on IPU 0. Use --encoder-start-ipu 1.")
-        filled, flag = (
-            (self.accumulation, "gradient-accumulation-factor")
-            if self.accumulation > 1
-            else (self.batches, "batches-per-step")
-        )
-        if filled < self.pipeline_depth:
-            if self.training and self.batches == 1:
-                flag = "gradient-accumulation-factor"
-            raise InputError(
-                f"A pipeline of {self.placement.forward_stages} stages needs {self.pipeline_depth} micro-batches to "
-                "fill, "
-                f"but has {filled}. Use --{flag} {self.pipeline_depth} or more."
-            )
-        factors = [("batch-serialize", own.batch_serialize or 1, run.batch_size, "the batch size")]
-        factors.append(
-            ("num-attention-splits", own.num_attention_splits, config.attention_heads, "the number of heads")
-        )
-        factors.append(("num-ffwd-splits", own.num_ffwd_splits, config.ff_size, "the feed-forward size"))
-        factors = factors if self.placement.mode == "PHASED" else []
-        if config.predicts_words:
-            steps = self.slices("decoder")[1]
-            flag = (
-                "projection-serialization-steps"
-                if steps == own.projection_serialization_steps
-                else "embedding-serialization-vocab-steps"
-            )
-            factors.append((flag, steps, config.vocab_length, "the word table's rows"))
-        for flag, factor, size, what in factors:
-            if size % factor:
-                nearest = min((f for f in range(1, size + 1) if size % f == 0), key=lambda f: (abs(f - factor), -f))
-                raise InputError(f"--{flag} {factor} does not divide {what}, {size:,}. Use --{flag} {nearest}.")
+    @property
+    def chip(self) -> tuple[int, int]:
+        return CHIPS.get(self.options.popart.ipu_model_version or "ipu2", CHIPS["ipu2"])
 
-    def _refuse_ipu_count(self, available: int) -> None:
-        own, replicas = self.options.placement, self.options.run.replication_factor
-        each = (1 << available.bit_length() - 1) // replicas
-        start = min(own.encoder_start_ipu, each - 1)
-        if each < 1 + (self.placement.mode != "DEFAULT"):
-            remedy = "--replication-factor 1" if replicas > 1 else "--execution-mode DEFAULT"
-        else:
-            remedy = f"--encoder-start-ipu {start} --layers-per-ipu {-(-self.config.num_layers // (each - start))}"
-        raise InputError(f"The placement needs {self.ipus} IPUs, but --available-ipus is {available}. Use {remedy}.")
+    @property
+    def matmul_share(self) -> float:
+        """Of a tile's memory. 2020's presets state theirs in the bytes of the first chip's smaller tiles."""
+        _, tile_bytes = CHIPS["ipu1"] if self.options.as_in_2020 else self.chip
+        return min(1.0, self.options.placement.max_matmul_memory / tile_bytes)
 
-    def describe(self) -> list[str]:
-        placement = self.placement
-        parts: list[tuple[Place, str]] = [(placement.words, "word lookup"), (placement.embeddings, "embeddings")]
-        for index, (attention, feed_forward) in enumerate(placement.layers):
-            halves = [(attention, f"attention {index}"), (feed_forward, f"feed-forward {index}")]
-            parts += [(attention, f"layer {index}")] if attention == feed_forward else halves
-        parts += [(placement.head, "head")] + [(placement.decoder, "decoder")] * self.config.predicts_words
-        unit = {"PIPELINE": "stage", "PHASED": "phase"}.get(placement.mode)
-        lines = [
-            f"Placement for {'training' if self.training else 'inference'}: {placement.mode} on {self.ipus} IPUs, "
-            f"{placement.ipus} for each of {self.options.run.replication_factor} replicas. "
-            f"A micro-batch is {self.rows} x "
-            f"{self.length} tokens, with accumulation {self.accumulation}."
-        ]
-        for place, named in itertools.groupby(parts, key=lambda part: part[0]):
-            lines.append(
-                f"  IPU {place.ipu}{f', {unit} {place.stage}' if unit else ''}: {', '.join(name for _, name in named)}"
-            )
-        return lines
+    @property
+    def half(self) -> bool:
+        return self.options.hardware.dtype != "FLOAT"

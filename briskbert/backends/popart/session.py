@@ -17,11 +17,14 @@ import numpy as np
 import torch
 
 from briskbert.backends.popart import settings
+from briskbert.backends.popart.checks import check_layout, check_optimizer
 from briskbert.backends.popart.graph import LOSS, PopartGraph
 from briskbert.backends.popart.layout import Layout
 from briskbert.backends.popart.optimizer import PopartOptimizer
+from briskbert.backends.popart.plan import report_plan
 from briskbert.backends.popart.process import MissingSdk, WorkerProcess
 from briskbert.backends.popart.rows import Packed, Row, pack_rows
+from briskbert.backends.popart.state import DeviceState, Wanted
 from briskbert.backends.session import Anchors, Answer, Blueprint, OptimizerState, Session, Step, TrainingSession
 from briskbert.base.errors import InputError, RunError
 from briskbert.base.randomness import Stream, random_key
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _SAMPLED_UPDATES = 16
 _PACKING_MARGIN = 1.03
+_WITHOUT_STATE = "With --no-load-optim it trains all the same, and its checkpoints hold only the weights."
 
 
 def compile_session(blueprint: Blueprint) -> Session:
@@ -59,8 +63,6 @@ class PopartSession(TrainingSession):
             raise InputError("--quantization-aware has no PopART graph. Use --backend pytorch.")
         if options.hardware.dtype == "BFLOAT16":
             log.warning("An IPU has no BFLOAT16, so the run uses FLOAT16.")
-        if options.trains and "BFLOAT16" in (options.optim.m_dtype, options.optim.v_dtype):
-            log.warning("An IPU has no BFLOAT16, so --m-dtype and --v-dtype of that type are stored as FLOAT.")
         dtype = "FLOAT" if options.hardware.dtype == "FLOAT" else "FLOAT16"
         self._blueprint, self._weights, self._dtype = (
             blueprint,
@@ -68,12 +70,8 @@ class PopartSession(TrainingSession):
             np.float32 if dtype == "FLOAT" else np.float16,
         )
         self._optimizer = PopartOptimizer(options, blueprint.trained, self._dtype, config.predicts_words)
-        slots = {
-            f"{slot}/{name}": torch.zeros_like(self._weights[name])
-            for name in blueprint.trained
-            for slot in slot_types(options.optim)
-        }
-        self._state = OptimizerState(slots, 0)
+        self._state = OptimizerState({}, 0)  # without tensors until some are restored or read
+        self._loss_scale = self._optimizer.automatic_loss_scale()
 
         scoring = options if options.run.inference else options.for_validation()
         self._inference = Layout(scoring, config, False, scoring.run.batches_per_step)
@@ -83,15 +81,21 @@ class PopartSession(TrainingSession):
             )
         self._training = self._training_layout() if blueprint.trained else None
         first = self._training or self._inference
-        first.check()
+        check_layout(first)
+        if self._training:
+            check_optimizer(self._training, blueprint.trained)
         if self._training and not options.validation.no_validation:
-            self._inference.check()
-        for line in first.describe():
-            log.info(line)
+            check_layout(self._inference)
+        report_plan(first, blueprint.trained)
+        if self._training and self._loss_scale != 1:
+            log.info(f"The loss is scaled by {self._loss_scale:,.0f} for FLOAT16. --loss-scaling sets another scale.")
+        if options.data.synthetic_data:
+            log.warning("With --synthetic-data an IPU sends nothing back, so losses show as 0 and no weight changes.")
 
         phased = first.placement.mode == "PHASED"
         held = {Scope.PHASED: phased, Scope.PHASED_DECODER: phased and config.predicts_words}
         held[Scope.REPLICAS] = options.run.replication_factor > 1
+        held[Scope.RESUME] = options.trains and options.checkpoint.no_load_optim  # it waives the optimizer's state
         self.scopes = frozenset({Scope.IPU, Scope.PLACEMENT, *(scope for scope, holds in held.items() if holds)})
         device = "ipu-model" if options.popart.use_ipu_model else "ipu"
         self.description = {
@@ -102,6 +106,7 @@ class PopartSession(TrainingSession):
             "ipus": first.ipus,
         }
         self._loaded: PopartGraph | None = None
+        self._on_device: DeviceState | None = None  # of the latest training program
         self._ahead_of_host = False
         self._turn = threading.Lock()
         self._worker = None if options.popart.compile_only else WorkerProcess(options.popart.popart_python)
@@ -138,7 +143,7 @@ class PopartSession(TrainingSession):
         run = layout.options.run
         needed = math.ceil(rows * _PACKING_MARGIN / (run.batch_size * run.replication_factor))
         return dataclasses.replace(
-            layout, accumulation=min(run.gradient_accumulation_factor, max(needed, layout.pipeline_depth))
+            layout, accumulation=min(run.gradient_accumulation_factor, max(needed, layout.pipeline_depth, 2))
         )
 
     def _write_graph(self, layout: Layout, path: Path) -> tuple[PopartGraph, dict[str, Any]]:
@@ -146,18 +151,15 @@ class PopartSession(TrainingSession):
         blueprint = self._blueprint
         graph = PopartGraph(layout, self._weights, blueprint.trained if layout.training else self._weights, self._dtype)
         anchors = graph.build(blueprint.objectives, blueprint.watched)
-        if layout.training and self._state.updates:
-            graph.b.initializers |= self._optimizer.initializers(self._state, self._weights)
         graph.b.save(path, {})
         graph.b.initializers.clear()
         request = {
             "graph": str(path),
             "device": settings.device_request(layout),
-            "options": settings.session_options(layout),
+            "options": settings.session_options(layout, graph.constants_digest()),
             "patterns": settings.patterns(layout),
             "anchors": anchors,
             "batches": layout.batches,
-            "seed": random_key(blueprint.options.run.seed, Stream.DROPOUT, self._state.updates) >> 1,
             "loss": LOSS if layout.training else None,
             "optimizer": self._optimizer.describe(0.0, 1.0) if layout.training else None,
         }
@@ -185,17 +187,72 @@ class PopartSession(TrainingSession):
             self._fetch()
             log.info(f"Compiling for {'training' if layout.training else 'inference'} on {layout.ipus} IPUs.")
             with tempfile.TemporaryDirectory() as folder:
-                self._loaded, request = self._write_graph(layout, Path(folder, "graph.onnx"))
-                self._call("compile", **request)
+                graph, request = self._write_graph(layout, Path(folder, "graph.onnx"))
+                state_ids = self._call("compile", **request)[0]["state_ids"]
+            if layout.training:
+                self._start_training(DeviceState(self._optimizer, graph.sliced, state_ids), state_ids)
+            else:
+                self._call("start", seed=None)
+            self._loaded = graph
         return self._loaded
 
+    def _whole_state(self) -> OptimizerState:
+        """With zeros for a fresh optimizer."""
+        if self._state.tensors:
+            return self._state
+        names = itertools.product(slot_types(self._blueprint.options.optim), self._blueprint.trained)
+        zeros = {f"{slot}/{name}": torch.zeros_like(self._weights[name]) for slot, name in names}
+        return OptimizerState(zeros, 0 if self.has_lost_state else self._state.updates)
+
+    def _start_training(self, on_device: DeviceState, state_ids: list[str]) -> None:
+        """Even fresh state is written, as a cached program comes with that of the run which compiled it."""
+        options, is_first = self._blueprint.options, self._on_device is None
+        seed = random_key(options.run.seed, Stream.DROPOUT, self._state.updates) >> 1
+        self._on_device = on_device
+        if options.data.synthetic_data:  # for which PopART has no buffers on the host
+            self._call("start", seed=seed)
+            return
+        if self.has_lost_state and not options.checkpoint.no_load_optim:
+            raise RunError(f"The optimizer's state is lost, so training cannot go on. {_WITHOUT_STATE}")
+        written = on_device.state_to_write(self._whole_state(), self._weights)
+        self._call("start", written, seed=seed)
+        if is_first:
+            self._prove_reading(on_device, written, set(written).difference(state_ids))
+
+    def _prove_reading(self, on_device: DeviceState, written: dict[str, Array], unknown: set[str]) -> None:
+        """Before the first step, and not at the first save hours later."""
+        for name, weight in on_device.weights_from(self._read(on_device.weights_to_read(self._weights))).items():
+            if not np.array_equal(weight.numpy(), self._weights[name].numpy().astype(self._dtype)):
+                raise RunError(f"{name} does not come back from the IPU as it was sent, so no run could be saved.")
+        try:
+            found = self._read(on_device.state_to_read(self._weights))
+            if wrong := sorted(unknown) or [name for name in found if not np.array_equal(found[name], written[name])]:
+                raise RunError(f"{wrong[0]} does not come back from the IPU as it was sent.")
+        except RunError as error:
+            if not self._blueprint.options.checkpoint.no_load_optim:
+                raise RunError(f"{error} The run could not be resumed, so it stops. {_WITHOUT_STATE}") from None
+            log.warning(f"{error} The optimizer will start afresh after each validation.")
+        else:
+            log.info("The weights and the optimizer's state come back from the IPU as they were sent.")
+
+    def _read(self, wanted: Wanted) -> dict[str, Array]:
+        arrays = self._call("read", layout=wanted)[1]
+        if broken := next((name for name, array in arrays.items() if not np.isfinite(array).all()), None):
+            raise RunError(f"{broken} is not finite on the IPU, or PopART does not hand it out.")
+        return arrays
+
     def _fetch(self) -> None:
-        if self._ahead_of_host:
-            arrays = self._call("read", layout=self._optimizer.layout(self._weights))[1]
-            if broken := next((name for name, array in arrays.items() if not np.isfinite(array).all()), None):
-                raise RunError(f"{broken} is not finite on the IPU, or PopART does not hold it. Nothing more is saved.")
-            weights, self._state.tensors = self._optimizer.from_device(arrays)
-            self._weights, self._ahead_of_host = self._weights | weights, False
+        """The weights come first and apart, so that they can be saved whatever becomes of the state."""
+        if not self._ahead_of_host or (on_device := self._on_device) is None:
+            return
+        self._weights = self._weights | on_device.weights_from(self._read(on_device.weights_to_read(self._weights)))
+        self._ahead_of_host = False
+        try:
+            tensors = on_device.state_from(self._read(on_device.state_to_read(self._weights)), self._weights)
+        except RunError as error:
+            log.warning(f"{error} So the optimizer's state is lost, and only the weights are kept.")
+            tensors = {}
+        self._state.tensors, self.has_lost_state = tensors, not tensors
 
     def _run(
         self, layout: Layout, parts: Sequence[Packed], optimizer: dict[str, Any] | None
@@ -231,10 +288,9 @@ class PopartSession(TrainingSession):
                 self._training = self._with_rows(self._training, most)
             parts = [self._labelled(examples, own, self._training) for examples, own in zip(group, rows, strict=True)]
             filled = list(itertools.islice(itertools.cycle(parts), self._training.batches))
-            figures, outputs = self._run(
-                self._training, filled, self._optimizer.describe(step.learning_rate, step.loss_scale)
-            )
-            self._ahead_of_host = True
+            optimizer = self._optimizer.describe(step.learning_rate, step.loss_scale * self._loss_scale)
+            figures, outputs = self._run(self._training, filled, optimizer)
+            self._ahead_of_host = not self._blueprint.options.data.synthetic_data
             self._state.updates += len(filled)
             results += [self._anchors(part, own) for part, own in zip(parts, outputs, strict=False)]
             results[-1] = dataclasses.replace(results[-1], cycles=figures["cycles"])
@@ -290,7 +346,7 @@ class PopartSession(TrainingSession):
 
     def optimizer_state(self) -> OptimizerState:
         self._fetch()
-        return self._state
+        return self._state if self.has_lost_state else self._whole_state()
 
     def restore(self, weights: Weights | None = None, state: OptimizerState | None = None) -> None:
         self._fetch()

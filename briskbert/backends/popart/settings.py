@@ -5,8 +5,6 @@ from typing import Any
 from briskbert.backends.popart.layout import Layout
 from briskbert.base.files import user_path
 
-_TILES = {"ipu1": 1216, "ipu2": 1472, "ipu21": 1472}
-
 
 def enum(member: str) -> dict[str, str]:
     return {"enum": member}
@@ -18,20 +16,25 @@ def device_request(layout: Layout) -> dict[str, Any]:
     return {
         "kind": "offline" if own.compile_only else "model" if own.use_ipu_model else "ipu",
         "ipus": layout.ipus,
-        "settings": {"numIPUs": layout.ipus, "ipuVersion": version, "tilesPerIPU": _TILES.get(version, 1472)},
+        "settings": {"numIPUs": layout.ipus, "ipuVersion": version, "tilesPerIPU": layout.chip[0]},
         "sync": "ReplicaAndLadder" if layout.placement.mode == "PHASED" else "Full",
     }
 
 
 def patterns(layout: Layout) -> list[str]:
-    """These let the lookup and the decoder share one table, and add only the looked-up rows to its gradient."""
-    return ["TiedGather", "TiedGatherAccumulate"] if layout.config.predicts_words else []
+    """These let the lookup and the decoder share one table, and add only the looked-up rows to its gradient.
+
+    The second cannot find its way past ADAM's L2 term or an off-chip table, and the first alone would cut a gradient.
+    """
+    loses_its_way = layout.placement.mode == "PHASED" or (layout.training and layout.options.optim.optimizer == "ADAM")
+    return ["TiedGather", "TiedGatherAccumulate"] if layout.config.predicts_words and not loses_its_way else []
 
 
-def session_options(layout: Layout) -> dict[str, Any]:
+def session_options(layout: Layout, constants_digest: str) -> dict[str, Any]:
     """By the dotted path of each field of SessionOptions."""
     options, own, mode = layout.options, layout.options.popart, layout.placement.mode
     cached = bool(own.engine_cache) and not own.gc_profile
+    rounds_at_random = layout.half if own.stochastic_rounding is None else own.stochastic_rounding
     settings: dict[str, Any] = {
         "virtualGraphMode": enum("VirtualGraphMode.ExecutionPhases" if mode == "PHASED" else "VirtualGraphMode.Manual"),
         "enablePipelining": mode == "PIPELINE",
@@ -41,7 +44,7 @@ def session_options(layout: Layout) -> dict[str, Any]:
         "replicatedGraphCount": options.run.replication_factor,
         "disableGradAccumulationTensorStreams": True,
         "enableFloatingPointChecks": own.floating_point_exceptions,
-        "enableStochasticRounding": own.stochastic_rounding,
+        "enableStochasticRounding": layout.training and rounds_at_random,
         "enableStableNorm": True,
         "partialsTypeMatMuls": "half" if own.enable_half_partials else "float",
         "enablePrefetchDatastreams": not options.run.low_latency_inference,
@@ -55,8 +58,13 @@ def session_options(layout: Layout) -> dict[str, Any]:
         "enableEngineCaching": cached,
         "engineOptions": _engine_options(layout),
     }
-    if cached:
-        settings["cachePath"] = str(user_path(own.engine_cache or ""))
+    if cached:  # PopART's key leaves out the values of constants, such as frozen weights
+        settings["cachePath"] = str(user_path(own.engine_cache or "") / constants_digest)
+    if layout.training and mode == "PIPELINE" and (options.optim.max_grad_norm or options.optim.clip_value):
+        # The default, which updates one IPU after another, cannot wait for a norm.
+        settings["accumulateOuterFragmentSettings.schedule"] = enum(
+            "AccumulateOuterFragmentSchedule.OverlapMemoryOptimized"
+        )
     if not layout.training:  # a cached program with its weights compiled in would ignore the checkpoint
         settings["constantWeights"] = not (own.variable_weights_inference or cached or mode == "PHASED")
     elif mode != "DEFAULT" or options.parallel.recompute:
@@ -77,7 +85,7 @@ def _phases(layout: Layout) -> dict[str, Any]:
         "executionPhaseSettings.stages": 2,
         "batchSerializationSettings.factor": own.batch_serialize or 1,
         "numIOTiles": own.num_io_tiles or 0,
-        "explicitRecomputation": layout.training,
+        "explicitRecomputation": True,  # which aliasZeroCopy needs, in inference too
         "aliasZeroCopy": True,
         "enableOutliningCopyCostPruning": False,
         "activationTensorLocationSettings.location.storage": enum("TensorStorage.OffChip"),

@@ -76,7 +76,6 @@ class Worker:
         patterns: list,
         anchors: list,
         batches: int,
-        seed: int,
         loss: str | None,
         optimizer: dict | None,
     ) -> tuple[dict, Arrays]:
@@ -104,13 +103,21 @@ class Worker:
         try:
             self.session.prepareDevice(loadEngine=device["kind"] != "offline")
         except popart.OutOfMemoryException as error:
-            advice = "Lower --layers-per-ipu, --batch-size or --max-matmul-memory, or add --split-linear-layers"
+            advice = "Lower --layers-per-ipu, --batch-size or --max-matmul-memory, or add --optimizer-state-offchip"
             raise RuntimeError(f"the model does not fit on the IPUs ({error}). {advice}") from None
-        if device["kind"] != "offline":
-            self.session.weightsFromHost()
-            if optimizer:
-                self.session.setRandomSeed(seed)
-            self.anchors = self.session.initAnchorArrays()
+        ids = self.session.getTensorIds() if optimizer and device["kind"] != "offline" else ()
+        return {"state_ids": [name for name in ids if "___" in name]}, {}
+
+    def start(self, state: Arrays, seed: int | None) -> tuple[dict, Arrays]:
+        """State goes in through the session: an ONNX file is too small for it, and cannot name a slice's."""
+        if state:
+            self.session.writeWeights(self.popart.PyWeightsIO(state))
+        self.session.weightsFromHost()
+        if seed is not None:
+            self.session.setRandomSeed(seed)
+        self.anchors = self.session.initAnchorArrays()
+        for array in self.anchors.values():  # which synthetic data never writes
+            array.fill(0)
         return {}, {}
 
     def run(self, inputs: Arrays, optimizer: dict | None, cycles: bool, timed_parts: int) -> tuple[dict, Arrays]:
@@ -133,31 +140,33 @@ class Worker:
 
 
 class _Callbacks:
-    """Hands PopART one micro-batch at a time, and times each from its first input to its last output."""
+    """Hands PopART one micro-batch at a time, and times each from its first input to its last output.
+
+    PopART may ask for every replica's buffer before it completes the first, so the two are counted apart.
+    """
 
     def __init__(self, inputs: Arrays, anchors: Arrays, parts: int) -> None:
         self.arrays = {name: array.reshape(parts, -1) for name, array in {**inputs, **anchors}.items()}
-        self.done = dict.fromkeys(self.arrays, 0)
+        self.handed_out, self.completed = dict.fromkeys(self.arrays, 0), dict.fromkeys(self.arrays, 0)
         self.started, self.ended = [float("inf")] * parts, [0.0] * parts
 
     def stepio(self, popart: Any) -> Any:
-        return popart.PyStepIOCallback(self._input, self._advance, self._current, self._output_complete)
+        return popart.PyStepIOCallback(self._input, lambda name: None, self._next, self._output_complete)
 
-    def _current(self, name: str) -> np.ndarray:
-        return self.arrays[name][self.done[name]]
-
-    def _advance(self, name: str) -> None:
-        self.done[name] += 1
+    def _next(self, name: str) -> np.ndarray:
+        self.handed_out[name] += 1
+        return self.arrays[name][self.handed_out[name] - 1]
 
     def _input(self, name: str, prefetch: bool) -> np.ndarray | None:
         if prefetch:  # a request is not handed over before the device needs it
             return None
-        self.started[self.done[name]] = min(self.started[self.done[name]], time.perf_counter())
-        return self._current(name)
+        part = self.handed_out[name]
+        self.started[part] = min(self.started[part], time.perf_counter())
+        return self._next(name)
 
     def _output_complete(self, name: str) -> None:
-        self.ended[self.done[name]] = time.perf_counter()
-        self._advance(name)
+        self.ended[self.completed[name]] = time.perf_counter()
+        self.completed[name] += 1
 
     def latencies(self) -> list[float]:
         return [end - start for start, end in zip(self.started, self.ended)]

@@ -1,0 +1,120 @@
+"""The placement in words, with estimates of each IPU's memory and of how busy it is. Only Poplar knows for certain."""
+
+import itertools
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Collection
+
+from briskbert.backends.popart.layout import Layout
+from briskbert.config.placement import Place
+from briskbert.model.weights import WORD_TABLE, weight_shapes
+
+log = logging.getLogger(__name__)
+
+_ROOM = 0.8  # of an IPU's memory. Code and exchange buffers, which are not estimated, need the rest
+
+
+def memory_bytes(layout: Layout, trained: Collection[str]) -> list[int]:
+    """For each IPU of a replica: what it holds throughout, and the larger of a pass's and the update's own tensors."""
+    placement, phased = layout.placement, layout.placement.mode == "PHASED"
+    activations = _activation_bytes(layout)
+    sizes: dict[Place, dict[str, int]] = defaultdict(dict)
+    for name, shape in weight_shapes(layout.config).items():
+        sizes[placement.place_of(name)][name] = math.prod(shape)
+    totals = [0] * placement.ipus
+    # Under PHASED an IPU holds one phase at a time; otherwise all of its stages.
+    groups = [[place] for place in placement.places] if phased else _by_ipu(placement.places)
+    for places in groups:
+        own = {name: size for place in places for name, size in sizes[place].items()}
+        held, update = _tensor_bytes(layout, own, [name for name in own if name in trained and layout.training])
+        total = held + max(update, sum(activations[place] for place in places))
+        totals[places[0].ipu] = max(totals[places[0].ipu], total)
+    return totals
+
+
+def _by_ipu(places: list[Place]) -> list[list[Place]]:
+    return [[place for place in set(places) if place.ipu == ipu] for ipu in {place.ipu for place in places}]
+
+
+def _tensor_bytes(layout: Layout, sizes: dict[str, int], trained: list[str]) -> tuple[int, int]:
+    """Of weights, accumulators and state: those that stay, and those that the update needs as well."""
+    options, optim, width = layout.options, layout.options.optim, 2 if layout.half else 4
+    values = sum(sizes[name] for name in trained)
+    held = width * (sum(sizes.values()) + values * (layout.accumulation > 1))
+    if optim.optimizer == "SGD":  # whose velocity is also its accumulator
+        return held + width * values * (layout.accumulation == 1), 0
+    shards = options.run.replication_factor if options.parallel.replicated_weight_sharding else 1
+    table_slices = layout.slices("decoder")[1] if layout.config.predicts_words and layout.accumulation > 1 else 1
+    largest = max((sizes[name] // (table_slices if name == WORD_TABLE else 1) for name in trained), default=0)
+    # The update casts a gradient to FLOAT. One norm over all of them keeps them all.
+    gradients = 4 * (values if optim.max_grad_norm else max((sizes[name] for name in trained), default=0))
+    if options.placement.optimizer_state_offchip or layout.placement.mode == "PHASED":
+        return held, gradients + 8 * largest // shards
+    return held + 8 * values // shards, gradients
+
+
+def _activation_bytes(layout: Layout) -> dict[Place, int]:
+    """Training keeps a stage's activations for its backward pass, and in a pipeline its inputs until that comes."""
+    config, placement, width = layout.config, layout.placement, 2 if layout.half else 4
+    rows = layout.rows // ((layout.options.placement.batch_serialize or 1) if placement.mode == "PHASED" else 1)
+    tokens, hidden = rows * layout.length, config.hidden_size
+    parts = [(placement.embeddings, tokens * 3 * hidden)]
+    for attention, feed_forward in placement.layers:
+        parts.append((attention, tokens * (6 * hidden + 3 * config.attention_heads * layout.length)))
+        parts.append((feed_forward, tokens * (2 * hidden + 2 * config.ff_size)))
+    if config.predicts_words:
+        parts.append((placement.decoder, 3 * rows * layout.mask_slots * config.vocab_length))
+    values: dict[Place, int] = defaultdict(int)
+    for place, count in parts:
+        values[place] = values[place] + count if layout.training else max(values[place], count)
+    if layout.training and placement.mode == "PIPELINE":
+        stages = [next(own) for _, own in itertools.groupby(placement.places, lambda place: place.ipu)]
+        for later, place in enumerate(reversed(stages)):
+            values[place] += (2 * later + 1) * tokens * hidden
+    return defaultdict(int, {place: width * count for place, count in values.items()})
+
+
+def busy_shares(layout: Layout) -> list[float]:
+    """For each IPU, from its products and from the time that a pipeline takes to fill and drain."""
+    config, placement = layout.config, layout.placement
+    work = [0] * placement.ipus  # multiplications for a row
+    for attention, feed_forward in placement.layers:
+        work[attention.ipu] += layout.length * (4 * config.hidden_size + 2 * layout.length) * config.hidden_size
+        work[feed_forward.ipu] += layout.length * 2 * config.hidden_size * config.ff_size
+    work[placement.decoder.ipu] += config.predicts_words * layout.mask_slots * config.hidden_size * config.vocab_length
+    slowest = max(work) / _full_share(layout) if placement.mode == "PIPELINE" else sum(work)
+    return [own / slowest for own in work]
+
+
+def _full_share(layout: Layout) -> float:
+    micro_batches = layout.accumulation if layout.accumulation > 1 else layout.batches
+    return micro_batches / (micro_batches + layout.pipeline_depth - 1)
+
+
+def report_plan(layout: Layout, trained: Collection[str]) -> None:
+    placement = layout.placement
+    parts: list[tuple[Place, str]] = [(placement.words, "word lookup"), (placement.embeddings, "embeddings")]
+    for index, (attention, feed_forward) in enumerate(placement.layers):
+        halves = [(attention, f"attention {index}"), (feed_forward, f"feed-forward {index}")]
+        parts += [(attention, f"layer {index}")] if attention == feed_forward else halves
+    parts += [(placement.head, "head")] + [(placement.decoder, "decoder")] * layout.config.predicts_words
+    unit = {"PIPELINE": "stage", "PHASED": "phase"}.get(placement.mode)
+    log.info(
+        f"Placement for {'training' if layout.training else 'inference'}: {placement.mode} on {layout.ipus} IPUs, "
+        f"{placement.ipus} for each of {layout.options.run.replication_factor} replicas. "
+        f"A micro-batch is {layout.rows} x {layout.length} tokens, with accumulation {layout.accumulation}."
+    )
+    for place, named in itertools.groupby(parts, key=lambda part: part[0]):
+        log.info(f"  IPU {place.ipu}{f', {unit} {place.stage}' if unit else ''}: {', '.join(n for _, n in named)}")
+
+    capacity, memory = math.prod(layout.chip), memory_bytes(layout, trained)
+    full = f" The pipeline is about {_full_share(layout):.0%} busy." if placement.mode == "PIPELINE" else ""
+    log.info(f"These are estimates, without code and exchange buffers. An IPU has {capacity / 1e6:,.0f} MB.{full}")
+    for ipu, (size, busy) in enumerate(zip(memory, busy_shares(layout), strict=True)):
+        log.info(f"  IPU {ipu}: about {size / 1e6:,.0f} MB, busy {busy:.0%} of the time")
+    if max(memory) > _ROOM * capacity:
+        log.warning(
+            f"By that estimate the model may not fit on IPU {memory.index(max(memory))}. "
+            "Lower --layers-per-ipu or --batch-size, or add --optimizer-state-offchip."
+        )

@@ -1,0 +1,76 @@
+"""The four IPU presets, and the plan that says how they fit."""
+
+import re
+import shutil
+
+import pytest
+
+from briskbert.backends.popart.layout import Layout
+from briskbert.backends.popart.plan import busy_shares, memory_bytes
+from briskbert.config.bert_config import BertConfig, Head
+from briskbert.config.resolve import make_options
+from briskbert.model.weights import weight_shapes
+from tests.helpers import SAMPLES, SHAPE, small_config
+from tests.popart_backend.conftest import ON_IPU, PYTHON
+
+IPUS = {"ipu_pretrain_base": 4, "ipu_pretrain_large": 4, "ipu_squad_base": 2, "ipu_squad_large": 8}  # as Graphcore's
+FILES = {"pretrain": "corpus/train.txt corpus/validation.txt", "squad": "squad/train.json squad/dev.json"}
+
+
+def layout_of(options, config):
+    return Layout(options, config, True, 1, options.run.gradient_accumulation_factor)
+
+
+def validated(run):
+    """The loss, or for SQuAD the best span's score for each question."""
+    if "mlm_loss" in run.scores:
+        return [run.scores["mlm_loss"]]
+    return [best["start_logit"] + best["end_logit"] for best, *_ in run.json("nbest_predictions.json").values()]
+
+
+@pytest.mark.parametrize("preset", IPUS)
+def test_at_full_size_a_preset_leaves_room_and_keeps_its_ipus_busy(preset):
+    options = make_options(preset, input_files=["any"])
+    config = BertConfig.from_options(options.model, Head.SPAN if "squad" in preset else Head.PRETRAINING)
+    layout = layout_of(options, config)
+    assert layout.ipus == layout.placement.ipus == IPUS[preset]
+    assert max(memory_bytes(layout, weight_shapes(config))) < 0.75 * 940e6 and max(busy_shares(layout)) >= 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", IPUS)
+def test_shrunk_a_preset_trains_validates_saves_and_resumes_like_pytorch(cli, preset):
+    """With its own layers, placement, batch, optimizer and FLOAT16. Only PyTorch's dropout masks cannot be had."""
+    training, validation = (SAMPLES / name for name in FILES[preset.split("_")[1]].split())
+    command = f"--config {preset} --input-files {training} --validation-files {validation} --no-dropout --resume"
+    command += " --hidden-size 16 --attention-heads 2 --sequence-length 32 --new-vocab-size 600 --learning-rate 3e-3"
+    command += " --training-steps 3 --steps-per-save 2 --steps-per-validation 2 --keep-best false"
+    wanted = cli(f"{command} --backend pytorch --dtype float")
+    whole = cli(f"{command} --popart-python {PYTHON} --run-dir run")
+    assert whole.losses == pytest.approx(wanted.losses, rel=2e-3) and wanted.losses[2] < 0.995 * wanted.losses[0]
+    shutil.rmtree("run/checkpoints/step-3")
+    resumed = cli(f"{command} --popart-python {PYTHON} --run-dir run")
+    assert "Resuming after step 2" in resumed.log and resumed.json("summary.json")["backend"] == "popart"
+    assert resumed.losses == pytest.approx(wanted.losses, rel=2e-3)
+    assert validated(resumed) == pytest.approx(validated(wanted), abs=0.02)
+
+
+def test_the_estimates_as_worked_out_on_paper():
+    config = small_config(Head.SPAN, hidden_size=10, ff_size=40, attention_heads=2, num_layers=3)
+    values = {"execution_mode": "PIPELINE", "encoder_start_ipu": 1, "layers_per_ipu": [1, 2], "sequence_length": 8}
+    options = make_options(task="SQUAD", batch_size=1, gradient_accumulation_factor=14, max_grad_norm=0, **values)
+    layout = layout_of(options, config)
+    assert busy_shares(layout)[1:] == pytest.approx([0.35, 0.7])  # 4 stages are full for 14 of 14 + 6 turns
+    # IPU 1 has one layer of 1,330 values: 2 bytes each for weight and accumulator, and 8 for the moments. Its stage
+    # stashes 5 inputs of 8 x 10, and recomputes 8 tokens of 8 x 10 + 2 x 40 + 3 x 2 x 8 values, 2 bytes each.
+    assert memory_bytes(layout, weight_shapes(config))[1] == 1330 * 12 + 2 * (5 * 80 + 8 * 208)
+
+
+def test_the_plan_is_labelled_as_estimates_and_warns_of_an_ipu_that_is_too_full(cli):
+    command = f"{SHAPE} {ON_IPU} --task squad --generated-data --compile-only --pipeline --sequence-length 64"
+    run = cli(f"{command} --batch-size 1 --gradient-accumulation-factor 9")
+    assert "estimates" in run.log and len(re.findall(r"IPU \d: about [\d,]+ MB, busy \d+%", run.log)) == 3
+    assert "may not fit" not in run.log
+    assert (
+        "may not fit" in cli(f"{command} --batch-size 9000 --gradient-accumulation-factor 9 --popart-python none").log
+    )
