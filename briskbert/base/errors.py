@@ -8,6 +8,10 @@ class InputError(Exception):
     """Bad options or input. The message names the file, the place and the remedy. Exit status 2."""
 
 
+class SharedRefusal(InputError):
+    """Every process of the job knows of it, and stops at the same place."""
+
+
 class RunError(Exception):
     """A run that cannot go on although its input is sound. Exit status 1."""
 
@@ -35,3 +39,9 @@ def some_of(items: Sequence[object], most: int = 5) -> str:
 def first_line(error: BaseException) -> str:
     """A library's complaint, cut to what fits inside one of our messages."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def whole_reason(error: BaseException) -> str:
+    """The first and the last line of a long complaint. NCCL, for one, gives its reason last."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return " ... ".join(line[:400].rstrip(".") for line in dict.fromkeys([lines[0], lines[-1]]))

@@ -4,10 +4,11 @@ import io
 import os
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
-from briskbert.base.errors import InputError, ReportedElsewhere, RunError
+from briskbert.base.errors import InputError, ReportedElsewhere, RunError, first_line
 from briskbert.base.printing import printable
 
 # Each is a module here, with `main(arguments)`. With no command, `train` runs.
@@ -24,9 +25,26 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 2 bad options or input, 1 anything else."""
+    if arguments is not None:
+        return _run(arguments)
+    status = 1
+    try:
+        status = _run(sys.argv[1:])
+    except Exception:
+        traceback.print_exc()
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        # A job that this process left in error. NCCL's clean-up at exit would wait for the other processes.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _run(arguments: Sequence[str]) -> int:
     if sys.platform == "win32":
         return _fail("it runs on Linux and macOS. On Windows, use WSL.", 1)
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    arguments = list(arguments)
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
     for stream in sys.stdin, sys.stdout:  # whatever the locale, as the files are
         if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
@@ -47,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search("can't allocate memory|out of memory", str(error)):
             raise
-        return _fail("out of memory. Lower --micro-batch-tokens, add --recompute, or use less data at once.", 1)
+        advice = "Lower --micro-batch-tokens, add --recompute, or use less data at once."
+        return _fail(f"out of memory ({first_line(error)}). {advice}", 1)
     except KeyboardInterrupt:
         return _fail("interrupted.", 1)
     return 0

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP ask training to save and stop after the current step."""
+"""Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 ask training to save and stop after the current step."""
 
 import logging
 import signal

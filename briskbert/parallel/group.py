@@ -11,7 +11,7 @@ import safetensors.numpy
 import torch
 from torch import Tensor, distributed
 
-from briskbert.base.errors import InputError, ReportedElsewhere
+from briskbert.base.errors import InputError, ReportedElsewhere, SharedRefusal
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Group:
                 raise
             message = str(error) if self.leads else f"process {self.index}: {error}"
         if message := next(filter(None, self.gathered(message)), None):
-            raise InputError(message) if self.leads else ReportedElsewhere(2)
+            raise SharedRefusal(message) if self.leads else ReportedElsewhere(2)
 
     def _all(self, content: bytes) -> list[bytes]:
         sizes = self.totals([len(content) * (member == self.index) for member in range(self.size)])

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import torch.multiprocessing
 
-from briskbert.base.errors import InputError, ReportedElsewhere, RunError
+from briskbert.base.errors import InputError, ReportedElsewhere, RunError, whole_reason
+from briskbert.parallel.faults import GRACE_SECONDS, ProcessLost, end_now, lost_message
 from briskbert.parallel.launchers import Place
-from briskbert.parallel.world import ProcessLost, lost_message
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_GRACE_SECONDS = 10
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+_REPORTS = {"input": InputError, "run": RunError, "lost": ProcessLost}
 
 
 def end_with_parent(parent: int) -> None:
@@ -47,7 +47,7 @@ def helpers(size: int, work: Callable[[Place], object]) -> Iterator[Place]:
         try:
             yield _place(0, size, folder)
         except ProcessLost as lost:
-            multiprocessing.connection.wait([process.sentinel for process in processes], _GRACE_SECONDS)
+            multiprocessing.connection.wait([process.sentinel for process in processes], GRACE_SECONDS)
             raise _failure(processes, folder) or lost from None
         finally:
             done.set()
@@ -58,7 +58,7 @@ def helpers(size: int, work: Callable[[Place], object]) -> Iterator[Place]:
 
 
 def _place(rank: int, size: int, folder: Path) -> Place:
-    return Place(rank, size, f"file://{folder / 'store'}")
+    return Place(rank, size, f"file://{folder / 'store'}", by_launcher=False)
 
 
 def _help(index: int, size: int, folder: Path, parent: int, work: Callable[[Place], object]) -> None:
@@ -66,31 +66,35 @@ def _help(index: int, size: int, folder: Path, parent: int, work: Callable[[Plac
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         work(_place(index + 1, size, folder))
-    except (ProcessLost, ReportedElsewhere, KeyboardInterrupt):
-        pass
-    except (InputError, RunError, OSError) as error:
-        (folder / f"{index + 1}.{'input' if isinstance(error, InputError) else 'run'}").write_text(str(error), "utf-8")
-        sys.exit(1)
-    except Exception as error:
-        sys.excepthook(type(error), error, error.__traceback__)
-        sys.exit(1)
+    except ReportedElsewhere:
+        return
+    except BaseException as error:
+        kind = "lost" if isinstance(error, ProcessLost) else "input" if isinstance(error, InputError) else "run"
+        message = str(error)
+        if not isinstance(error, InputError | RunError | OSError | KeyboardInterrupt):
+            sys.excepthook(type(error), error, error.__traceback__)
+            message = lost_message(f"{type(error).__name__}: {whole_reason(error)}")
+        if not isinstance(error, KeyboardInterrupt):
+            (folder / f"{index + 1}.{kind}").write_text(f"process {index + 1}: {message}", "utf-8")
+        sys.stderr.flush()
+        os._exit(1)  # as the clean-up at exit would wait for the others
 
 
 def _failure(processes: Sequence[BaseProcess], folder: Path) -> Exception | None:
+    """The first cause: a process's own error comes before another's report that it has lost that process."""
+    failures: list[Exception] = []
     for rank, process in enumerate(processes, 1):
-        for kind, error in ("input", InputError), ("run", RunError):
-            if (report := folder / f"{rank}.{kind}").exists():
-                return error(report.read_text("utf-8"))
-        if status := process.exitcode:
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-            hint = ", perhaps for lack of memory" * (status == -signal.SIGKILL)
-            return RunError(lost_message(f"Process {rank} of the job {how}{hint}"))
-    return None
+        if not (status := process.exitcode):
+            continue
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        hint = ", perhaps for lack of memory" * (status == -signal.SIGKILL)
+        reports = [_REPORTS[path.suffix[1:]](path.read_text("utf-8")) for path in folder.glob(f"{rank}.*")]
+        failures += reports or [RunError(lost_message(f"Process {rank} of the job {how}{hint}"))]
+    return min(failures, key=lambda failure: isinstance(failure, ProcessLost), default=None)
 
 
 def _watch(processes: Sequence[BaseProcess], folder: Path, done: threading.Event) -> None:
     """The caller does not notice a loss while it waits for the first meeting, or for NCCL."""
     while not done.wait(0.5):
-        if (failure := _failure(processes, folder)) and not done.wait(_GRACE_SECONDS):
-            print(f"briskbert: error: {failure}", file=sys.stderr, flush=True)
-            os._exit(1)
+        if _failure(processes, folder) and not done.wait(2 * GRACE_SECONDS):
+            end_now(_failure(processes, folder))
