@@ -1,8 +1,10 @@
 import importlib
 import json
 import shlex
+import socket
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -108,6 +110,18 @@ def command_line(command):
 
 def in_new_process(command, **settings):
     return subprocess.run(command_line(command), capture_output=True, text=True, check=True, **settings)
+
+
+def wait_for(condition, seconds=90, pause=0.002):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def write(name, content):

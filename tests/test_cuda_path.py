@@ -1,25 +1,33 @@
 """The GPU path, as far as a CPU can run it. tests/test_gpu.py needs a GPU."""
 
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import sys
+import weakref
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from briskbert.backends.pytorch.feed import filled
+from briskbert.backends.pytorch.hardware import choose_micro_batch_tokens
+from briskbert.backends.pytorch.requests import buckets_for
 from briskbert.backends.pytorch.session import PyTorchSession
-from briskbert.backends.session import Step
+from briskbert.backends.session import Blueprint, Step
 from briskbert.base.errors import InputError
-from briskbert.config.bert_config import Head
-from briskbert.data.examples import Example
+from briskbert.config.bert_config import BertConfig, Head
+from briskbert.config.resolve import make_options
+from briskbert.data.examples import Example, collate
 from briskbert.loops.ahead import made_ahead
 from briskbert.ops.gpu.flash import CudaOps, FlashOps
+from briskbert.ops.hashing import round_stochastically
 from briskbert.ops.plain import Ops
-from briskbert.ops.select import select_cuda_ops, select_ops
+from briskbert.ops.select import select_cuda_ops, select_ops, uses_tf32
 from tests.helpers import (
     TASK_OF,
     TINY,
@@ -28,6 +36,7 @@ from tests.helpers import (
     lively_weights,
     random_examples,
     small_config,
+    write,
 )
 
 CPU = torch.device("cpu")
@@ -130,7 +139,7 @@ def test_fillers_bring_any_batch_to_one_of_a_few_shapes():
     rng, config, shapes = np.random.default_rng(0), small_config(), set()
     for longest, count in [(2, 5), (3, 900), (40, 1), (512, 3), *[(128, 256)] * 30]:
         examples = random_examples(config, rng.integers(longest // 2, longest + 1, count))
-        batch = filled(examples, (), longest, least_step=128)
+        batch = filled(examples, (), longest)
         assert 1 <= np.diff(batch.offsets).min() <= np.diff(batch.offsets).max() <= longest
         assert len(batch.ids) <= 1.02 * sum(map(len, examples)) + 256 or longest < 4
         shapes.add((len(batch.ids), len(batch.offsets), len(batch.masked)))
@@ -219,3 +228,136 @@ def test_the_work_of_a_lost_worker_is_done_by_its_parent():
         with pytest.raises(InputError, match="a bad row"):
             ahead.take()
     assert not multiprocessing.active_children()
+
+
+def replaying(config, record, **values):
+    values |= {"inference": True, "low_latency_inference": True, "sequence_length": 40, "mask_tokens": 9}
+    return PyTorchSession(blueprint_for(config, lively_weights(config), **values), Ops(), CPU, record)
+
+
+@pytest.mark.parametrize("head", TASK_OF)
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_requests_replay_graphs_that_were_recorded_before_the_first(head, batch_size):
+    """With a plain call in the place of CUDA's recording."""
+    config, recorded, replayed, rng = small_config(head), [], [], np.random.default_rng(0)
+
+    def record(work):
+        recorded.append(work)
+        return lambda: replayed.append(work) or work()
+
+    graphs, plain = (replaying(config, own, batch_size=batch_size) for own in (record, None))
+    before = len(recorded), len(replayed)
+    requests = [[40] * batch_size, [1], *(rng.integers(3, 41, rng.integers(batch_size) + 1) for _ in range(10))]
+    for lengths in *requests, [40] * 30:  # the last is too large for any graph
+        batch = collate(random_examples(config, lengths))
+        assert_same_logits(graphs.infer(batch), plain.infer(batch))
+    assert (len(recorded), len(replayed)) == (before[0], before[1] + len(requests)) and len(recorded) <= 7
+
+
+def test_few_buckets_serve_every_request_with_little_to_spare():
+    rng, config = np.random.default_rng(0), small_config()
+    for batch_size, length in (1, 128), (1, 384), (8, 384), (32, 128), (32, 512):
+        buckets = buckets_for(batch_size, length, 0, 10**6)
+        assert len(buckets) <= 18 and all(bucket.filled([]) for bucket in buckets)
+        for _ in range(30):
+            examples = random_examples(config, np.clip(rng.lognormal(4.6, 0.6, batch_size).astype(int), 3, length))
+            batch = next(filter(None, (bucket.filled(examples) for bucket in buckets)))
+            assert len(batch.ids) <= 1.5 * sum(map(len, examples)) + 48
+    assert buckets_for(32, 512, 0, 1024)[-1].tokens < 1100  # --micro-batch-tokens bounds their memory
+
+
+def test_requests_go_on_when_a_recording_fails():
+    def refuse(work):
+        raise RuntimeError("out of memory")
+
+    config = small_config(Head.SPAN)
+    batch = collate(random_examples(config, [9]))
+    assert_same_logits(replaying(config, refuse).infer(batch), replaying(config, None).infer(batch))
+
+
+def test_a_closed_session_frees_its_weights_without_a_collection():
+    config = small_config()
+    blueprint = blueprint_for(config, lively_weights(config))
+    session = PyTorchSession(blueprint, select_ops("auto", torch.float32), CPU, lambda work: work)
+    passes = weakref.ref(session.passes)
+    gc.disable()
+    try:
+        session.close()
+        del session
+        assert passes() is None
+    finally:
+        gc.enable()
+
+
+def test_validation_brings_no_masked_words_logits_to_the_host(cli, monkeypatch):
+    command = f"{TINY} --training-steps 1 --dtype float --micro-batch-tokens 100"
+    timed = cli(f"--init-from {cli(command).folder} --inference --dtype float --sequence-length 48")
+    monkeypatch.setattr("briskbert.backends.pytorch.passes.on_host", None)
+    assert cli(command).scores == pytest.approx(timed.scores, rel=1e-5)
+
+
+def test_sixteen_bit_moments_draw_their_bits_on_the_device():
+    assert round_stochastically(torch.zeros(10**14, device="meta"), 7).is_meta  # no host could hold so many
+
+
+def test_the_padded_route_cuts_by_padded_size():
+    config = small_config(max_positional_length=512)
+    examples = random_examples(config, [20] * 30 + [512] + [20] * 30)
+    padded, unpadded = (session_on(ops, config, micro_batch_tokens=2048).passes for ops in (CudaOps(), FlashOps()))
+    assert len(unpadded.cut(examples)) == 1 and sum(map(len, padded.cut(examples))) == 61
+    assert all(len(part) * max(map(len, part)) <= 2048 for part in padded.cut(examples))
+
+
+@pytest.mark.parametrize(
+    ("free", "values", "bytes_kept"), [(7.6, {}, 32), (2.9, {}, 32), (7.6, {"quantization_aware": True}, 181)]
+)
+def test_the_automatic_micro_batch_fits_the_free_memory(monkeypatch, free, values, bytes_kept):
+    """`bytes_kept` were measured, for each token, layer and hidden unit; int8 training adds 15 for each weight."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * 2**30, 8 * 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    config = BertConfig(**values)
+    tokens = choose_micro_batch_tokens(Blueprint(make_options(), config, {}), torch.device("cuda"), torch.bfloat16)
+    needed = 110e6 * 18 + 85e6 * 15 * bool(values) + tokens * 12 * 768 * bytes_kept
+    assert 0.3 < needed / (free * 2**30) < 0.9
+
+
+def test_the_kernels_are_checked_without_tf32_and_the_hosts_choice_comes_back(monkeypatch):
+    seen = []
+    monkeypatch.setattr("briskbert.ops.select._triton_ops", Ops)
+    monkeypatch.setattr("briskbert.ops.select.agree", lambda *_: seen.append(uses_tf32()) or True)
+    torch.set_float32_matmul_precision("high")
+    try:
+        select_cuda_ops(torch.float32, CPU)
+        assert seen == [False] and uses_tf32()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "capability", "words"),
+    [
+        ("13.0", None, ["Tesla V100", "driver 535.104.05", "cu126"]),
+        (None, None, ["Tesla V100", "without CUDA"]),
+        ("13.0", (7, 0), ["Tesla V100", "capability is 7.0", "cu126"]),
+        ("13.0", (13, 0), ["capability is 13.0", "newer build"]),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_named_with_the_remedy(cli, monkeypatch, cuda, capability, words):
+    write("nvidia/version", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.104.05  Sat Aug 19 01:15:15 UTC 2023")
+    write("nvidia/gpus/0000:00:1e.0/information", "Model: \t\t Tesla V100\nIRQ: 10\n")
+    command = f"{TINY} --generated-data --epochs 1"
+    with monkeypatch.context() as machine:
+        machine.setattr("briskbert.backends.gpus.DRIVER", Path("nvidia"))
+        assert "V100" not in cli(command).log  # it is hidden on purpose
+        machine.delenv("CUDA_VISIBLE_DEVICES")
+        cuda_module = SimpleNamespace(
+            is_available=lambda: capability is not None,
+            get_arch_list=lambda: ["sm_75", "sm_80", "sm_90", "sm_120"],
+            get_device_capability=lambda: capability,
+            get_device_name=lambda: "Tesla V100",
+        )
+        fake = SimpleNamespace(cuda=cuda_module, version=SimpleNamespace(cuda=cuda), __version__="2.13.0")
+        machine.setattr("briskbert.backends.gpus.torch", fake)
+        cli.refuses(f"{command} --device cuda", *words)
+        run = cli(command)
+    assert all(word in run.log for word in words) and run.json("summary.json")["device"] == "cpu"

@@ -16,7 +16,6 @@ from safetensors.torch import load_file
 
 import briskbert
 from briskbert.backends.engine import session as engine
-from briskbert.backends.pytorch.graphs import ReplayedInference
 from briskbert.data.examples import collate
 from briskbert.ops.library import instruction_sets
 from briskbert.ops.quantization import round_weight
@@ -30,7 +29,6 @@ from tests.helpers import (
     lively_weights,
     padded_inputs,
     random_examples,
-    session_for,
     small_config,
     transformers_logits,
     twin_in_transformers,
@@ -151,18 +149,6 @@ def test_memory_stays_level_over_20000_requests():
         counts = heap_counts().counts
         used.append(counts[4] + counts[7] + 16 * sys.getallocatedblocks())  # mapped, on the heap, and Python's own
     assert used[1] - used[0] < 200_000  # 10 bytes a request would show
-
-
-@pytest.mark.parametrize("head", TASK_OF)
-def test_graph_buckets_give_the_plain_logits(head):
-    """On a CPU, with a plain call in the place of CUDA's recording."""
-    config, recorded = small_config(head), []
-    session = session_for(config, lively_weights(config), "reference", inference=True)
-    graphs = ReplayedInference(session.model.eval(), torch.device("cpu"), lambda work: recorded.append(work) or work)
-    for lengths in [5, 9], [20, 3], [32], [40, 1]:
-        batch = collate(random_examples(config, lengths))
-        assert_same_logits(graphs.infer(batch), session.infer(batch))
-    assert len(recorded) == 3
 
 
 def test_quantisation_aware_training_serves_in_the_engine_and_in_onnx_runtime(cli, pretrained):

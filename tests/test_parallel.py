@@ -1,18 +1,34 @@
 """Several processes give what one gives."""
 
+import dataclasses
 import os
 import shutil
-import socket
 import subprocess
+import sys
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
+from torch import distributed
 
-from briskbert.base.errors import InputError
+from briskbert.backends.pytorch.passes import Passes
+from briskbert.ops.plain import Ops
+from briskbert.parallel import world
 from briskbert.parallel.group import Group
-from briskbert.parallel.launchers import place_in_job
-from tests.helpers import SAMPLES, SHAPE, Outcome, command_line, write
+from tests.helpers import (
+    ROOT,
+    SAMPLES,
+    SHAPE,
+    Outcome,
+    blueprint_for,
+    command_line,
+    free_port,
+    lively_weights,
+    random_examples,
+    small_config,
+    write,
+)
 
 # 17 examples in updates of 8: the last has one example, which leaves a process with none.
 TEXT = f"{SHAPE} --new-vocab-size 600 --sequence-length 48 --max-examples 17 --epochs 2 --learning-rate 3e-3"
@@ -106,11 +122,6 @@ def test_the_same_command_joins_a_launchers_job(cli, launcher, tmp_path):
     assert_same_run(Outcome("", done.stderr, tmp_path / "launched"), cli(ONE))
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def on_two_machines(tmp_path, *commands):
     """As srun starts them, each with a folder and a cache of its own."""
     job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": str(free_port())}
@@ -159,24 +170,52 @@ def test_shares_cover_every_item_once_and_evenly():
         assert max(map(len, shares)) - min(map(len, shares)) <= 1 and len(shares[0])
 
 
-@pytest.mark.parametrize(
-    ("variables", "place"),
-    [
-        ("", None),
-        ("RANK=0 WORLD_SIZE=1", None),
-        ("SLURM_PROCID=0 SLURM_NTASKS=8", None),  # a batch script, outside srun
-        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1", None),
-        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NODELIST=gpu[07-09,12],big", (3, 8, "tcp://gpu07:5")),
-        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NODELIST=big,r[1-2]n[3-4]", (3, 8, "tcp://big:5")),
-        ("RANK=9 WORLD_SIZE=16 MASTER_ADDR=::1 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", (9, 16, "tcp://[::1]:5")),
-        ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2", (1, 2, "tcp://127.0.0.1:5")),
-    ],
-)
-def test_a_launchers_variables_give_the_place(variables, place):
-    found = place_in_job(dict(entry.split("=") for entry in [*variables.split(), "MASTER_PORT=5"]))
-    assert (found and (found.rank, found.size, found.meeting_point)) == place
+FAULTY = """
+import os, sys, time
+import torch.distributed
+from briskbert.backends.pytorch.session import PyTorchSession
+from briskbert.cli import main
+
+def run(session, step):
+    if session.world.everyone.index != int(os.environ["FAULTY"]):
+        time.sleep(600)  # as in one of NCCL's collectives, which do not notice that a peer has gone
+    raise torch.distributed.DistBackendError("NCCL error in: NCCLUtils.cpp\\nLast error:\\nNo space left in /dev/shm")
+
+PyTorchSession.run = run
+torch.distributed.destroy_process_group = lambda: time.sleep(600)  # NCCL's waits for the peers
+if __name__ == "__main__":
+    sys.exit(main())
+"""
 
 
-def test_mpi_over_several_machines_must_name_the_first():
-    with pytest.raises(InputError, match="MASTER_ADDR"):
-        place_in_job({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"})
+@pytest.mark.slow
+@pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.parametrize("launched", [False, True], ids=["our own", "srun's"])
+def test_an_error_in_one_process_is_printed_with_its_reason_and_ends_the_job(launched, faulty):
+    command = [sys.executable, write("faulty.py", FAULTY), *f"{TWO} --run-dir run".split()]
+    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared = os.environ | {"FAULTY": str(faulty), "PYTHONPATH": str(ROOT)}
+    environments = [shared | job | {"SLURM_PROCID": rank} for rank in "01"] if launched else [shared]
+    processes = [subprocess.Popen(command, env=own, stderr=subprocess.PIPE, text=True) for own in environments]
+    try:
+        logs = [process.communicate(timeout=90)[1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert all(process.returncode == 1 for process in processes) and "Traceback" not in "".join(logs), logs
+    last = logs[faulty * launched].splitlines()[-1]
+    assert "No space left in /dev/shm" in last and "NCCL_DEBUG=WARN" in last
+
+
+def test_every_gradient_that_ddp_lays_out_starts_on_16_bytes():
+    world._Membership.close()  # which an earlier job of this process may have left
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        config = small_config(ff_size=52)
+        blueprint = blueprint_for(config, lively_weights(config))
+        replicas = world.World(replicas=Group(0, 2, distributed.group.WORLD))
+        passes = Passes(dataclasses.replace(blueprint, world=replicas), Ops(), torch.device("cpu"), 100)
+        passes.accumulate(random_examples(config, [9]))
+        assert [name for name, weight in passes.trained.items() if weight.grad.data_ptr() % 16] == []
+    finally:
+        distributed.destroy_process_group()

@@ -19,18 +19,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from briskbert.backends.pytorch.session import PyTorchSession
 from briskbert.cli import main
 from briskbert.data.pairs import CorpusExamples
-from tests.helpers import ROOT, TINY, Outcome, command_line
+from tests.helpers import ROOT, TINY, Outcome, command_line, wait_for
 
 KILLS = int(os.environ.get("BRISKBERT_KILLS", 6))
 SHORT = f"{TINY} --max-examples 24 --learning-rate 3e-3"  # three steps to an epoch
 ENDLESS = f"{SHORT} --training-steps 100000 --steps-per-save 2 --run-dir run --resume"
-
-
-def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def started(command, **settings):
@@ -208,9 +201,9 @@ def signalled_in_the_second_step(monkeypatch, *numbers):
     monkeypatch.setattr(PyTorchSession, "run", signalling)
 
 
-@pytest.mark.parametrize("numbers", [["SIGHUP"], ["SIGHUP", "SIGHUP"], ["SIGTERM", "SIGTERM"], ["SIGINT"]], ids=str)
+@pytest.mark.parametrize("numbers", ["SIGHUP", "SIGHUP SIGHUP", "SIGTERM SIGTERM", "SIGINT", "SIGUSR1"])
 def test_a_signal_saves_after_the_step(cli, monkeypatch, numbers):
-    signalled_in_the_second_step(monkeypatch, *(signal.Signals[name] for name in numbers))
+    signalled_in_the_second_step(monkeypatch, *(signal.Signals[name] for name in numbers.split()))
     under_nohup = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
         run = cli(f"{SHORT} --training-steps 9")

@@ -19,7 +19,7 @@ from briskbert.model.weights import Weights
 from briskbert.optim.groups import TensorSettings
 from briskbert.parallel.group import Group
 from briskbert.parallel.world import World
-from briskbert.tasks.objectives import Objective, Tallies
+from briskbert.tasks.objectives import Objective, Tallies, tally_logits
 from briskbert.tasks.task import Logits
 
 
@@ -92,10 +92,15 @@ class Session(ABC):
     description: dict[str, Any]  # backend, device, dtype, kernels, and whatever else fixes the rounding
     scopes: frozenset[Scope] = frozenset()  # of the options that have an effect
     replicas: Group = Group()  # the processes that share out the examples
+    tallies_on_device = False  # whether `tally` spares the host the logits
 
     @abstractmethod
     def infer(self, batch: Batch) -> Logits:
         """One forward pass without dropout, from host memory to host memory."""
+
+    def tally(self, batch: Batch, objectives: Sequence[Objective]) -> Tallies:
+        """A forward pass for a caller that needs no logits."""
+        return tally_logits(objectives, batch, self.infer(batch))
 
     def infer_step(self, batches: Iterable[Batch]) -> Iterator[Answer]:
         """A step's batches, each timed."""

@@ -147,14 +147,21 @@ def collate(examples: Sequence[Example]) -> Batch:
     )
 
 
-def micro_batches(examples: Sequence[Example], most_tokens: int) -> Iterator[Sequence[Example]]:
-    """Runs of whole examples within `most_tokens`, of about equal size. A longer example goes alone."""
+def micro_batches(examples: Sequence[Example], most_tokens: int, padded: bool = False) -> Iterator[Sequence[Example]]:
+    """Runs of whole examples within `most_tokens`, of about equal size. A longer example goes alone.
+
+    With `padded`, each example counts as long as the longest of its run.
+    """
     left = sum(len(example) for example in examples)
     start = 0
     while start < len(examples):
         share = left / -(-left // most_tokens)
         end, tokens = start + 1, len(examples[start])
+        longest = tokens
         while end < len(examples) and tokens < share and tokens + len(examples[end]) <= most_tokens:
+            longest = max(longest, len(examples[end]))
+            if padded and (end + 1 - start) * longest > most_tokens:
+                break
             tokens += len(examples[end])
             end += 1
         yield examples[start:end]

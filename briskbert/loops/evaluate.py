@@ -44,13 +44,18 @@ def _answers(
 ) -> Iterator[tuple[Answer, Tallies]]:
     """Several replicas share each batch out, so no example is repeated to make their shares even."""
     replicas = session.replicas
-    if replicas.size == 1:
+    # A timed request ends with its logits on the host.
+    only_tallies = session.tallies_on_device and not (scorer.reads_logits or task.options.run.inference)
+    if replicas.size == 1 and not only_tallies:
         for answer in session.infer_step(batches):
             yield answer, tally_logits(task.objectives, answer.batch, answer.logits)
         return
     for batch in batches:
         started, logits, tallies = time.perf_counter(), {}, {}
-        if examples := batch.examples[replicas.share(len(batch.examples))]:
+        examples = batch.examples[replicas.share(len(batch.examples))]
+        if examples and only_tallies:
+            tallies = session.tally(collate(examples), task.objectives)
+        elif examples:
             logits = session.infer(own := collate(examples))
             tallies = tally_logits(task.objectives, own, logits)
         logits = replicas.joined(logits) if scorer.reads_logits else {}

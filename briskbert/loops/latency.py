@@ -6,7 +6,7 @@ from briskbert.data.plan import Plan
 
 
 def warm_up(session: Session, dataset: Dataset, plan: Plan, requests: int) -> None:
-    """Untimed requests, which pay for fresh memory, cold caches and a GPU's graph capture."""
+    """Untimed requests, which pay for fresh memory and cold caches."""
     batches = -(-plan.examples // plan.update_size)
     for request in range(requests):
         start = request % batches * plan.update_size

@@ -19,7 +19,7 @@ def _mix(bits: Tensor) -> Tensor:
 
 def random_bits(keys: Tensor, columns: int) -> Tensor:
     """[..., columns] int32 for keys [...]. The high bits are the well-mixed ones."""
-    return _mix(keys[..., None] + torch.arange(columns, dtype=torch.int32) * _GOLDEN)
+    return _mix(keys[..., None] + torch.arange(columns, dtype=torch.int32, device=keys.device) * _GOLDEN)
 
 
 def dropout_scales(dropout: Dropout, columns: int, heads: int = 1) -> Tensor:
@@ -31,5 +31,6 @@ def dropout_scales(dropout: Dropout, columns: int, heads: int = 1) -> Tensor:
 
 def round_stochastically(values: Tensor, key: int) -> Tensor:
     """fp32 to bf16, right on average. To nearest, a moment that moves by a thousandth would never move."""
-    noise = _shifted(random_bits(torch.tensor(key).to(torch.int32), values.numel()), 16).to(values.device)
+    own_key = torch.full((), key, dtype=torch.int64, device=values.device).to(torch.int32)  # no copy from the host
+    noise = _shifted(random_bits(own_key, values.numel()), 16)
     return ((values.view(torch.int32) + noise.view_as(values)) >> 16).to(torch.int16).view(torch.bfloat16)

@@ -26,6 +26,7 @@ def padded(x: Tensor, sequences: Sequences, fill: float = 0.0) -> tuple[Tensor, 
 class Ops:
     name = "reference"
     queues_work = False  # whether reading a value back would stall a device
+    cuts_by_padded_size = False  # whether a micro-batch's memory follows from its longest sequence
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype

@@ -1,6 +1,9 @@
 """Choosing the kernels, and checking them on this device before they are trusted."""
 
 import logging
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -44,13 +47,33 @@ def select_cuda_ops(dtype: torch.dtype, device: torch.device) -> Ops:
     for name, route in routes.items():
         try:
             ops = route(dtype)
-            if agree(ops, Ops(), device):
-                return ops
+            with _without_tf32():
+                if agree(ops, Ops(), device):
+                    return ops
             reason = "they disagree with plain PyTorch"
         except Exception as error:  # Triton, its C compiler and the driver each have errors of their own
             reason = first_line(error)
+            if isinstance(error, subprocess.CalledProcessError):
+                reason = "Triton's C compiler failed. It needs Python's headers, as in the package python3-dev"
         log.warning(f"The {name} kernels are not used, so the run is slower: {reason}.")
     return CudaOps(dtype)
+
+
+def uses_tf32() -> bool:
+    """Whether a GPU rounds the inputs of fp32 products to 10 bits, as some container images and callers ask."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    if not uses_tf32():
+        yield
+        return
+    torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = True
 
 
 def _triton_ops(dtype: torch.dtype) -> Ops:

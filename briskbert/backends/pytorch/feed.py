@@ -14,6 +14,7 @@ from briskbert.ops.settings import Sequences
 from briskbert.tasks.objectives import Kind, Objective
 
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is not so aligned
+_LEAST_STEP = 128  # tokens between two sizes of a filled batch
 _INPUTS = ("ids", "segments", "offsets", "positions", "masked", "keys")
 Layout = tuple[tuple[str, torch.dtype, int], ...]  # each array's name, type and bytes
 
@@ -65,15 +66,15 @@ def _bucket(count: int, least_step: int, steps: int) -> int:
     return -(-count // step) * step
 
 
-def filled(examples: Sequence[Example], objectives: Sequence[Objective], longest: int, least_step: int) -> Batch:
+def filled(examples: Sequence[Example], objectives: Sequence[Objective], longest: int) -> Batch:
     """With fillers at the end, which bring its tokens, sequences and masked tokens up to one of a few sizes each.
 
     No other sequence attends to a filler, and none is longer than `longest`. Only the objectives' labels are kept.
     """
     tokens, masked = sum(map(len, examples)), sum(len(example.masked) for example in examples)
-    most_spare = max(least_step, tokens // 64)
+    most_spare = max(_LEAST_STEP, tokens // 64)
     count = _bucket(len(examples) + -(-most_spare // max(1, longest - 1)), 1, 8) - len(examples)
-    spare = _bucket(tokens + count, least_step, 128) - tokens
+    spare = _bucket(tokens + count, _LEAST_STEP, 128) - tokens
     lengths = [(spare + index) // count for index in range(count)]
     fillers = [filler(objectives, lengths[0], _bucket(masked, 32, 32) - masked)]
     fillers += [filler(objectives, length, 0) for length in lengths[1:]]

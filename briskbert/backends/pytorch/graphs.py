@@ -5,17 +5,14 @@ Python needs longer to launch BERT's kernels than a fast GPU needs to run them, 
 
 import dataclasses
 import logging
-import threading
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
-from briskbert.backends.pytorch.feed import Feed, filled
+from briskbert.backends.pytorch.feed import Feed
 from briskbert.base.errors import first_line
 from briskbert.data.examples import Batch
-from briskbert.model.bert import Bert
-from briskbert.tasks.task import Logits
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +34,8 @@ class CudaRecorder:
         with torch.cuda.stream(self._stream):
             if not self._warm:
                 work()
-                torch.cuda.empty_cache()
                 self._warm = True
+            torch.cuda.empty_cache()  # as cached blocks cannot be released during a recording
             graph.capture_begin(self._pool, "relaxed")
             try:
                 outputs = work()
@@ -75,24 +72,18 @@ class Graphs:
         static.buffer.copy_(feed.buffer)
         return replay()
 
+    def close(self) -> None:
+        """All at once: destroying one graph frees a cuBLAS workspace that the others still use."""
+        self._recorded.clear()
+        self._work = _closed
+
+
+def _closed(feed: Feed) -> dict[str, Tensor]:
+    raise RuntimeError("the session is closed")
+
 
 def without_fillers(logits: dict[str, Tensor], batch: Batch, examples: int) -> dict[str, Tensor]:
     """The logits of a batch's first so many examples."""
     masked = sum(len(example.masked) for example in batch.examples[:examples]) if "mlm" in logits else 0
     rows = {"mlm": masked, "nsp": examples, "label": examples}
     return {name: own[: rows.get(name, batch.offsets[examples])] for name, own in logits.items()}
-
-
-class ReplayedInference:
-    def __init__(self, model: Bert, device: torch.device, record: Recorder) -> None:
-        self._device, self._most = device, model.config.max_positional_length
-        self._graphs = Graphs(lambda feed: model(feed.unpacked()[0]), record)
-        self._turn = threading.Lock()  # a graph has one set of inputs and outputs
-
-    @torch.no_grad()
-    def infer(self, batch: Batch) -> Logits:
-        longest = min(self._most, -(-max(map(len, batch.examples)) // 64) * 64)
-        whole = filled(batch.examples, (), longest, least_step=32)
-        with self._turn:
-            logits = without_fillers(self._graphs(Feed.of(whole, self._device, longest)), whole, len(batch.examples))
-            return {name: own.to("cpu", torch.float32, copy=True).numpy() for name, own in logits.items()}

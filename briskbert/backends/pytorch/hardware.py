@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from briskbert.backends.gpus import has_usable_gpu, why_gpu_is_unusable
 from briskbert.backends.session import Blueprint
 from briskbert.base.errors import InputError
 from briskbert.config.sections import DeviceOptions
@@ -17,9 +18,10 @@ DTYPES = {"FLOAT": torch.float32, "BFLOAT16": torch.bfloat16, "FLOAT16": torch.f
 
 
 def choose_device(options: DeviceOptions) -> torch.device:
-    if options.device == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda: PyTorch finds no GPU. Install a CUDA build of torch, or use --device cpu.")
-    return torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
+    if options.device == "cuda" and not has_usable_gpu():
+        reason = why_gpu_is_unusable() or "PyTorch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        raise InputError(f"--device cuda: {reason} --device cpu runs without one.")
+    return torch.device("cuda" if options.device != "cpu" and has_usable_gpu() else "cpu")
 
 
 def choose_dtype(asked: str, device: torch.device) -> str:
@@ -44,7 +46,7 @@ def choose_ops(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -
 
 
 def choose_micro_batch_tokens(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> int:
-    """On a CPU, enough rows for matrix products to run at full rate. On a GPU, what half of the memory holds.
+    """On a CPU, enough rows for matrix products to run at full rate. On a GPU, what half of the free memory holds.
 
     A token of BERT-base keeps 0.6 MB of fp32 activations for the backward pass, so its 2,048 tokens take 1.2 GB.
     """
@@ -53,9 +55,14 @@ def choose_micro_batch_tokens(blueprint: Blueprint, device: torch.device, dtype:
         return options.hardware.micro_batch_tokens
     if device.type == "cpu":
         return max(min(4096, 2048 * 768 // config.hidden_size), 64 * torch.get_num_threads())
-    memory = torch.cuda.get_device_properties(device).total_memory
-    weights = config.hidden_size * (config.vocab_length + 12 * config.hidden_size * config.num_layers)
+    free, total = torch.cuda.mem_get_info(device)
+    # In eighths of the card, so that a little more or less held elsewhere changes neither the cut nor its rounding.
+    memory = max(1, round(8 * (free + torch.cuda.memory_reserved(device)) / total)) * total // 8
+    encoder = 12 * config.hidden_size**2 * config.num_layers
+    weights = 20 * (config.hidden_size * config.vocab_length + encoder)
     layer = 24 * config.hidden_size + 4 * config.ff_size
+    if config.quantization_aware:  # rounding keeps fp32 copies of each product's input and weight
+        layer, weights = layer + 160 * config.hidden_size // dtype.itemsize, weights + 16 * encoder
     kept = layer + config.num_layers * config.hidden_size if options.recomputes else config.num_layers * layer
     per_token = kept * dtype.itemsize + 2 * config.vocab_length
-    return max(512, (memory - 20 * weights // blueprint.world.stages.size) // 2 // per_token // 512 * 512)
+    return max(512, (memory - weights // blueprint.world.stages.size) // 2 // per_token // 512 * 512)

@@ -20,9 +20,11 @@ from briskbert.data.examples import Batch, Example, collate, micro_batches
 from briskbert.model.bert import Inputs
 from briskbert.model.weights import build_model
 from briskbert.ops.plain import Ops
+from briskbert.tasks.objectives import Tallies
 from briskbert.tasks.task import Logits
 
 _SUMS = "sums"  # among a micro-batch's anchors, beside the watched logits
+_ALIGNED_FLOATS = 4
 
 
 class Part(NamedTuple):
@@ -70,6 +72,7 @@ class Passes:
         self.loss_weights = torch.zeros(len(blueprint.objectives), device=device)
         self._ready: tuple[Sequence[Example], Iterator[Part]] | None = None
         self._replicated: DistributedDataParallel | None = None
+        self._apart: list[str] = []  # trained tensors whose gradients DDP does not exchange
         if blueprint.trained:
             self.connect()
 
@@ -78,6 +81,10 @@ class Passes:
 
     def connect(self) -> None:
         if self.world.replicas.size > 1:
+            # DDP lays gradients end to end, so one of an odd size would misalign those after it for cuBLAS.
+            odd = [name for name, weight in self.trained.items() if weight.numel() % _ALIGNED_FLOATS]
+            self._apart = odd if len(odd) < len(self.trained) else []
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.model, self._apart)
             self._replicated = DistributedDataParallel(
                 self.model, process_group=self.world.replicas.handle, gradient_as_bucket_view=True, init_sync=False
             )
@@ -90,8 +97,11 @@ class Passes:
         batch = collate(examples or [filler(self.blueprint.objectives)])
         return Part(len(examples), batch, Feed.of(batch, self.device), last)
 
+    def cut(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
+        return list(micro_batches(examples, self.most_tokens, self.model.ops.cuts_by_padded_size))
+
     def _parts(self, examples: Sequence[Example]) -> Iterator[Part]:
-        parts = list(micro_batches(examples, self.most_tokens)) or [[]]
+        parts = self.cut(examples) or [[]]
         return (self._part(part, part is parts[-1]) for part in parts)
 
     def get_ready(self, examples: Sequence[Example]) -> None:
@@ -108,6 +118,10 @@ class Passes:
             measured.add(part, self._pass(part))
             done(part.examples)
             turn_to("data")
+        if self._apart:
+            turn_to("exchange")
+            gradients = [grad for name in self._apart if (grad := self.trained[name].grad) is not None]
+            self.world.replicas.add_up(*(grad.div_(self.world.replicas.size) for grad in gradients))
         return measured
 
     def _pass(self, part: Part) -> dict[str, Tensor]:
@@ -143,9 +157,27 @@ class Passes:
 
     @torch.no_grad()
     def infer(self, batch: Batch) -> Logits:
-        whole = len(batch.ids) <= self.most_tokens
-        parts = [batch] if whole else map(collate, micro_batches(batch.examples, self.most_tokens))
+        cut = self.cut(batch.examples)
+        parts = [batch] if len(cut) == 1 else map(collate, cut)
         return on_host([self.forward(Feed.of(part, self.device).unpacked()[0]) for part in parts])
+
+    @torch.no_grad()
+    def tally(self, batch: Batch) -> Tallies:
+        """Each micro-batch's logits are reduced where they are. Those of the masked words are 61 KB for each."""
+        objectives = [own for own in self.blueprint.objectives if own.name in batch.labels]
+        sums = torch.zeros(len(objectives), 2, dtype=torch.float64, device=self.device)
+        for part in map(collate, self.cut(batch.examples)):
+            inputs, labels = Feed.of(part, self.device).unpacked()
+            logits = self.forward(inputs)  # which only a pipeline's last stage has
+            for row, own in zip(sums, objectives, strict=True) if logits else ():
+                measured = own.measure(Ops(), logits[own.name].float(), labels[own.name], inputs.sequences)
+                row += torch.stack([value.double() for value in measured])
+        self.world.stages.add_up(sums)
+        pairs = zip(objectives, sums.tolist(), strict=True)
+        return {own.name: own.tally(loss, correct, own.count(batch.examples)) for own, (loss, correct) in pairs}
+
+    def close(self) -> None:
+        """Drop whatever refers back to this object, so that its memory is freed with it."""
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         logits: dict[str, Tensor] = self.model(inputs)

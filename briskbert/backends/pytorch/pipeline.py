@@ -14,7 +14,7 @@ from briskbert.backends.pytorch.passes import Measured, Passes, mark_backward
 from briskbert.backends.session import Blueprint
 from briskbert.base.errors import InputError
 from briskbert.base.timeline import turn_to
-from briskbert.data.examples import Batch, Example, micro_batches
+from briskbert.data.examples import Batch, Example
 from briskbert.model.bert import Inputs
 from briskbert.model.weights import WORD_TABLE, layer_of
 from briskbert.ops.plain import Ops
@@ -87,7 +87,7 @@ class Stage(Passes):
 
     def _cut(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
         """Into whole rounds, by halving the largest micro-batches."""
-        parts = list(micro_batches(examples, self.most_tokens)) or [[]]
+        parts = self.cut(examples) or [[]]
         while len(parts) % self._round:
             at = max(range(len(parts)), key=lambda index: len(parts[index]))
             half = len(parts[at]) // 2

@@ -31,13 +31,16 @@ class ReplayedPasses(Passes):
 
     def _part(self, examples: Sequence[Example], last: bool) -> Part:
         longest = max([self._longest, *map(len, examples)])
-        batch = filled(examples, self.blueprint.objectives, longest, least_step=128)
+        batch = filled(examples, self.blueprint.objectives, longest)
         return Part(len(examples), batch, Feed.of(batch, self.device, longest), last)
 
     def _pass(self, part: Part) -> dict[str, Tensor]:
         turn_to("forward")
         self._ops.renew_copies()  # or a graph would do so in every replay, or never
         return self._graphs(part.feed)
+
+    def close(self) -> None:
+        self._graphs.close()
 
     def _train_on(self, feed: Feed) -> dict[str, Tensor]:
         inputs, labels = feed.unpacked()

@@ -12,9 +12,10 @@ from torch.autograd.graph import increment_version
 
 from briskbert.backends.pytorch import hardware
 from briskbert.backends.pytorch.feed import to_device
-from briskbert.backends.pytorch.graphs import CudaRecorder, Recorder, ReplayedInference
+from briskbert.backends.pytorch.graphs import CudaRecorder, Recorder
 from briskbert.backends.pytorch.passes import Passes, on_host
 from briskbert.backends.pytorch.replayed import ReplayedPasses
+from briskbert.backends.pytorch.requests import ReplayedInference
 from briskbert.backends.session import Anchors, Blueprint, OptimizerState, Session, Step, TrainingSession
 from briskbert.base.machine import thread_count
 from briskbert.base.randomness import random_key
@@ -24,9 +25,11 @@ from briskbert.data.examples import Batch, Example
 from briskbert.model.weights import Weights
 from briskbert.ops.functions import KernelOps
 from briskbert.ops.plain import Ops
+from briskbert.ops.select import uses_tf32
 from briskbert.optim.fused import FusedAdam
 from briskbert.optim.loss_scale import LossScale
 from briskbert.optim.optimizer import Optimizer, Update, clip_factors
+from briskbert.tasks.objectives import Objective, Tallies
 from briskbert.tasks.task import Logits
 
 log = logging.getLogger(__name__)
@@ -56,6 +59,8 @@ def _passes(blueprint: Blueprint, ops: Ops, device: torch.device, record: Record
 
 
 class PyTorchSession(TrainingSession):
+    tallies_on_device = True
+
     def __init__(self, blueprint: Blueprint, ops: Ops, device: torch.device, record: Recorder | None = None) -> None:
         options, world = blueprint.options, blueprint.world
         self.options, self.objectives, self.watched = options, blueprint.objectives, blueprint.watched
@@ -73,10 +78,13 @@ class PyTorchSession(TrainingSession):
             "threads": torch.get_num_threads(),
             "micro_batch_tokens": self.passes.most_tokens,
         }
+        if device.type == "cuda" and ops.dtype == torch.float32 and uses_tf32():
+            self.description["products"] = "TF32"
+            log.warning("Products run in TF32, as TORCH_ALLOW_TF32_CUBLAS_OVERRIDE or the calling program asks.")
         held = {Scope.PYTORCH_TRAINING: options.trains, Scope.REPLICAS: options.trains and self.replicas.size > 1}
         self.scopes = frozenset({Scope.PYTORCH, Scope.CPU_OR_GPU, *(scope for scope, holds in held.items() if holds)})
         replays = options.run.low_latency_inference and not options.trains and world.stages.size == 1
-        self._graphs = ReplayedInference(self.model, device, record) if record and replays else None
+        self._graphs = ReplayedInference(self.passes, record) if record and replays else None
         self.spare_cores = torch.get_num_threads() - 1 if device.type == "cuda" else 0
         self.updates = 0
         self.loss_scale = LossScale() if ops.dtype == torch.float16 else None
@@ -100,6 +108,15 @@ class PyTorchSession(TrainingSession):
     def infer(self, batch: Batch) -> Logits:
         self.model.eval()
         return (self._graphs or self.passes).infer(batch)
+
+    def tally(self, batch: Batch, objectives: Sequence[Objective]) -> Tallies:
+        self.model.eval()
+        return self.passes.tally(batch)
+
+    def close(self) -> None:
+        self.passes.close()
+        if self._graphs:
+            self._graphs.close()
 
     def run(self, step: Step) -> list[Anchors]:
         self.model.train()

@@ -16,6 +16,7 @@ from briskbert.ops.settings import Dropout, Sequences
 class CudaOps(Ops):
     name = "cuda"
     queues_work = True
+    cuts_by_padded_size = True
 
     def squared_norms(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack(torch._foreach_norm(list(tensors))).double().square()
@@ -25,6 +26,7 @@ class FlashOps(CudaOps):
     """For a 16-bit type, from compute capability 8.0."""
 
     name = "flash"
+    cuts_by_padded_size = False
 
     def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
         head_size = qkv.shape[1] // (3 * heads)

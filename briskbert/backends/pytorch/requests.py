@@ -1,0 +1,84 @@
+"""Low-latency inference on a GPU. A few sizes are recorded as CUDA graphs at the start, and never during a request."""
+
+import dataclasses
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from briskbert.backends.pytorch.feed import Feed, filler
+from briskbert.backends.pytorch.graphs import Graphs, Recorder, without_fillers
+from briskbert.backends.pytorch.passes import Passes
+from briskbert.data.examples import Batch, Example, collate
+from briskbert.tasks.task import Logits
+
+# Of tokens. Past the last, a GPU needs longer to run the kernels than Python needs to launch them.
+_STEPS = (32, 64, *(size << doubling for doubling in range(8) for size in (96, 128)))
+
+
+class Bucket(NamedTuple):
+    """The exact shape of a graph's input."""
+
+    tokens: int
+    sequences: int
+    masked: int
+    longest: int
+
+    def filled(self, examples: Sequence[Example]) -> Batch | None:
+        """With fillers at the end that bring it to this shape, if any can."""
+        count, spare = self.sequences - len(examples), self.tokens - sum(map(len, examples))
+        masked = self.masked - sum(len(example.masked) for example in examples if self.masked)
+        if not 0 < count <= spare <= count * self.longest or masked < 0:
+            return None
+        if max(map(len, examples), default=0) > self.longest:
+            return None
+        fillers = [filler((), (spare + index) // count, 0 if index else masked) for index in range(count)]
+        own = [dataclasses.replace(e, labels={}, masked=e.masked[: self.masked]) for e in examples]
+        return collate([*own, *fillers])
+
+
+def buckets_for(batch_size: int, length: int, masked_each: int, most_tokens: int) -> list[Bucket]:
+    """From the smallest up, for requests of up to so many sequences of that length."""
+    buckets = []
+    for below, step in itertools.pairwise((0, *_STEPS)):
+        if below >= batch_size * length or (below and step > most_tokens):
+            break
+        longest = min(step, length)
+        fillers = -(-(step - below) // longest) + 1
+        sequences = min(batch_size, step // 2) + fillers
+        buckets.append(Bucket(step + -(-fillers // 8) * 8, sequences, min(step, batch_size * masked_each), longest))
+    return buckets
+
+
+class ReplayedInference:
+    def __init__(self, passes: Passes, record: Recorder) -> None:
+        options, model = passes.blueprint.options, passes.model.eval()
+        length = min(options.data.sequence_length, model.config.max_positional_length)
+        masked_each = options.mask_tokens * model.config.predicts_words
+        batch_size = -(-options.update_size // passes.world.replicas.size)
+        self._passes, self._graphs = passes, Graphs(lambda feed: model(feed.unpacked()[0]), record)
+        self._turn = threading.Lock()  # a graph has one set of inputs and outputs
+        self._buckets: list[Bucket] = []
+        # The largest first, so that the others fit in its memory.
+        for bucket in reversed(buckets_for(batch_size, length, masked_each, passes.most_tokens)):
+            if batch := bucket.filled([]):
+                self._replay(bucket, batch, 0)
+                self._buckets.insert(0, bucket)
+
+    def infer(self, batch: Batch) -> Logits:
+        for bucket in self._buckets:
+            if whole := bucket.filled(batch.examples):
+                return self._replay(bucket, whole, len(batch.examples))
+        return self._passes.infer(batch)
+
+    @torch.no_grad()
+    def _replay(self, bucket: Bucket, whole: Batch, examples: int) -> Logits:
+        with self._turn:
+            outputs = self._graphs(Feed.of(whole, self._passes.device, bucket.longest))
+            logits = without_fillers(outputs, whole, examples)
+            return {name: own.to("cpu", torch.float32, copy=True).numpy() for name, own in logits.items()}
+
+    def close(self) -> None:
+        self._graphs.close()
