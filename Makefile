@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NATIVE = $(MAKE) --no-print-directory -s -j$(JOBS) -C custom_ops
 
-.PHONY: all install demo test test-slow test-install test-ipu lint sanitize bench docs clean
+.PHONY: all install demo test test-slow test-slurm test-gpu test-install test-ipu lint sanitize bench docs clean
 
 all:  # custom_ops.so
 	@$(NATIVE)
@@ -23,10 +23,18 @@ demo: install
 	$(BIN)/python bert.py --config configs/pretrain_tiny.json
 
 test: $(VENV)/requirements-dev.installed all
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not slurm"
 
 test-slow: $(VENV)/requirements-dev.installed all
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
+
+# Starts a private SLURM on this machine. It needs slurm-wlm, munge and openmpi-bin.
+test-slurm: $(VENV)/requirements-dev.installed all
+	$(BIN)/python -m pytest -q -m slurm tests/slurm
+
+# Checks the GPU path against the CPU, and then times it against transformers.
+test-gpu: $(VENV)/requirements-dev.installed all
+	$(BIN)/python -m tests.check_gpu
 
 # From a wheel, an sdist and a git URL, and without a compiler.
 test-install:
