@@ -1,11 +1,15 @@
-"""Pretraining on one GPU in bf16, with dropout, clipping and AdamW: the median update after the first.
+"""One GPU in bf16: the median update of pretraining, with dropout, clipping and AdamW, and the median request.
 
-transformers has autocast, its default attention, fused AdamW and a batch that stays on the GPU, with and without
-torch.compile. briskbert runs from the command line, so its time includes making and sending the examples.
+In training, transformers has autocast, its default attention, fused AdamW and a batch that stays on the GPU, with and
+without torch.compile. briskbert runs from the command line, so its time includes making and sending the examples.
+A request goes from host memory to host memory, and transformers has bf16 weights, with and without the CUDA graphs of
+torch.compile.
 """
 
+import itertools
 import statistics
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -14,33 +18,60 @@ from benchmarks.training import hugging_face_updates
 from briskbert.config.bert_config import BertConfig
 from briskbert.report.profile import model_flops
 
-UPDATES = 60
+DEVICE, UPDATES, REQUESTS = "cuda", 60, 300
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bf16, by data sheet
 MODELS = {"base": BertConfig(), "large": BertConfig(hidden_size=1024, ff_size=4096, num_layers=24, attention_heads=16)}
 CASES = ("base", 256, 128), ("base", 64, 512), ("large", 256, 128)
+HEADER = "", "transformers", "With torch.compile", "briskbert", "Against the better", "Share of the peak"
 
 
-def hugging_face(model: str, batch: int, length: int, compiled: bool) -> float:
+def hugging_face_rate(model: str, batch: int, length: int, compiled: bool) -> float:
     marks = []
-    for _ in hugging_face_updates(MODELS[model], batch, length, "cuda", UPDATES // 2, True, compiled):
+    for _ in hugging_face_updates(MODELS[model], batch, length, DEVICE, UPDATES // 2, True, compiled):
         marks.append(torch.cuda.Event(enable_timing=True))
         marks[-1].record()
     torch.cuda.synchronize()
     return 1e3 * batch / statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
 
 
-def _rows() -> Iterator[list[str]]:
-    for model, batch, length in CASES:
-        peers = [isolated(hugging_face, model, batch, length, compiled) for compiled in (False, True)]
+@torch.inference_mode()
+def hugging_face_milliseconds(length: int, compiled: bool) -> float:
+    import transformers
+
+    model = transformers.BertForQuestionAnswering(transformers.BertConfig()).to(DEVICE, torch.bfloat16).eval()
+    forward = torch.compile(model, mode="reduce-overhead") if compiled else model
+    ids, marks = torch.randint(model.config.vocab_size, (1, length)), []
+    for _ in range(20 + REQUESTS):
+        output = forward(input_ids=ids.to(DEVICE))
+        torch.stack([output.start_logits, output.end_logits]).float().cpu()
+        marks.append(time.perf_counter())
+    return 1e3 * statistics.median(later - earlier for earlier, later in itertools.pairwise(marks[20:]))
+
+
+def _share_of_peak(flops: float) -> str:
+    peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in torch.cuda.get_device_name()), None)
+    return f"{flops / 1e12:.0f} TFLOP/s" + (f", {flops / 1e12 / peak:.0%}" if peak else "")
+
+
+def rows(cases: Sequence[tuple[str, int, int]] = CASES, lengths: Sequence[int] = (128, 384)) -> Iterator[list[str]]:
+    ours = "--device", DEVICE, "--dtype", "bfloat16", "--generated-data"
+    for model, batch, length in cases:
+        peers = [isolated(hugging_face_rate, model, batch, length, compiled) for compiled in (False, True)]
         flags = f"--config pretrain_{model} --batch-size {batch} --sequence-length {length} --training-steps {UPDATES}"
-        rate = briskbert(*flags.split(), "--device", "cuda", "--generated-data", "--no-validation")["samples_per_s"]
-        flops = rate * model_flops(MODELS[model], 1, length, 20 * length // 128)
+        rate = briskbert(*flags.split(), *ours, "--no-validation")["samples_per_s"]
+        peak = _share_of_peak(rate * model_flops(MODELS[model], 1, length, 20 * length // 128))
         rates = (f"{own:,.0f}" for own in (*peers, rate))
-        yield [f"{model}, {batch} x {length}", *rates, f"{rate / max(peers):.2f}x", f"{flops / 1e12:.0f}"]
+        yield [f"Training {model}, {batch} x {length}, sequences/s", *rates, f"{rate / max(peers):.2f}x", peak]
+    for length in lengths:
+        peers = [isolated(hugging_face_milliseconds, length, compiled) for compiled in (False, True)]
+        flags = f"--config squad_base_inference --low-latency-inference --sequence-length {length}"
+        median = briskbert(*flags.split(), *ours, "--max-examples", REQUESTS)["latency_ms"]["p50"]
+        times = (f"{own:.2f}" for own in (*peers, median))
+        yield [f"A request to base, 1 x {length}, ms", *times, f"{min(peers) / median:.2f}x", ""]
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         print("\nThe GPU table is left out, as PyTorch finds no GPU.")
         return
-    header = "", "transformers", "With torch.compile", "briskbert", "Ratio to the better", "TFLOP/s"
-    print_table(f"Pretraining on an {torch.cuda.get_device_name()}, sequences/s", header, _rows())
+    print_table(f"On one {torch.cuda.get_device_name()}", HEADER, rows())

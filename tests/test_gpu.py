@@ -1,8 +1,10 @@
 """The real command line on a GPU, against the CPU. tests/kernels has the Triton kernels one by one."""
 
+import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +16,12 @@ from briskbert.backends.session import Step
 from briskbert.config.bert_config import Head
 from briskbert.data.examples import collate
 from briskbert.ops.gpu.flash import FlashOps
+from briskbert.ops.hashing import round_stochastically
 from briskbert.ops.plain import Ops
 from briskbert.ops.select import agree
 from tests.helpers import (
     SHAPE,
+    TASK_OF,
     TINY,
     assert_same_logits,
     blueprint_for,
@@ -31,29 +35,77 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TOLERANCES = {"float": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}  # fp16 may skip its first updates
+TASKS = {
+    "pretraining": TINY,
+    "squad": f"{SHAPE} --task squad --new-vocab-size 600 --batch-size 4 --sequence-length 96",
+    "classification": f"{SHAPE} --task classification --new-vocab-size 600 --batch-size 8",
+    "regression": f"{SHAPE} --task regression --new-vocab-size 600 --batch-size 8",
+}
+SHORT = "--training-steps 12 --learning-rate 5e-4"
+on_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+def assert_trains_like_the_cpu(cli, flags, dtype, on_gpus=""):
+    """From compute capability 8.0, with dropout, which only the Triton kernels draw as a CPU does."""
+    has_triton = torch.cuda.get_device_capability() >= (8, 0)
+    command = f"{flags} {SHORT}" + " --no-dropout" * (not has_triton)
+    on_gpu = cli(f"{command} --device cuda --dtype {dtype} {on_gpus}")
+    on_cpu = cli(f"{command} --device cpu --dtype float")
+    assert on_gpu.json("summary.json")["kernels"] == ("triton" if has_triton else "cuda"), on_gpu.log
+    assert "not used" not in on_gpu.log, on_gpu.log
+    np.testing.assert_allclose(on_gpu.losses, on_cpu.losses, rtol=TOLERANCES[dtype])
+    return on_gpu
+
+
+@pytest.mark.parametrize("graphs", ["", "--recompute"], ids=["graphs", "launches"])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("task", TASKS)
+def test_training_each_task(cli, task, dtype, graphs):
+    assert_trains_like_the_cpu(cli, f"{TASKS[task]} {graphs}", dtype)
 
 
 @pytest.mark.parametrize(
     ("dtype", "flags"),
     [
-        *((dtype, TINY) for dtype in TOLERANCES),
         ("float", f"{TINY} --optimizer lamb --recompute --micro-batch-tokens 100"),
         ("float", f"{TINY} --optimizer sgd --freeze embeddings"),
         ("bfloat16", f"{TINY} --m-dtype bfloat16 --v-dtype bfloat16 --profile"),
         ("bfloat16", f"{TINY} --task regression --generated-data --attention-heads 1 --hidden-size 160 --no-dropout"),
-        ("bfloat16", f"{SHAPE} --task classification --new-vocab-size 600 --batch-size 8 --quantization-aware"),
-        ("bfloat16", f"{SHAPE} --task squad --new-vocab-size 600 --batch-size 4"),
-        ("bfloat16", f"{SHAPE} --task classification --new-vocab-size 600 --batch-size 8"),
+        ("bfloat16", f"{TASKS['classification']} --quantization-aware"),
     ],
 )
-def test_a_gpu_trains_like_the_cpu_with_dropout(cli, dtype, flags):
-    command = f"{flags} --training-steps 12 --learning-rate 5e-4"
-    on_gpu, on_cpu = cli(f"{command} --device cuda --dtype {dtype}"), cli(f"{command} --device cpu --dtype float")
-    assert on_gpu.json("summary.json")["kernels"] == "triton" and "are not used" not in on_gpu.log, on_gpu.log
-    np.testing.assert_allclose(on_gpu.losses, on_cpu.losses, rtol=TOLERANCES[dtype])
+def test_training_with_other_options(cli, dtype, flags):
+    assert_trains_like_the_cpu(cli, flags, dtype)
+
+
+@on_two_gpus
+@pytest.mark.parametrize(
+    ("dtype", "flags"),
+    [
+        ("float", "--batch-size 4 --replication-factor 2"),
+        ("bfloat16", "--batch-size 4 --replication-factor 2 --shard-optimizer"),
+        ("float", "--pipeline-stages 2"),
+    ],
+)
+def test_nccl(cli, dtype, flags):
+    assert assert_trains_like_the_cpu(cli, TINY, dtype, flags).json("summary.json")["processes"] == 2
+
+
+@on_two_gpus
+def test_nccl_gives_its_reason_and_the_job_ends():
+    done = subprocess.run(
+        command_line(f"{TINY} {SHORT} --replication-factor 2"),
+        env=os.environ | {"NCCL_SOCKET_IFNAME": "=none"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 1 and "NCCL" in done.stderr.splitlines()[-1], done.stderr
 
 
 def test_the_route_without_triton_works():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs compute capability 8.0")
     assert agree(FlashOps(torch.bfloat16), Ops(), torch.device("cuda"))
     config = small_config(hidden_size=48, dropout_prob=0.1, attn_dropout_prob=0.1)
     session = PyTorchSession(
@@ -85,14 +137,27 @@ def test_the_host_does_not_wait_until_the_update_is_queued(head, recompute):
     assert anchors.applied
 
 
-@pytest.mark.parametrize("head", [Head.PRETRAINING, Head.SPAN, Head.CLASSIFIER])
-def test_recorded_graphs_give_the_logits_of_the_cpu(head):
-    config, values = small_config(head), {"inference": True, "low_latency_inference": True}
+@pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "launches"])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("head", TASK_OF)
+def test_inference_gives_the_logits_of_the_cpu(head, dtype, graphs, monkeypatch):
+    """From another thread than the one that recorded the graphs, as in a server."""
+    monkeypatch.setattr("briskbert.backends.pytorch.graphs.log.warning", pytest.fail)
+    config, values = small_config(head, hidden_size=48), {"batch_size": 2, "sequence_length": 40, "mask_tokens": 9}
     weights = lively_weights(config)
-    session = compile_session(blueprint_for(config, weights, dtype="FLOAT", **values))
-    for seed, lengths in enumerate([[9], [14], [40, 3], [11]]):
-        batch = collate(random_examples(config, lengths, seed))
-        assert_same_logits(session.infer(batch), session_for(config, weights, inference=True).infer(batch))
+    values |= {"inference": True, "low_latency_inference": graphs, "dtype": dtype.upper()}
+    session = compile_session(blueprint_for(config, weights, **values))
+    plain = session_for(config, weights, inference=True)
+    with ThreadPoolExecutor(1) as thread:
+        for seed, lengths in enumerate([[9], [14], [40, 3], [11], [40] * 9]):
+            batch = collate(random_examples(config, lengths, seed))
+            tolerance = 1e-4 if dtype == "float" else 0.15
+            assert_same_logits(thread.submit(session.infer, batch).result(), plain.infer(batch), tolerance)
+
+
+def test_sixteen_bit_moments_round_as_on_the_cpu():
+    values = torch.randn(10_001)
+    assert round_stochastically(values.cuda(), 2**40 + 5).cpu().equal(round_stochastically(values, 2**40 + 5))
 
 
 def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one():
