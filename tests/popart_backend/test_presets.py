@@ -10,8 +10,8 @@ from briskbert.backends.popart.plan import busy_shares, memory_bytes
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.resolve import make_options
 from briskbert.model.weights import weight_shapes
-from tests.helpers import SAMPLES, SHAPE, small_config
-from tests.popart_backend.conftest import ON_IPU, PYTHON
+from tests.helpers import SAMPLES, SHAPE, SHARED, small_config
+from tests.popart_backend.conftest import ON_IPU, PYTHON, assert_like_pytorch, command_for
 
 IPUS = {"ipu_pretrain_base": 4, "ipu_pretrain_large": 4, "ipu_squad_base": 2, "ipu_squad_large": 8}  # as Graphcore's
 FILES = {"pretrain": "corpus/train.txt corpus/validation.txt", "squad": "squad/train.json squad/dev.json"}
@@ -74,3 +74,16 @@ def test_the_plan_is_labelled_as_estimates_and_warns_of_an_ipu_that_is_too_full(
     assert (
         "may not fit" in cli(f"{command} --batch-size 9000 --gradient-accumulation-factor 9 --popart-python none").log
     )
+
+
+def test_2020s_defaults_train_without_clipping(cli, pretrained):
+    flags = "--defaults 2020 --pipeline --encoder-start-ipu 1 --batches-per-step 7 --projection-serialization-steps 4"
+    command = command_for(pretrained, f"{flags} --training-steps 2 --max-examples 14 --no-validation")
+    assert assert_like_pytorch(cli, command).json("config.json")["optimizer"] == "SGD"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", sorted(SHARED.glob("presets/*.json")) or [None], ids=lambda path: path and path.stem)
+def test_each_2020_preset_compiles(cli, shared, preset):
+    small = "--hidden-size 16 --attention-heads 2 --sequence-length 64 --mask-tokens 8 --generated-data"
+    assert "PopART compiled it" in cli(f"--config {preset} {small} {ON_IPU} --compile-only").log

@@ -1,1 +1,1 @@
-"""The PopART back end for Graphcore IPUs. It has not yet run on an IPU: see docs/ipus.md."""
+"""The PopART back end for Graphcore IPUs. docs/hardware.md says how far it has been tried."""
