@@ -170,6 +170,9 @@ def test_scoring_again_uses_the_rows_that_were_held_out(cli, pretrained):
         assert "not the rows that" not in again.log
     other = cli(f"--init-from {run.folder} --input-files a.csv --validation-split 0.25 --split-seed 8 --no-training")
     assert other.json("predictions.json").keys() != held.keys() and "not the rows that" in other.log
+    on_all_rows = fine_tune(cli, pretrained, "--epochs 1").folder
+    scored = cli(f"--init-from {on_all_rows} --input-files a.csv --validation-split 0.25 --no-training")
+    assert "may have trained on these" in scored.log
 
 
 def test_validation_texts_that_training_has_are_counted_and_so_are_unlabelled_rows(cli, pretrained):

@@ -57,7 +57,8 @@ FORMS = {
     "pandas numbered.csv": pd.DataFrame(zip(TEXTS, ["pos", "neg"] * 2, strict=True)).to_csv(index=False),
     "dates.csv": "created,query,label\n" + "".join(f"2024-01-05 10:00,{line}\n" for line in CSV.splitlines()[1:]),
     "spill.csv": CSV.replace("\n", ",,\n").replace("text,label", "v2,v1").replace("out,neg,", "out,neg,stray"),
-    "missing labels.csv": CSV + "".join(f"No idea,{mark}\n" for mark in ("N/A", "#N/A", "nan", "NULL", "-", "-1")),
+    "missing labels.csv": CSV
+    + "".join(f"No idea,{mark}\n" for mark in ("N/A", "#N/A", "nan", "NULL", "#REF!", "-", "-1")),
     "one in a list.jsonl": "\n".join(json.dumps(row | {"label": [row["label"]]}) for row in RECORDS),
     "packed.csv.gz": gzip.compress(CSV.encode()),
 }
@@ -181,8 +182,10 @@ def test_a_pair_is_cut_as_transformers_cuts_it():
         ("text\tlabel\nLate\t0\nTwice\t2\nBoth\t2,0\n", "", ["line 4", "several labels"]),
         ('{"text": "a", "labels": ["x"]}\n{"text": "b", "labels": ["x", "y"]}', "", ["line 2", "several labels"]),
         ("text,label\nZupa była świetna,a\nObsługa była zła,b\n".encode("cp1250"), "", ["była", "--encoding"]),
+        ("text,tags\nLate,a\nTwice,b\nBoth,a b\nAgain,b a\n", "", ["line 4", "several labels"]),
+        ("text,text,label\nA b c d,E f g h,a\nI j k l,M n o p,b\n", "", ["2 columns"]),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_bad_table_gets_one_message(cli, pretrained, content, flags, words):
     cli.refuses(

@@ -98,9 +98,8 @@ def chosen_folder(options: Options) -> Path | None:
                 f"Choose another --run-dir, and add --init-from {folder} to train that model further."
             )
         if not resumes:
-            raise InputError(
-                f"{folder}: it holds a run already. Add --resume to continue it, or choose another --run-dir."
-            )
+            advice = "Add --resume to continue it, or choose" if options.trains else "Choose"
+            raise InputError(f"{folder}: it holds a run already. {advice} another --run-dir.")
     if foreign := _foreign_file(folder):
         raise in_the_way(foreign, "--run-dir")
     return folder

@@ -86,10 +86,10 @@ class Predictor:
                 if any(map(str.strip, request.texts)):
                     answer = next(answers)
                     if answer.pop(CUT, False):
-                        cut.append(request.id)
+                        cut.append(request.id or request.place)
                 else:
                     answer = dict.fromkeys(self.task.answer_fields)
-                    empty.append(request.id)
+                    empty.append(request.id or request.place)
                 total += 1
                 yield request, answer
         if empty:

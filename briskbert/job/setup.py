@@ -172,6 +172,8 @@ def _check_split(task: Task, checkpoint: Checkpoint) -> None:
             f"These are not the rows that {checkpoint.source} held out, so it may have trained on some of them. "
             "Give the same files, --validation-split and --max-examples as in its training."
         )
+    elif now and not before:
+        log.warning(f"{checkpoint.source} has no record of held-out rows, so it may have trained on these.")
     elif before and not now and not task.options.for_validation().data.validation_files:
         log.info(
             "Every row is scored. For the rows that training held out of its own files, add its --validation-split."

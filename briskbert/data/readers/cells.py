@@ -35,7 +35,10 @@ LABEL_NAMES = SURE_LABEL_NAMES | {
 }
 ID_NAMES = frozenset({"id", "idx", "index", "uid", "guid", "exampleid"})
 KNOWN_NAMES = TEXT_NAMES | LABEL_NAMES | ID_NAMES
-MISSING_MARKS = frozenset({"", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "na", "none", "-", "?"})  # in lower case
+_SPREADSHEET_ERRORS = "#n/a", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"
+MISSING_MARKS = frozenset(  # in lower case
+    {"", "n/a", "n.a.", "<na>", "nan", "null", "(null)", "\\n", "na", "none", "-", "?", *_SPREADSHEET_ERRORS}
+)
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _DATE = re.compile(

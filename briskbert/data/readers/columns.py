@@ -102,8 +102,10 @@ def text_columns(table: Table, wanted: Wanted, label: Collection[int] = ()) -> l
     if len(named) == 1 and len(wanted.names) < 2 and set(sentences) <= set(named):
         return named
     if len(wordy) == 2 and (sentences == wordy or named == wordy or len(wanted.names) == 2):
-        if named != wordy:
-            first, second = (table.columns[at] for at in wordy)
+        first, second = (table.columns[at] for at in wordy)
+        if first == second:
+            raise InputError(f"{table.path}: 2 columns are called {first!r}. Give a number in {wanted.flag}.")
+        if {folded(first), folded(second)} != {"question", "context"}:
             log.warning(f"{table.path}: {first!r} and {second!r} are read as a pair. {wanted.flag} names one alone.")
         return wordy
     raise _unclear(table, "text", wordy, wanted.flag)
