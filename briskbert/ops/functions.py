@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.autograd.graph import increment_version
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from briskbert.ops.kernels import KernelSet
@@ -23,6 +24,8 @@ def gradient_of(parameter: Tensor | None) -> Tensor | None:
     """Where to add a parameter's gradient, or None if it does not train."""
     if parameter is None or not parameter.requires_grad:
         return None
+    if not parameter.is_leaf:  # autograd is handed no gradient, so none would reach what it was computed from
+        raise ValueError("the kernels train only parameters themselves, not tensors computed from them")
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
@@ -149,6 +152,7 @@ class CrossEntropy(Function):
         kernels, labels, log_sums = ctx.state
         (logits,) = ctx.saved_tensors
         kernels.cross_entropy_backward(grad, logits, labels, log_sums)
+        increment_version(logits)  # they now hold the gradient, so autograd must refuse any other use of them
         return None, logits.detach(), None
 
 

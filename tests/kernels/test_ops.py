@@ -235,3 +235,16 @@ def test_kernels_that_fail_their_check_give_way(monkeypatch):
         lambda self, *a: right(self, *a) + 0.1 * right(self, *a) ** 2 * (self.name == fastest),
     )
     assert select.select_ops("auto", torch.float32).name == instruction_sets()[1]
+
+
+def test_a_second_loss_cannot_use_logits_that_the_first_has_overwritten(kernels):
+    logits = torch.randn(3, 5, requires_grad=True) * 1
+    squares = logits.square().sum()  # which saves them for its own backward pass
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (NativeOps(kernels).cross_entropy(logits, torch.arange(3))[0] + squares).backward()
+
+
+def test_a_computed_weight_is_refused_and_not_left_without_a_gradient(kernels):
+    weight = torch.randn(4, 4, requires_grad=True)
+    with pytest.raises(ValueError, match="computed from"):
+        NativeOps(kernels).linear(torch.randn(3, 4), 2 * weight).sum().backward()
