@@ -11,8 +11,8 @@ _OPENING = """\
 Generated from `briskbert/config/` by `make docs`.
 
 Flags beat the `--config` preset, which beats the defaults. A preset's key is the flag's name with underscores.
-Choices are case-insensitive. A true-or-false flag means true when it stands alone.
-[Presets](pretraining.md#presets) describes the files.
+Choices are case-insensitive. A true-or-false flag means true when it stands alone, except `--update-embedding-dict`,
+which then means false, as it did in 2020. [Presets](pretraining.md#presets) describes the files.
 """
 
 
