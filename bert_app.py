@@ -134,7 +134,7 @@ def get_bert_dataset(
             start_data_at_epoch=args.continue_training_from_epoch,
             **common,
         )
-    own = ("vocab_file", "overwrite_cache", "no_drop_remainder", "do_lower_case", "seed", "mpi_size", "mpi_rank")
+    keys = ("vocab_file", "overwrite_cache", "no_drop_remainder", "do_lower_case", "seed", "mpi_size", "mpi_rank")
     return get_squad_dataset(
         input_file=next(iter(args.input_files), None),
         output_dir=args.squad_results_dir,
@@ -143,6 +143,6 @@ def get_bert_dataset(
         embedding_dict=embedding_dict,
         positional_dict=positional_dict,
         merge_both_embeddings=merge_both_embeddings,
-        **{name: getattr(args, name) for name in own},
+        **{name: getattr(args, name) for name in keys},
         **common,
     )

@@ -110,7 +110,10 @@ class SquadDataSet(DataSet):
         """The start and end logits of the step that was yielded last."""
         assert self._scorer is not None, "results are for a data set with is_training=False"
         rows = (np.reshape(values, (self._plan.step_size, -1)) for values in logits)
-        real = [np.concatenate([row[: len(e)] for row, e in zip(own, self._real, strict=False)]) for own in rows]
+        real = [
+            np.concatenate([row[: len(e)] for row, e in zip(batch_rows, self._real, strict=False)])
+            for batch_rows in rows
+        ]
         self._scorer.add(collate(self._real), dict(zip(("start", "end"), real, strict=True)))
 
     def write_predictions(self, epoch: int | None = None) -> dict[str, Any]:

@@ -68,16 +68,16 @@ class Bert:
         self.config, self.execution_mode = config, ExecutionMode(execution_mode)
         self.builder = builder or Builder(POPART_OPSET, config.dtype)
         options = make_options(defaults="2020", **config._asdict() | {"execution_mode": self.execution_mode.value})
-        own = bert_config.BertConfig.from_options(options.model, TASKS[options.run.task](options).head)
-        self.weights = initial_weights(own, options.run.seed)
+        native_config = bert_config.BertConfig.from_options(options.model, TASKS[options.run.task](options).head)
+        self.weights = initial_weights(native_config, options.run.seed)
         for name, fresh in self.weights.items():
             if (given := (initializers or {}).get(popart_name(name))) is not None:
                 by_column = name == WORD_TABLE and given.shape != fresh.shape
                 self.weights[name] = relaid(name, torch.tensor(given, dtype=torch.float32), by_column)
                 if self.weights[name].shape != fresh.shape:
                     raise ValueError(f"{popart_name(name)} has the shape {given.shape}, which does not fit the config.")
-        self._layers = Layers(self.builder, own, self.weights, (config.batch_size, config.sequence_length))
-        placement = Placement.of(options.placement, own, training=not config.inference)
+        self._layers = Layers(self.builder, native_config, self.weights, (config.batch_size, config.sequence_length))
+        placement = Placement.of(options.placement, native_config, training=not config.inference)
         self.total_ipus, self.tensors = placement.ipus, defaultdict(list)
         for name in self.weights:
             self.tensors[placement.stage_of(name) if self.execution_mode == "PIPELINE" else 0].append(popart_name(name))

@@ -59,8 +59,8 @@ class BaseOptimizerFactory:
         trained = tensor_settings(self.options, config, their_names)
         if tensors:
             trained = {
-                name: own
-                for name, own in trained.items()
+                name: settings
+                for name, settings in trained.items()
                 if any(popart_name(name) in names for names in tensors.values())
             }
         self._optimizer = PopartOptimizer(self.options, trained, np.float32, config.predicts_words)

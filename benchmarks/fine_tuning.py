@@ -45,7 +45,7 @@ def hugging_face(values: dict[str, Any]) -> float:
         ids = [torch.from_numpy(example.ids) for example in examples]
         rows = {"input_ids": ids, "attention_mask": list(map(torch.ones_like, ids))}
         rows["token_type_ids"] = [torch.from_numpy(example.segments) for example in examples]
-        inputs = {name: pad_sequence(own, batch_first=True) for name, own in rows.items()}
+        inputs = {name: pad_sequence(column, batch_first=True) for name, column in rows.items()}
         inputs |= {names[name]: torch.tensor([e.labels[name][0] for e in examples]) for name in examples[0].labels}
         with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
             loss = model(**inputs).loss

@@ -60,13 +60,13 @@ def rows(cases: Sequence[tuple[str, int, int]] = CASES, lengths: Sequence[int] =
         flags = f"--config pretrain_{model} --batch-size {batch} --sequence-length {length} --training-steps {UPDATES}"
         rate = briskbert(*flags.split(), *ours, "--no-validation")["samples_per_s"]
         peak = _share_of_peak(rate * model_flops(MODELS[model], 1, length, 20 * length // 128))
-        rates = (f"{own:,.0f}" for own in (*peers, rate))
+        rates = (f"{each:,.0f}" for each in (*peers, rate))
         yield [f"Training {model}, {batch} x {length}, sequences/s", *rates, f"{rate / max(peers):.2f}x", peak]
     for length in lengths:
         peers = [isolated(hugging_face_milliseconds, length, compiled) for compiled in (False, True)]
         flags = f"--config squad_base_inference --low-latency-inference --sequence-length {length}"
         median = briskbert(*flags.split(), *ours, "--max-examples", REQUESTS)["latency_ms"]["p50"]
-        times = (f"{own:.2f}" for own in (*peers, median))
+        times = (f"{each:.2f}" for each in (*peers, median))
         yield [f"A request to base, 1 x {length}, ms", *times, f"{min(peers) / median:.2f}x", ""]
 
 

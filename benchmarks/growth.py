@@ -15,7 +15,12 @@ _GENERATED = f"{_SMALL} --generated-data --vocab-length 1000"
 def _questions(count: int, folder: str) -> str:
     """Copies of the sample, each with contexts of its own."""
     articles = json.loads((ROOT / "sample_data/squad/train.json").read_text())["data"]
-    sample = [(own["context"], qa) for article in articles for own in article["paragraphs"] for qa in own["qas"]]
+    sample = [
+        (paragraph["context"], qa)
+        for article in articles
+        for paragraph in article["paragraphs"]
+        for qa in paragraph["qas"]
+    ]
     path = Path(folder, f"{count}.jsonl")
     with open(path, "w") as stream:
         for number in range(count):

@@ -30,9 +30,9 @@ def _rows() -> Iterator[list[str]]:
                 summaries = list(runs.map(lambda flags: briskbert(*f"{_BASE} {flags}".split()), _CASES[name]))
             rates[name].append(sum(summary["samples_per_s"] for summary in summaries))
             memory[name] = summaries[0]["peak_memory_gb"]
-    for name, own in rates.items():
-        ratio = statistics.mean(own) / statistics.mean(rates["1 process"])
-        yield [name, " and ".join(f"{rate:.2f}" for rate in own), f"{ratio:.2f}x", f"{memory[name]:.1f}"]
+    for name, measured in rates.items():
+        ratio = statistics.mean(measured) / statistics.mean(rates["1 process"])
+        yield [name, " and ".join(f"{rate:.2f}" for rate in measured), f"{ratio:.2f}x", f"{memory[name]:.1f}"]
 
 
 def _large_rows() -> Iterator[list[str]]:

@@ -37,9 +37,9 @@ def _ready(model: str, ours: bool) -> tuple[Any, Any]:
     from briskbert.job.run import blueprint_of
     from briskbert.job.setup import set_up
 
-    own = MODELS[model][0] | {"attention_heads": MODELS[model][0]["hidden_size"] // 64}
+    shape = MODELS[model][0] | {"attention_heads": MODELS[model][0]["hidden_size"] // 64}
     blueprint = blueprint_of(
-        set_up(make_options(task="CLASSIFICATION", device="cpu", generated_data=True, **own), None)
+        set_up(make_options(task="CLASSIFICATION", device="cpu", generated_data=True, **shape), None)
     )
     assert blueprint.plan and blueprint.dataset
     session: Any = compile_session(blueprint)
@@ -72,7 +72,7 @@ def _rows() -> Iterator[list[str]]:
                         (ours.submit(_turn, model, True).result(), theirs.submit(_turn, model, False).result())
                         for _ in range(turns // 4 if busy else turns)
                     ]
-                medians += [statistics.median(own) for own in zip(*seconds, strict=True)]
+                medians += [statistics.median(times) for times in zip(*seconds, strict=True)]
             quiet, openmp_quiet, shared, openmp_shared = medians
             ratios = quiet / openmp_quiet, shared / quiet, openmp_shared / openmp_quiet
             yield [model, f"{1e3 * quiet:,.0f}", *(f"{ratio:.2f}x" for ratio in ratios)]

@@ -110,7 +110,7 @@ def rates_in_turns(corpus: str) -> dict[str, float]:
         "text": {"config": "pretrain_base", "batch_size": 32, "input_files": corpus, "vocab_file": BASE},
         "2020": old | {"generated_data": True, "dtype": "AUTO"},
     }
-    plans = {name: blueprint_of(set_up(make_options(device="cpu", **own), None)) for name, own in cases.items()}
+    plans = {name: blueprint_of(set_up(make_options(device="cpu", **values), None)) for name, values in cases.items()}
     sessions: dict[str, Any] = {name: compile_session(blueprint) for name, blueprint in plans.items()}
     rates: dict[str, list[float]] = {name: [] for name in cases}
     for step, name in enumerate(["generated", *["generated", "text"] * 2, "2020", *["generated", "text"] * 2]):
@@ -119,7 +119,7 @@ def rates_in_turns(corpus: str) -> dict[str, float]:
         (examples,) = plan.updates(dataset, step)
         sessions[name].run(Step([examples], 1e-6))
         rates[name] += [sum(map(len, examples)) / (time.perf_counter() - started)] * (step > 0)
-    return {name: statistics.harmonic_mean(own) for name, own in rates.items()}
+    return {name: statistics.harmonic_mean(measured) for name, measured in rates.items()}
 
 
 def other_rows() -> Iterator[list[str]]:
@@ -139,7 +139,7 @@ def draw_chart(chart: dict[str, dict[str, float]], path: Path) -> None:
     for place, (name, colour) in enumerate({"transformers": "0.45", "briskbert": "C0"}.items()):
         rows, shares = (
             [row + 0.36 * (place - 0.5) for row in range(len(chart))],
-            [100 * own[name] for own in chart.values()],
+            [100 * case[name] for case in chart.values()],
         )
         labels = [f"{name}, {share:.0f}%" for share in shares]
         axes.bar_label(axes.barh(rows, shares, 0.34, color=colour), labels, label_type="center", color="white")

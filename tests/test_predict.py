@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 import briskbert
+from briskbert.base.machine import keep_freed_pages
 from tests.helpers import ROOT, write
 
 TEXTS = ["Good soup, slow service", "Fine", 'He said "no", twice', "Two\nlines", "Text", "Average"]
@@ -161,6 +162,7 @@ def test_python_takes_texts_and_records_and_refuses_the_rest(model):
 @pytest.mark.parametrize("backend", ["engine", "pytorch"])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_answers_and_the_hosts_threads_are_left_alone(fine_tuned, backend, monkeypatch):
+    keep_freed_pages.cache_clear()
     monkeypatch.setattr("ctypes.CDLL.mallopt", lambda *_: pytest.fail("the allocator is the host's"), raising=False)
     threads, texts = torch.get_num_threads(), ["the soup was good " * 10] * 64  # enough for threads to share
     model = briskbert.load(fine_tuned["classification"], threads=threads + 1, backend=backend)

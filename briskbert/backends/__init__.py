@@ -21,28 +21,30 @@ BACKENDS = {
 
 
 def _wants_popart(options: Options) -> bool:
-    own = options.popart
-    if own.compile_only:
+    popart = options.popart
+    if popart.compile_only:
         return True
-    if not (own.popart_python or os.environ.get("POPLAR_SDK_ENABLED") or find_spec("popart")):
+    if not (popart.popart_python or os.environ.get("POPLAR_SDK_ENABLED") or find_spec("popart")):
         return False
-    return own.use_ipu_model or bool(import_module(BACKENDS["popart"]).finds_ipus(own.popart_python))
+    return popart.use_ipu_model or bool(import_module(BACKENDS["popart"]).finds_ipus(popart.popart_python))
 
 
 def choose_backend(options: Options) -> str:
-    own = options.hardware
-    if own.backend != "auto":
-        return own.backend
-    if own.device == "auto" and own.dtype != "INT8" and _wants_popart(options):
+    hardware = options.hardware
+    if hardware.backend != "auto":
+        return hardware.backend
+    if hardware.device == "auto" and hardware.dtype != "INT8" and _wants_popart(options):
         return "popart"
-    on_cpu = own.device == "cpu" or (own.device == "auto" and not has_usable_gpu())
-    quick = options.run.low_latency_inference and on_cpu and own.kernels != "reference" and is_built()
-    return "engine" if not options.trains and (quick or own.dtype == "INT8") else "pytorch"
+    on_cpu = hardware.device == "cpu" or (hardware.device == "auto" and not has_usable_gpu())
+    quick = options.run.low_latency_inference and on_cpu and hardware.kernels != "reference" and is_built()
+    return "engine" if not options.trains and (quick or hardware.dtype == "INT8") else "pytorch"
 
 
 def compile_session(blueprint: Blueprint) -> Session:
-    backend, own = choose_backend(blueprint.options), blueprint.options.hardware
-    prefers_gpu = own.device == "auto" and own.dtype != "INT8" and own.backend != "engine" and backend != "popart"
+    backend, hardware = choose_backend(blueprint.options), blueprint.options.hardware
+    prefers_gpu = (
+        hardware.device == "auto" and hardware.dtype != "INT8" and hardware.backend != "engine" and backend != "popart"
+    )
     if prefers_gpu and (reason := why_gpu_is_unusable()):
         log.warning(f"{reason} So this runs on the CPU.")
     session: Session = import_module(BACKENDS[backend]).compile_session(blueprint)

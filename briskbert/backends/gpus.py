@@ -43,10 +43,11 @@ def _missing_kernels() -> str | None:
     """Compiled code serves the later cards of its own generation, and PTX all later ones."""
     built = [found for name in torch.cuda.get_arch_list() if (found := re.match(r"(sm|compute)_(\d+)", name))]
     major, minor = torch.cuda.get_device_capability()
-    own, numbers = 10 * major + minor, [int(found[2]) for found in built]
-    if not built or any(int(f[2]) <= own and (f[1] == "compute" or int(f[2]) // 10 == major) for f in built):
+    capability, numbers = 10 * major + minor, [int(found[2]) for found in built]
+    if not built or any(int(f[2]) <= capability and (f[1] == "compute" or int(f[2]) // 10 == major) for f in built):
         return None
+    remedy = _OLDER_BUILD if capability < min(numbers) else "install a newer build of torch"
     return (
         f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()}, whose compute capability is "
-        f"{major}.{minor}. To use it, {_OLDER_BUILD if own < min(numbers) else 'install a newer build of torch'}."
+        f"{major}.{minor}. To use it, {remedy}."
     )

@@ -160,12 +160,15 @@ def _leak_slopes(config: BertConfig) -> Weights:
     names = [
         f"bert.encoder.layer.{layer}.intermediate.intermediate_act_fn.weight" for layer in range(config.num_layers)
     ]
-    names += ["cls.predictions.transform.transform_act_fn.weight"] * (config.predicts_words and not config.no_cls_layer)
+    if config.predicts_words and not config.no_cls_layer:
+        names.append("cls.predictions.transform.transform_act_fn.weight")
     return {name: torch.tensor([config.relu_leak]) for name in names}
 
 
 def config_json(config: BertConfig, stored: dict[str, Any]) -> dict[str, Any]:
-    own = [field for field in _OWN_FIELDS if config.predicts_words or field not in ("no_cls_layer", "projection_bias")]
+    extra_fields = [
+        field for field in _OWN_FIELDS if config.predicts_words or field not in ("no_cls_layer", "projection_bias")
+    ]
     content: dict[str, Any] = {
         "architectures": [_CLASSES[config.head]],
         "model_type": "bert",
@@ -182,7 +185,11 @@ def config_json(config: BertConfig, stored: dict[str, Any]) -> dict[str, Any]:
         "attention_probs_dropout_prob": config.attn_dropout_prob,
         "initializer_range": 0.02,
         "tie_word_embeddings": True,
-        OWN_KEY: {"format_version": FORMAT_VERSION, "model": {f: getattr(config, f) for f in own}, "options": stored},
+        OWN_KEY: {
+            "format_version": FORMAT_VERSION,
+            "model": {f: getattr(config, f) for f in extra_fields},
+            "options": stored,
+        },
     }
     if config.labels:
         content |= {

@@ -60,17 +60,17 @@ def parse_model_config(content: dict[str, Any], path: Path, gelu: str = "GeluErf
     if kind != "bert" or positions != "absolute" or content.get("is_decoder"):
         what = f"a {kind} model" if kind != "bert" else "a decoder, or has relative positions"
         raise InputError(f"{path}: this is {what}, not BERT. Choose a checkpoint whose model_type is bert.")
-    own = content.get(OWN_KEY) or {}
-    if not isinstance(own, dict) or own.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    extension = content.get(OWN_KEY) or {}
+    if not isinstance(extension, dict) or extension.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"{path}: written by a newer briskbert. Upgrade to open it.")
-    if not all(isinstance(own.get(key, {}), dict) for key in ("model", "options")):
+    if not all(isinstance(extension.get(key, {}), dict) for key in ("model", "options")):
         raise InputError(f"{path}: its key {OWN_KEY} is damaged. Get a sound copy.")
     settings: Values = {"layer_norm_eps": 1e-12} | _activation(content.get("hidden_act", "gelu"), gelu, path)
     for theirs, ours in _KEYS.items():
         if content.get(theirs) is not None:
             settings[ours] = OPTIONS[ours].convert(content[theirs], f"{path}, key {theirs}")
-    settings |= _only(FIELDS, typed_values(own.get("model", {}), str(path))) | _labels(content.get("id2label"))
-    options = dict(own.get("options", {}))
+    settings |= _only(FIELDS, typed_values(extension.get("model", {}), str(path))) | _labels(content.get("id2label"))
+    options = dict(extension.get("options", {}))
     held_out = {HELD_OUT: str(options.pop(HELD_OUT))} if HELD_OUT in options else {}
     return settings, _only(_STORED_OPTIONS, typed_values(options, str(path))) | held_out
 

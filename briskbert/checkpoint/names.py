@@ -62,7 +62,7 @@ def _usual_name(name: str) -> str:
 
 def from_transformers(tensors: Weights, checkpoint: Checkpoint) -> Weights:
     written = {_usual_name(name): name for name in tensors}
-    rest = {name: tensors[own] for name, own in written.items() if not _NOT_WEIGHTS.search(name)}
+    rest = {name: tensors[original] for name, original in written.items() if not _NOT_WEIGHTS.search(name)}
     for tied, copy in (_MODULES[WORD_TABLE], f"{_DECODER}.weight"), ("cls.predictions.bias", f"{_DECODER}.bias"):
         if copy in rest and (tied not in rest or torch.equal(rest[tied], rest[copy]) or tied.endswith("bias")):
             rest[tied] = rest.pop(copy)

@@ -57,11 +57,10 @@ def _model_file(folder: Path) -> Path | None:
     tracker = next((folder / name for name in (LATEST, "latest") if (folder / name).is_file()), None)
     if tracker and not (folder / "checkpoints").is_dir():  # ours has such a file too
         tag = read_text(tracker).strip()
-        names = (
-            [f"iter_{int(tag):07}", tag, f"global_step{tag}"]
-            if tag.isdecimal()
-            else [tag] * (Path(tag).name == tag != "..")
-        )
+        if tag.isdecimal():
+            names = [f"iter_{int(tag):07}", tag, f"global_step{tag}"]
+        else:  # a name, unless it would lead out of the folder
+            names = [tag] if Path(tag).name == tag and tag != ".." else []
         file = next(filter(None, (_in_save(folder / name) for name in names if name)), None)
         if file is None:
             raise InputError(

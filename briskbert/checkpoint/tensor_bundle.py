@@ -60,12 +60,12 @@ def _block_entries(table: bytes, handle: bytes) -> Iterator[tuple[bytes, bytes]]
     end = size - 4 * (1 + struct.unpack("<I", block[-4:])[0])  # before the restart points and their count
     key, at = b"", 0
     while at < end:
-        (shared, own, value_size), at = _varints(block, at, 3)
-        key = key[:shared] + block[at : at + own]
+        (shared, unshared, value_size), at = _varints(block, at, 3)
+        key = key[:shared] + block[at : at + unshared]
         if len(key) > 4096:
             raise ValueError("a name is too long")
-        yield key, block[at + own : at + own + value_size]
-        at += own + value_size
+        yield key, block[at + unshared : at + unshared + value_size]
+        at += unshared + value_size
 
 
 def _index(path: Path) -> tuple[Any, dict[str, Any]]:

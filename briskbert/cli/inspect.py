@@ -21,9 +21,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_options()
     parsed = parser.parse(arguments)
     options = options_from(parsed)
-    paths = (
-        parsed.paths or options.data.input_files or [options.checkpoint.init_from] * bool(options.checkpoint.init_from)
-    )
+    paths = parsed.paths or options.data.input_files
+    if not paths and options.checkpoint.init_from:
+        paths = [options.checkpoint.init_from]
     if not paths:
         raise InputError("Name a data file, a checkpoint or a run folder. See briskbert inspect --help.")
     start(options)
@@ -34,7 +34,8 @@ def main(arguments: Sequence[str]) -> None:
     data = []
     for path in paths:
         lines = describe_saved(path, options)
-        data += [path] * (not lines)
+        if not lines:
+            data.append(path)
         for line in lines:
             print(printable(line))
     if data:

@@ -86,9 +86,9 @@ def note_idle_options(options: Options, scopes: Collection[Scope]) -> None:
     _note_idle(options, changed, {*scopes, *scopes_of(options)})
     table = options.optim.lr_schedule_by_step or options.optim.lr_schedule_by_epoch
     if table and options.trains:
-        replaced = ["lr_schedule", "lr_warmup"] + ["learning_rate"] * (
-            table.get(0) not in (None, options["learning_rate"])
-        )
+        replaced = ["lr_schedule", "lr_warmup"]
+        if table.get(0) not in (None, options["learning_rate"]):
+            replaced.append("learning_rate")
         idle = [flag(key) for key in replaced if key in changed]
         if idle:
             log.warning(f"No effect here: {', '.join(idle)} (the schedule by step or epoch sets the rate).")

@@ -77,9 +77,9 @@ class Options:
 
     @property
     def mask_tokens(self) -> int:
-        return self.pretraining.mask_tokens or max(
-            1, round(self.data.sequence_length * self.pretraining.mlm_prob / 0.96)
-        )
+        """The most in a sequence. Google's 20 of 128 at a rate of 15% leaves 4% of room, as this does."""
+        expected = self.data.sequence_length * self.pretraining.mlm_prob
+        return self.pretraining.mask_tokens or max(1, round(expected / 0.96))
 
     def for_validation(self) -> "Options":
         """The options of the forward passes that score the model."""

@@ -247,9 +247,9 @@ def parse_tokenizer(text: str, path: Path, settings: dict[str, Any] | None = Non
         "strip_accents": "strip_accents",
         "handle_chinese_chars": "tokenize_chinese_chars",
     }
-    own = {ours: normalizer[theirs] for theirs, ours in names.items() if theirs in normalizer}
-    own["truncation_side"] = (content.get("truncation") or {}).get("direction")
+    switches = {ours: normalizer[theirs] for theirs, ours in names.items() if theirs in normalizer}
+    switches["truncation_side"] = (content.get("truncation") or {}).get("direction")
     stated = {
         key: value for key, value in (settings or {}).items() if not (key in names.values() and runs_the_file(settings))
     }
-    return _configured(tokens, added, own | stated, path)
+    return _configured(tokens, added, switches | stated, path)

@@ -55,7 +55,8 @@ def _answer_tokens(question: Question, characters: Array, facts: Facts) -> tuple
             start, end, repaired = found
             covered = np.flatnonzero((characters[:, 1] > start) & (characters[:, 0] < end))
             if len(covered):
-                facts["repaired"] += [question.id] * repaired
+                if repaired:
+                    facts["repaired"].append(question.id)
                 return covered[0], covered[-1]
     facts["missing" if question.answers is None else "lost"].append(question.id)
     return UNKNOWN, UNKNOWN
@@ -81,8 +82,8 @@ class Windows:
 
     def __init__(self, encoded: EncodedQuestions, tokenizer: Tokenizer, options: Options) -> None:
         self.encoded, self._tokenizer = encoded, tokenizer
-        length, own = options.data.sequence_length, options.fine_tuning
-        self.longest_question = min(own.max_query_length, length - 3 - max(1, (length - 3) // 4))
+        length, tuning = options.data.sequence_length, options.fine_tuning
+        self.longest_question = min(tuning.max_query_length, length - 3 - max(1, (length - 3) // 4))
         self._links = encoded.links.values.reshape(-1, 3)
         self._rooms = length - 3 - np.minimum(encoded.questions.lengths, self.longest_question)
         stride = stride_of(options)

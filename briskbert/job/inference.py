@@ -96,9 +96,11 @@ def _time_and_score(
     job: Job, options: Options, plan: Plan, session: Session, report: Report
 ) -> tuple[dict[str, Any], Results]:
     assert job.evaluation is not None
-    own, speed, latencies = options.run, Speed(), Latencies()
-    warmup = 10 * own.low_latency_inference if own.warmup_requests is None else own.warmup_requests
-    with realtime_priority() if own.realtime_scheduler else nullcontext():
+    run, speed, latencies = options.run, Speed(), Latencies()
+    warmup = run.warmup_requests
+    if warmup is None:
+        warmup = 10 if run.low_latency_inference else 0
+    with realtime_priority() if run.realtime_scheduler else nullcontext():
         warm_up(session, job.evaluation, plan, warmup)
         results = evaluate(session, job.task, job.evaluation, plan, job.scorer(), Reports([report, speed, latencies]))
     milliseconds = latencies.milliseconds()

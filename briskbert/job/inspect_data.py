@@ -40,7 +40,7 @@ def describe_data(paths: Sequence[str], options_with: Callable[..., Options], sh
     indices = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLED, dtype=int)).tolist()
     examples = [dataset.example(index, 0) for index in indices]
     lengths, ids = np.array(list(map(len, examples))), np.concatenate([example.ids for example in examples])
-    sampled = f" (of {len(examples):,} spread over the data)" * (len(examples) < len(dataset))
+    sampled = f" (of {len(examples):,} spread over the data)" if len(examples) < len(dataset) else ""
     unknown = np.count_nonzero(ids == (tokenizer.unk if tokenizer else GOOGLE_UNK_ID))
     whole: Dataset = getattr(dataset, "whole", dataset)
     facts = {

@@ -56,8 +56,8 @@ def _checkpoint(checkpoint: Checkpoint) -> list[str]:
         *([("not used", some_of(checkpoint.left, 8))] if checkpoint.left else []),
     ]
     tensors = [
-        (own, " x ".join(map(str, tensor.shape)), f"{tensor.numel():,}", some_of(their_names(own), 1))
-        for own, tensor in sorted(checkpoint.weights.items(), key=lambda entry: natural_order(Path(entry[0])))
+        (our_name, " x ".join(map(str, tensor.shape)), f"{tensor.numel():,}", some_of(their_names(our_name), 1))
+        for our_name, tensor in sorted(checkpoint.weights.items(), key=lambda entry: natural_order(Path(entry[0])))
     ]
     table = aligned([("tensor", "shape", "parameters", "in transformers"), *tensors])
     return [f"{checkpoint.source}: a {checkpoint.format} checkpoint", *aligned(facts), "", *table]
@@ -73,7 +73,8 @@ def _run(folder: Path) -> list[str]:
     facts = [(key, some_of(v) if isinstance(v := config[key], list) else str(v)) for key in _RECIPE if config.get(key)]
     if "seconds" in metrics:
         steps, seconds = metrics["seconds"]
-        facts.append(("steps", f"{int(steps[-1]):,} in {duration(seconds.sum())}" + ", not finished" * (not summary)))
+        unfinished = "" if summary and summary.get("finished", True) else ", not finished"
+        facts.append(("steps", f"{int(steps[-1]):,} in {duration(seconds.sum())}{unfinished}"))
         facts.append(("speed", f"{metrics['samples'][1].sum() / seconds.sum():,.1f} examples/s"))
     if "loss" in metrics:
         facts.append(("loss", f"{metrics['loss'][1, 0]:.4f} at first, {metrics['loss'][1, -1]:.4f} at last"))
@@ -83,7 +84,7 @@ def _run(folder: Path) -> list[str]:
         )
     facts += [(key, describe_scores(summary[key])) for key in ("scores", "latency_ms") if summary.get(key)]
     best = summary.get("best_step")
-    facts += [
-        (f"step-{step}", (store.damage(step) or "whole") + ", the best" * (step == best)) for step in store.steps()
-    ]
+    for step in store.steps():
+        condition = store.damage(step) or "whole"
+        facts.append((f"step-{step}", f"{condition}, the best" if step == best else condition))
     return [f"{folder}: a run folder", *aligned(facts)]

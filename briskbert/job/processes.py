@@ -37,8 +37,8 @@ def in_processes(options: Options, work: Work) -> dict[str, Any]:
     if size == 1:
         return work(options, World())
     part = partial(_take_part, options, work)
-    with helpers(size, part) as own:
-        return part(own)
+    with helpers(size, part) as leader:
+        return part(leader)
 
 
 def _take_part(options: Options, work: Work, place: Place) -> dict[str, Any]:

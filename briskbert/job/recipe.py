@@ -46,14 +46,14 @@ def fresh_recipe(job: Job, dtype: str) -> Recipe:
 
 def check_same_run(job: Job, plan: Plan | None) -> None:
     """Each machine reads its own copy of the options and the data."""
-    own = recipe_of(job) if job.training else {_VALIDATION: job.evaluation and job.evaluation.digest()}
-    own |= {"the number of steps": plan and plan.steps} | {flag(key): job.options[key] for key in _SHARED_KEYS}
-    leaders = job.world.starting.leaders(own)
+    local = recipe_of(job) if job.training else {_VALIDATION: job.evaluation and job.evaluation.digest()}
+    local |= {"the number of steps": plan and plan.steps} | {flag(key): job.options[key] for key in _SHARED_KEYS}
+    leaders = job.world.starting.leaders(local)
     with job.world.starting.refusing_together():
         for name, value in leaders.items():
-            if own.get(name) != value:
+            if local.get(name) != value:
                 raise InputError(
-                    f"{name} is {own.get(name)} here and {value} in process 0. "
+                    f"{name} is {local.get(name)} here and {value} in process 0. "
                     "Give every machine the same options and files."
                 )
 
@@ -91,7 +91,9 @@ def _has_effect(name: str, before: Recipe, job: Job) -> bool:
     """Under the run's options, or under the present ones."""
     if name not in _FIXED or _FIXED[name].scope is None:
         return True
-    earlier = job.options.replace(**{_FIXED[own].key: value for own, value in before.items() if own in _FIXED})
+    earlier = job.options.replace(
+        **{_FIXED[recorded].key: value for recorded, value in before.items() if recorded in _FIXED}
+    )
     validates = {Scope.VALIDATION} if _VALIDATION in before else set()
     return _FIXED[name].scope in job.task.scopes | scopes_of(job.options) | scopes_of(earlier) | validates
 
@@ -104,8 +106,8 @@ def _difference(name: str, before: Recipe, now: Recipe, job: Job) -> str:
 
 
 def _start_name(job: Job) -> str | None:
-    own = job.options.checkpoint
-    return own.init_from or own.tf_checkpoint or own.onnx_checkpoint
+    saving = job.options.checkpoint
+    return saving.init_from or saving.tf_checkpoint or saving.onnx_checkpoint
 
 
 def _check_start(start: dict[str, str] | None, job: Job, checkpoint: Path) -> None:
@@ -135,8 +137,8 @@ def _from_first_release(stored: Recipe, job: Job, run_folder: Path) -> Recipe:
     if dtype := json_object(run_folder / "summary.json").get("dtype"):
         recipe[_TYPE] = dtype
     before, now = (
-        [Path(name).name for name in own]
-        for own in (config.get("validation_files", ()), job.options.data.validation_files)
+        [Path(name).name for name in files]
+        for files in (config.get("validation_files", ()), job.options.data.validation_files)
     )
     if before:
         recipe[_VALIDATION] = job.evaluation.digest() if job.evaluation and before == now else "other"

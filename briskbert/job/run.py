@@ -112,10 +112,10 @@ def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tupl
     for is_first in (True, False):
         with world.starting.refusing_together():
             if is_first == (world.leads or world.local_index == 0):
-                own = options if is_first else options.replace(overwrite_cache=False)
+                in_turn = options if is_first else options.replace(overwrite_cache=False)
                 # Another machine need not see the run folder: it sets up as for a fresh run, and is sent the rest.
-                checkpoint = open_checkpoint(str(saved)) if saved and saved.is_dir() else starting_checkpoint(own)
-                job = dataclasses.replace(set_up(own, checkpoint), world=world)
+                checkpoint = open_checkpoint(str(saved)) if saved and saved.is_dir() else starting_checkpoint(in_turn)
+                job = dataclasses.replace(set_up(in_turn, checkpoint), world=world)
                 blueprint = blueprint_of(job)
     if world.everyone.size > 1:
         check_same_run(job, blueprint.plan)

@@ -50,9 +50,8 @@ class Saver:
             self.session.restore(state=OptimizerState(tensors, progress.updates, progress.loss_scale))
         if self.options.no_load_rng:
             progress.dropout_seed = random_key(progress.dropout_seed or self.job.options.run.seed, step)
-        fresh = (
-            ", with a fresh optimizer" * self.options.no_load_optim + ", with new dropout" * self.options.no_load_rng
-        )
+        fresh = ", with a fresh optimizer" if self.options.no_load_optim else ""
+        fresh += ", with new dropout" if self.options.no_load_rng else ""
         log.info(f"Resuming after step {step:,}, from {place}{fresh}.")
         self.saved_step, self._saved_validation = step, progress.validated_step
         if everyone.leads:

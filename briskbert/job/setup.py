@@ -53,13 +53,13 @@ class Job:
 
 
 def starting_checkpoint(options: Options) -> Checkpoint | None:
-    own = options.checkpoint
-    older = own.tf_checkpoint or own.onnx_checkpoint
+    sources = options.checkpoint
+    older = sources.tf_checkpoint or sources.onnx_checkpoint
     if older and options.random_data:
         log.info(f"With random data, {older} is not loaded. --init-from would load it.")
         return None
-    name = own.init_from or older
-    return open_checkpoint(name, own.remove_prefix, own.remap_prefix) if name else None
+    name = sources.init_from or older
+    return open_checkpoint(name, sources.remove_prefix, sources.remap_prefix) if name else None
 
 
 def settle_options(options: Options, checkpoint: Checkpoint | None, reads_texts: bool = False) -> Options:
@@ -112,7 +112,9 @@ def _files(options: Options, samples: tuple[str, str]) -> tuple[list[Path], list
         return [], find_files(held_out or inputs)
     if options.validation.no_validation or (options.as_in_2020 and options.checkpoint.no_model_save):
         return find_files(inputs), []
-    return find_files(inputs), find_files(held_out or inputs * options.as_in_2020)
+    if options.as_in_2020 and not held_out:  # which validated on the training files
+        held_out = inputs
+    return find_files(inputs), find_files(held_out)
 
 
 def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
@@ -131,9 +133,9 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
     rows = word_table_rows(options, tokenizer, checkpoint)
     scoring = options if options.run.inference else fit_length(options.for_validation(), has_checkpoint=True)
 
-    def generated(own: Options) -> Dataset:
-        count = own.data.max_examples or own.update_size * own.run.batches_per_step
-        return Generated(task, count, own.data.sequence_length, rows, own.run.seed)
+    def generated(phase: Options) -> Dataset:
+        count = phase.data.max_examples or phase.update_size * phase.run.batches_per_step
+        return Generated(task, count, phase.data.sequence_length, rows, phase.run.seed)
 
     training = evaluation = None
     if options.trains:

@@ -69,11 +69,11 @@ class Training:
     def run(self) -> dict[str, Any]:
         """Train, and give the figures for summary.json."""
         job, plan, progress = self.job, self.plan, self.progress
+        in_steps = f" in {plan.steps:,} steps" if plan.updates_per_step > 1 else ""
         log.info(
             f"Training for {plan.updates_before(plan.steps):,} updates of {min(plan.update_size, plan.examples):,} "
-            "examples"
-            + f" in {plan.steps:,} steps" * (plan.updates_per_step > 1)
-            + f": {plan.passes:,.2f} passes over {plan.examples:,} examples. The run folder is {self.folder}."
+            f"examples{in_steps}: {plan.passes:,.2f} passes over {plan.examples:,} examples. "
+            f"The run folder is {self.folder}."
         )
         speed = Speed()
         profiles = self.options.report.profile and job.world.leads and Scope.PYTORCH_TRAINING in self.session.scopes

@@ -29,10 +29,10 @@ _MOST_PADDING_ROWS = 1024  # tables are padded to multiples of 8 to 1,024; a wid
 
 def given_tokenizer(options: Options, checkpoint: Checkpoint | None) -> Tokenizer | None:
     """That of --vocab-file, or else the checkpoint's."""
-    own = checkpoint.tokenizer if checkpoint else None
-    tokenizer = load_tokenizer(options.data.vocab_file) if options.data.vocab_file else own
-    if tokenizer and own and tokenizer is not own:
-        tokenizer = _beside_checkpoints(tokenizer, own)
+    stored = checkpoint.tokenizer if checkpoint else None
+    tokenizer = load_tokenizer(options.data.vocab_file) if options.data.vocab_file else stored
+    if tokenizer and stored and tokenizer is not stored:
+        tokenizer = _beside_checkpoints(tokenizer, stored)
     if tokenizer is None:
         return None
     tokenizer = tokenizer.with_casing(options.data.do_lower_case).with_accents(options.data.strip_accents)
@@ -60,12 +60,12 @@ def choose_tokenizer(task: Task, checkpoint: Checkpoint | None, files: Sequence[
     return _learned(task, files)
 
 
-def _beside_checkpoints(given: Tokenizer, own: Tokenizer) -> Tokenizer:
+def _beside_checkpoints(given: Tokenizer, stored: Tokenizer) -> Tokenizer:
     """A given vocabulary may fill unused slots or add tokens, but may not move any word."""
-    if given.tokens == own.tokens:
-        return own  # which also knows its casing
-    for index, (ours, theirs) in enumerate(zip(given.tokens, own.tokens, strict=False)):
-        if ours != theirs and own.is_word[index]:
+    if given.tokens == stored.tokens:
+        return stored  # which also knows its casing
+    for index, (ours, theirs) in enumerate(zip(given.tokens, stored.tokens, strict=False)):
+        if ours != theirs and stored.is_word[index]:
             raise InputError(
                 f"{given.source}, line {index + 1}: {ours!r}, but the checkpoint was trained with {theirs!r} there. "
                 "The vocabulary does not fit it: leave out --vocab-file."
@@ -99,9 +99,8 @@ def _learned(task: Task, files: Sequence[Path]) -> Tokenizer:
             "--strip-accents false keeps them."
         )
     unused = [f"[unused{index}]" for index in range((exact_size or 0) - len(tokens))]
-    log.info(
-        f"The learned vocabulary has {len(tokens):,} tokens" + f", and {len(unused):,} unused ones" * bool(unused) + "."
-    )
+    filling = f", and {len(unused):,} unused ones" if unused else ""
+    log.info(f"The learned vocabulary has {len(tokens):,} tokens{filling}.")
     return Tokenizer(tokens + unused, lower_case, "the learned vocabulary", strip_accents=strips)
 
 

@@ -80,8 +80,8 @@ def _packed(examples: Update) -> bytes:
             fields.setdefault(name, []).append(array)
         for name, array in example.labels.items():
             fields.setdefault(f"label {name}", []).append(array)
-    arrays = {name: np.concatenate(own) for name, own in fields.items()}
-    ends = {f"ends {name}": np.cumsum([0, *map(len, own)]) for name, own in fields.items()}
+    arrays = {name: np.concatenate(parts) for name, parts in fields.items()}
+    ends = {f"ends {name}": np.cumsum([0, *map(len, parts)]) for name, parts in fields.items()}
     return safetensors.numpy.save(arrays | ends | {"keys": np.array([each.key for each in examples], np.uint64)})
 
 
@@ -92,12 +92,12 @@ def _unpacked(content: bytes) -> Update:
         for name, array in arrays.items()
         if f"ends {name}" in arrays
     }
-    labels = {name.removeprefix("label "): own for name, own in fields.items() if name.startswith("label ")}
+    labels = {name.removeprefix("label "): field for name, field in fields.items() if name.startswith("label ")}
     return [
         Example(
             fields["ids"][at],
             fields["segments"][at],
-            {name: own[at] for name, own in labels.items()},
+            {name: field[at] for name, field in labels.items()},
             fields["masked"][at],
             key,
         )

@@ -18,14 +18,14 @@ def evaluate(session: Session, task: Task, dataset: Dataset, plan: Plan, scorer:
     for step in range(plan.steps):
         tallies: Tallies = {}
         latencies, seconds, samples, tokens, extra = [], 0.0, 0, 0, {}
-        for answer, own in _answers(session, task, scorer, map(collate, plan.updates(dataset, step))):
+        for answer, batch_tallies in _answers(session, task, scorer, map(collate, plan.updates(dataset, step))):
             batch = answer.batch
             latencies.append(answer.latency)
             seconds, samples, tokens = seconds + answer.seconds, samples + len(batch.examples), tokens + len(batch.ids)
             extra = {"cycles": answer.cycles} if answer.cycles else {}
-            tallies = total([tallies, own])
+            tallies = total([tallies, batch_tallies])
             if not task.options.data.synthetic_data:  # whose rows an IPU makes up
-                losses = [tally.loss for tally in own.values() if tally.count]
+                losses = [tally.loss for tally in batch_tallies.values() if tally.count]
                 check_finite(losses or answer.logits.values(), "The model")
             if step < plan.steps_per_epoch:
                 scorer.add(batch, answer.logits)
@@ -56,8 +56,8 @@ def _answers(
         if examples and only_tallies:
             tallies = session.tally(collate(examples), task.objectives)
         elif examples:
-            logits = session.infer(own := collate(examples))
-            tallies = tally_logits(task.objectives, own, logits)
+            logits = session.infer(share := collate(examples))
+            tallies = tally_logits(task.objectives, share, logits)
         logits = replicas.joined(logits) if scorer.reads_logits else {}
         parts = replicas.gathered({name: astuple(tally) for name, tally in tallies.items()})
         seconds = time.perf_counter() - started

@@ -71,7 +71,7 @@ class TrainingLoop:
         seconds = time.perf_counter() - started
 
         tallies = total(update.tallies for update in anchors)
-        labels = [replicas.joined(own) for own in labels if self.task.watched]
+        labels = [replicas.joined(update_labels) for update_labels in labels if self.task.watched]
         extra = self.task.step_metrics(
             {name: np.concatenate([update.logits[name] for update in anchors]) for name in self.task.watched},
             {name: np.concatenate([update[name] for update in labels]) for name in self.task.watched},

@@ -174,7 +174,9 @@ class Bert(_Block):
 
     def rows_read(self, inputs: Inputs) -> Tensor | None:
         """The masked tokens, then each sequence's [CLS]; None if the head reads every token."""
-        rows = [inputs.masked] * self.config.predicts_words + [inputs.sequences.offsets[:-1]] * self.config.pools
+        rows = [inputs.masked] if self.config.predicts_words else []
+        if self.config.pools:
+            rows.append(inputs.sequences.offsets[:-1])
         return torch.cat(rows) if rows else None
 
     def head(self, x: Tensor, inputs: Inputs) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ def _round(x: Tensor) -> Tensor:
 
 def _group_sizes(grouped: Tensor) -> Tensor:
     """The larger of a group's positive and negative sums."""
-    size, signed = (own.sum(2, keepdim=True) for own in (grouped.abs(), grouped))
+    size, signed = (values.sum(2, keepdim=True) for values in (grouped.abs(), grouped))
     return (size[..., :1] + size[..., 1:] + (signed[..., :1] + signed[..., 1:]).abs()) / 2
 
 

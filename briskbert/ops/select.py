@@ -85,7 +85,7 @@ def _triton_ops(dtype: torch.dtype) -> Ops:
 def agree(one: Ops, other: Ops, device: torch.device | None = None) -> bool:
     """`one` runs on the device, and `other` on the CPU."""
     tolerance = 1e-4 if one.dtype == torch.float32 else 5e-2
-    rate = 0.2 * isinstance(one, KernelOps)  # PyTorch's own dropout on a GPU has other masks
+    rate = 0.2 if isinstance(one, KernelOps) else 0.0  # PyTorch's own dropout on a GPU has other masks
     width = 32 if device else 38  # with partial vectors on a CPU
     pairs = zip(_exercise(one, width, rate, device), _exercise(other, width, rate, None), strict=True)
     return all(bool((a.cpu() - b).abs().max() <= tolerance * (1 + b.abs().max())) for a, b in pairs)

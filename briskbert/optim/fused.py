@@ -21,10 +21,10 @@ class FusedAdam(Optimizer):
         options, factors = self.options, update.factors.float()
         alike: defaultdict[tuple[float, float], list[tuple[Tensor, ...]]] = defaultdict(list)
         for group, weight in self.held:
-            state, own = self.state[group["name"]], group["settings"]
+            state, settings = self.state[group["name"]], group["settings"]
             if options.clip_value:
                 weight.grad.mul_(factors[group["index"]])
-            alike[own.rate_scale, own.weight_decay].append((weight, weight.grad, state["m"], state["v"]))
+            alike[settings.rate_scale, settings.weight_decay].append((weight, weight.grad, state["m"], state["v"]))
         for (rate_scale, decay), tensors in alike.items():
             weights, gradients, firsts, seconds = map(list, zip(*tensors, strict=True))
             adam(

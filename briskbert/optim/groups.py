@@ -44,9 +44,9 @@ def tensor_settings(
         rate_scale = tuning.layerwise_lr_decay**depth if in_encoder(name) else tuning.head_lr_scale
         return TensorSettings(
             rate_scale=_scales_share(options) if is_int8_scale(name) else rate_scale,
-            weight_decay=optim.weight_decay * is_matrix,
+            weight_decay=optim.weight_decay if is_matrix else 0.0,
             # As in Google's LAMB, biases and norms skip the trust ratio: a bias that starts at 0 could hardly grow.
-            max_weight_norm=optim.max_weight_norm * (is_matrix and optim.optimizer == "LAMB"),
+            max_weight_norm=optim.max_weight_norm if is_matrix and optim.optimizer == "LAMB" else 0.0,
             momentum=optim.momentum,
             dampening=optim.dampening or optim.momentum,
         )
@@ -59,7 +59,7 @@ def _scaled_by_stage(
     trained: dict[str, TensorSettings], options: Options, config: BertConfig
 ) -> dict[str, TensorSettings]:
     """2020's answer to the stale gradients of early stages. Its presets' rates assume it, on any back end."""
-    own, placement = options.pipeline_scaling, Placement.of(options.placement, config, training=True)
+    scaling, placement = options.pipeline_scaling, Placement.of(options.placement, config, training=True)
     last = max(map(placement.stage_of, weight_shapes(config)))
 
     def scaled(name: str, settings: TensorSettings) -> TensorSettings:
@@ -67,13 +67,16 @@ def _scaled_by_stage(
             return offset + (1 - offset) * placement.stage_of(name) / last if enabled else 1.0
 
         tied, span = name == WORD_TABLE and config.predicts_words, name.startswith("span.")
-        part = own.projection_lr_scale if tied else own.squad_lr_scale if span else 1.0
-        offset, enabled = own.pipeline_momentum_scaling_offset, own.pipeline_momentum_scaling
+        part = scaling.projection_lr_scale if tied else scaling.squad_lr_scale if span else 1.0
+        offset, enabled = scaling.pipeline_momentum_scaling_offset, scaling.pipeline_momentum_scaling
         return dataclasses.replace(
             settings,
-            rate_scale=settings.rate_scale * part * share(own.pipeline_lr_scaling_offset, own.pipeline_lr_scaling),
+            rate_scale=settings.rate_scale
+            * part
+            * share(scaling.pipeline_lr_scaling_offset, scaling.pipeline_lr_scaling),
             momentum=1 - (1 - settings.momentum) * share(offset, enabled),
-            dampening=1 - (1 - settings.dampening) * share(own.pipeline_dampening_scaling_offset or offset, enabled),
+            dampening=1
+            - (1 - settings.dampening) * share(scaling.pipeline_dampening_scaling_offset or offset, enabled),
         )
 
     return {name: scaled(name, settings) for name, settings in trained.items()}
@@ -92,13 +95,14 @@ def _scales_share(options: Options) -> float:
 
 def _matching(pattern: str, names: list[str], aliases: Callable[[str], Sequence[str]]) -> list[str]:
     """A pattern is part of a name, where `*` stands for anything. `layer.1` does not match `layer.10`."""
-    expression = re.compile(
-        ".*".join(map(re.escape, pattern.split("*"))) + r"(?!\d)" * pattern[-1:].isdigit(), re.IGNORECASE
-    )
+    no_more_digits = r"(?!\d)" if pattern[-1:].isdigit() else ""
+    expression = re.compile(".*".join(map(re.escape, pattern.split("*"))) + no_more_digits, re.IGNORECASE)
     matched = []
     for name in names:
-        own = f"{name.rpartition('.')[0]}.weight" if is_int8_scale(name) else name  # scales go with their weight
-        hits = [expression.search(alias) is not None for alias in aliases(own)]
+        weight_name = (
+            f"{name.rpartition('.')[0]}.weight" if is_int8_scale(name) else name
+        )  # scales go with their weight
+        hits = [expression.search(alias) is not None for alias in aliases(weight_name)]
         if expression.search(name) or (hits and all(hits)):
             matched.append(name)
         elif any(hits):

@@ -59,19 +59,19 @@ class Optimizer:
     def step(self, update: Update) -> None:
         finite, factors = bool(update.finite), update.factors.tolist()
         for group, weight in self.held:
-            state, own = self.state[group["name"]], group["settings"]
-            rate, factor = update.learning_rate * own.rate_scale, factors[group["index"]]
+            state, settings = self.state[group["name"]], group["settings"]
+            rate, factor = update.learning_rate * settings.rate_scale, factors[group["index"]]
             if not finite:
                 weight.grad.zero_()
             elif self.options.optimizer == "SGD":
-                step = SgdStep(rate, factor, own.momentum, own.dampening, own.weight_decay)
+                step = SgdStep(rate, factor, settings.momentum, settings.dampening, settings.weight_decay)
                 self.ops.sgd_step(weight, weight.grad, state["velocity"], step)
             else:
                 adam = self._adam(group, update.number, rate, factor)
                 self.ops.adam_step(weight, weight.grad, state["m"], state["v"], adam)
 
     def _adam(self, group: Group, update: int, rate: float, factor: float) -> AdamStep:
-        options, own = self.options, group["settings"]
+        options, settings = self.options, group["settings"]
         coupled = options.optimizer == "ADAM"
         return AdamStep(
             rate=rate,
@@ -79,10 +79,10 @@ class Optimizer:
             beta1=options.beta1,
             beta2=options.beta2,
             eps=options.adam_eps,
-            l2=own.weight_decay if coupled else 0.0,
-            decay=0.0 if coupled else own.weight_decay,
+            l2=settings.weight_decay if coupled else 0.0,
+            decay=0.0 if coupled else settings.weight_decay,
             correction1=1 - options.beta1**update,
             correction2=1 - options.beta2**update,
-            max_weight_norm=own.max_weight_norm,
+            max_weight_norm=settings.max_weight_norm,
             key=random_key(update, zlib.crc32(group["name"].encode())) >> 34,
         )

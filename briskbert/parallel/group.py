@@ -97,10 +97,10 @@ class Group:
             raise SharedRefusal(message) if self.leads else ReportedElsewhere(2)
 
     def _all(self, content: bytes) -> list[bytes]:
-        sizes = self.totals([len(content) * (member == self.index) for member in range(self.size)])
-        own = torch.frombuffer(bytearray(content.ljust(max(sizes))), dtype=torch.uint8)
-        parts = [torch.empty_like(own) for _ in sizes]
-        distributed.all_gather(parts, own, group=self.handle)
+        sizes = self.totals([len(content) if member == self.index else 0 for member in range(self.size)])
+        local = torch.frombuffer(bytearray(content.ljust(max(sizes))), dtype=torch.uint8)
+        parts = [torch.empty_like(local) for _ in sizes]
+        distributed.all_gather(parts, local, group=self.handle)
         return [part[:size].numpy().tobytes() for part, size in zip(parts, sizes, strict=True)]
 
 

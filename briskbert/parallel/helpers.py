@@ -87,7 +87,7 @@ def _failure(processes: Sequence[BaseProcess], folder: Path) -> Exception | None
         if not (status := process.exitcode):
             continue
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        hint = ", perhaps for lack of memory" * (status == -signal.SIGKILL)
+        hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
         reports = [_REPORTS[path.suffix[1:]](path.read_text("utf-8")) for path in folder.glob(f"{rank}.*")]
         failures += reports or [RunError(lost_message(f"Process {rank} of the job {how}{hint}"))]
     return min(failures, key=lambda failure: isinstance(failure, ProcessLost), default=None)

@@ -49,7 +49,9 @@ def place_in_job(environment: Mapping[str, str]) -> Place | None:
             "To use every task, start it with srun."
         )
         return None
-    job = "".join(environment.get(name, "") for name in (*_JOB_NAMES, *["SLURM_STEP_ID"] * by_srun))
+    job = "".join(environment.get(name, "") for name in _JOB_NAMES)
+    if by_srun:
+        job += environment.get("SLURM_STEP_ID", "")
     port = environment.get("MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000  # two jobs may share a machine
     host, local = _first_host(environment, size, by_srun), environment.get("LOCAL_RANK", "")
     meeting_point = f"tcp://{f'[{host}]' if ':' in host else host}:{port}"

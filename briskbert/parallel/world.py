@@ -87,12 +87,12 @@ def _world(place: Place, stages: int, on_gpus: bool) -> World:
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
 
     def own_of(groups: Sequence[Sequence[int]]) -> Group:
-        own = _ALONE
+        joined = _ALONE
         for ranks in [ranks for ranks in groups if len(ranks) > 1]:
             handle = distributed.new_group(list(ranks), _TRAINING_TIMEOUT, backend, device_id=gpu)
             if place.rank in ranks:
-                own = Group(ranks.index(place.rank), len(ranks), handle)
-        return own
+                joined = Group(ranks.index(place.rank), len(ranks), handle)
+        return joined
 
     pipelines = [range(first, first + stages) for first in range(0, place.size, stages)]
     return World(
@@ -109,12 +109,12 @@ def _world(place: Place, stages: int, on_gpus: bool) -> World:
 def _take_gpu(everyone: Group, local_index: int, host: str) -> torch.device:
     gpu = torch.device("cuda", local_index % torch.cuda.device_count())  # SLURM may show each process only its own
     properties = torch.cuda.get_device_properties(gpu)
-    own = f"the {properties.name} {properties.uuid} of {host}"
-    sharing = [str(rank) for rank, taken in enumerate(everyone.gathered(own)) if taken == own]
+    description = f"the {properties.name} {properties.uuid} of {host}"
+    sharing = [str(rank) for rank, taken in enumerate(everyone.gathered(description)) if taken == description]
     with everyone.refusing_together():
         if len(sharing) > 1:
             raise InputError(
-                f"processes {' and '.join(sharing)} would share {own}, which NCCL cannot do. "
+                f"processes {' and '.join(sharing)} would share {description}, which NCCL cannot do. "
                 "Start one process for each GPU, and unset LOCAL_RANK unless the launcher sets it."
             )
     torch.cuda.set_device(gpu)

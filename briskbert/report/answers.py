@@ -34,16 +34,18 @@ def check_output(path: Path) -> None:
 def write_answers(path: Path, answered: Iterable[tuple[Request, dict[str, Any]]]) -> int:
     """Gives the number of rows."""
     pairs = list(answered)
-    own = dict.fromkeys(name for request, _ in pairs for name in request.row)
-    added = {name: _unused(name, own) for name in dict.fromkeys(name for _, answer in pairs for name in answer)}
-    has_ids = path.suffix.lower() == ".jsonl" and "id" not in own  # as the printed lines have
+    users_columns = dict.fromkeys(name for request, _ in pairs for name in request.row)
+    added = {
+        name: _unused(name, users_columns) for name in dict.fromkeys(name for _, answer in pairs for name in answer)
+    }
+    has_ids = path.suffix.lower() == ".jsonl" and "id" not in users_columns  # as the printed lines have
     rows = [
         ({"id": request.id} if has_ids else {}) | request.row | {added[name]: value for name, value in answer.items()}
         for request, answer in pairs
     ]
     with atomic(path) as scratch:
         try:
-            _WRITERS[path.suffix.lower()](scratch, [*own, *added.values()], rows)
+            _WRITERS[path.suffix.lower()](scratch, [*users_columns, *added.values()], rows)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         refuse_existing(path, "--output")  # one may have appeared in the meantime

@@ -1,6 +1,7 @@
 """A run folder, read back. The run may still be going."""
 
 import json
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -55,7 +56,7 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
     for line in lines if path.is_file() else ():
         try:
             record = json.loads(line)
-            float(record["step"] + 0)
+            math.isfinite(record["step"])  # which raises unless it is a number
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             if line.endswith("\n") and line.strip():  # the last line may be half written
                 raise InputError(f"{lines.place}: not a line that briskbert wrote. Remove it.") from None

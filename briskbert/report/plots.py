@@ -79,7 +79,7 @@ def _curve(axes: Axes, index: int, points: Array | None, title: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     if points is not None:
         means = np.array([part.mean(1) for part in np.array_split(points, min(_POINTS, points.shape[1]), axis=1)])
-        axes.plot(*means.T, color=f"C{index}", linewidth=1.2, marker="." * (len(means) == 1))
+        axes.plot(*means.T, color=f"C{index}", linewidth=1.2, marker="." if len(means) == 1 else "")
 
 
 def _loss(axes: Axes, runs: Sequence[History]) -> None:
@@ -113,13 +113,13 @@ def _scores_of(run: History, name: str) -> Array:
 
 
 def _score(name: str, axes: Axes, runs: Sequence[History]) -> None:
-    scores = {index: own for index, run in enumerate(runs) if (own := _scores_of(run, name)).size}
-    if any(own.shape[1] > 1 for own in scores.values()):
-        for index, own in scores.items():
-            axes.plot(*own, "o-", color=f"C{index}", markersize=4)
+    scores = {index: curve for index, run in enumerate(runs) if (curve := _scores_of(run, name)).size}
+    if any(curve.shape[1] > 1 for curve in scores.values()):
+        for index, curve in scores.items():
+            axes.plot(*curve, "o-", color=f"C{index}", markersize=4)
         _curve(axes, 0, None, name)
     else:
-        values, colours = [own[1, 0] for own in scores.values()], [f"C{index}" for index in scores]
+        values, colours = [curve[1, 0] for curve in scores.values()], [f"C{index}" for index in scores]
         axes.bar_label(axes.bar(range(len(values)), values, 0.6, color=colours), fmt="%.3g")
         axes.set(title=name, xticks=[], xlim=(-1, len(values)), ymargin=0.12)
 

@@ -48,8 +48,8 @@ class Profile(Report):
             memory += f", and {figures['peak_gpu_memory_gb']:.2f} GB on the GPU"
         log.info(f"Profile of {self._steps:,} steps: {rate:.4g} TFLOP/s while training. Peak memory: {memory}.")
         log.info(f"  {'':<12}{'ms a step':>12}{'share':>8}")
-        for activity, own in seconds.items():
-            log.info(f"  {activity:<12}{1e3 * own / steps:>12,.1f}{own / whole:>8.1%}")
+        for activity, spent in seconds.items():
+            log.info(f"  {activity:<12}{1e3 * spent / steps:>12,.1f}{spent / whole:>8.1%}")
         origin = self.timeline.spans[0][1]
         events = [  # Chrome's trace format, in whole microseconds so that no two spans overlap by rounding
             {"name": name, "ph": "X", "pid": 0, "tid": 0, "ts": int(1e6 * (start - origin)), "dur": int(1e6 * length)}

@@ -49,7 +49,7 @@ def parameter_table(config: BertConfig, trained: Collection[str]) -> list[str]:
     for name, shape in weight_shapes(config).items():
         part = part_of(name) if layer_of(name) is None else f"{config.num_layers} layers"
         counts[part] += math.prod(shape)
-        training[part] += math.prod(shape) * (name in trained)
+        training[part] += math.prod(shape) if name in trained else 0
     rows = [(part, count, training[part]) for part, count in counts.items()] + [
         ("total", counts.total(), training.total())
     ]

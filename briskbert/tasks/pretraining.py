@@ -88,7 +88,7 @@ class Pretraining(Task):
         super().__init__(options, known_labels)
         paired = options.pretraining.next_sentence
         self.head = Head.PRETRAINING if paired else Head.MASKED_LM
-        self.objectives = tuple(Objective(name, Kind.CLASS) for name in ("mlm", "nsp")[: 1 + paired])
+        self.objectives = tuple(Objective(name, Kind.CLASS) for name in (("mlm", "nsp") if paired else ("mlm",)))
         self.scopes.add(Scope.PRETRAINING)
         self._corpora: list[Corpus] = []
 
@@ -134,23 +134,23 @@ class Pretraining(Task):
 
     def _text(self, files: Sequence[Path], tokenizer: Tokenizer, options: Options) -> Dataset:
         self.scopes.add(Scope.TEXT)
-        own = dataclasses.replace(options.pretraining, text_field=_text_field(options))
-        masker = Masker(tokenizer, own.mlm_prob, options.mask_tokens, own.whole_word_masking)
-        corpus = prepare_corpus(files, tokenizer, own, self.cache, Reading.of(options, [own.text_field]))
-        if own.whole_word_masking and options.trains and _mostly_chinese(corpus, tokenizer):
+        settings = dataclasses.replace(options.pretraining, text_field=_text_field(options))
+        masker = Masker(tokenizer, settings.mlm_prob, options.mask_tokens, settings.whole_word_masking)
+        corpus = prepare_corpus(files, tokenizer, settings, self.cache, Reading.of(options, [settings.text_field]))
+        if settings.whole_word_masking and options.trains and _mostly_chinese(corpus, tokenizer):
             log.warning(
                 "No effect here: --whole-word-masking (BERT's tokenizer takes each Chinese character as a word)."
             )
         self._corpora.append(corpus)
         seed = options.run.seed if options.trains else _VALIDATION_SEED
         examples = CorpusExamples(
-            corpus, tokenizer, masker, options.data.sequence_length, own.next_sentence, seed, self.cache
+            corpus, tokenizer, masker, options.data.sequence_length, settings.next_sentence, seed, self.cache
         )
-        pairs = (
-            " In half of them, drawn anew each epoch, the second part gives way to a random one." * own.next_sentence
-        )
-        log.info(f"{some_of(files, 3)}: {corpus}, all in {len(examples):,} examples.{pairs * options.trains}")
-        if own.next_sentence and len(corpus.documents) == 2:
+        pairs = ""
+        if settings.next_sentence and options.trains:
+            pairs = " In half of them, drawn anew each epoch, the second part gives way to a random one."
+        log.info(f"{some_of(files, 3)}: {corpus}, all in {len(examples):,} examples.{pairs}")
+        if settings.next_sentence and len(corpus.documents) == 2:
             log.warning(
                 "The corpus is one document, so random pairs come from the same one. Blank lines part documents."
             )

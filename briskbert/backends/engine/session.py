@@ -87,7 +87,8 @@ def _agrees_with_portable(kernels: Kernels, dtype: str) -> bool:
     }
     batch = collate([Example(np.arange(19), np.arange(19) % 2)])
     one, other = (
-        EngineSession(own, config, weights, dtype, 1).infer(batch)["hidden"] for own in (kernels, Kernels("portable"))
+        EngineSession(candidate, config, weights, dtype, 1).infer(batch)["hidden"]
+        for candidate in (kernels, Kernels("portable"))
     )
     return bool(np.abs(one - other).max() < (1e-4 if dtype == "FLOAT" else 0.1))
 
@@ -120,18 +121,19 @@ class EngineSession(Session):
             raise InputError(
                 f"There are {len(batch.ids)} ids but {len(batch.segments)} segments. Give one for each id."
             )
-        shapes = {
-            "mlm": config.predicts_words and (len(batch.masked), config.vocab_length),
-            "nsp" if config.predicts_words else "label": config.pools and (sequences, len(config.labels) or 2),
-            "hidden": config.head in (Head.SPAN, Head.NONE)
-            and (len(batch.ids), 2 if config.head == Head.SPAN else config.hidden_size),
-        }
-        logits = {name: np.empty(shape, np.float32) for name, shape in shapes.items() if shape}
-        addresses = [array.ctypes.data for array in inputs] + [
-            logits[name].ctypes.data if name in logits else None for name in shapes
-        ]
+        words = pooled = hidden = None
+        if config.predicts_words:
+            words = np.empty((len(batch.masked), config.vocab_length), np.float32)
+        if config.pools:
+            pooled = np.empty((sequences, len(config.labels) or 2), np.float32)
+        if config.head in (Head.SPAN, Head.NONE):
+            hidden = np.empty((len(batch.ids), 2 if config.head == Head.SPAN else config.hidden_size), np.float32)
+        addresses = [None if array is None else array.ctypes.data for array in (*inputs, words, pooled, hidden)]
         request = _Request(sequences, len(batch.ids), len(batch.masked), self._threads, *addresses)
         self._kernels.engine_forward(self._model.structure, request)
         if request.fault:
             raise InputError(_FAULTS[request.fault - 1].format(culprit=request.culprit, config=config))
-        return dict(zip(("start", "end"), logits["hidden"].T, strict=True)) if config.head == Head.SPAN else logits
+        if hidden is not None and config.head == Head.SPAN:
+            return {"start": hidden[:, 0], "end": hidden[:, 1]}
+        logits = {"mlm": words, "nsp" if config.predicts_words else "label": pooled, "hidden": hidden}
+        return {name: array for name, array in logits.items() if array is not None}

@@ -31,7 +31,7 @@ def _check_divides(key: str, factor: int, size: int, what: str) -> None:
 
 
 def _check_devices(layout: Layout) -> None:
-    own, replicas = layout.options.placement, layout.options.run.replication_factor
+    asked, replicas = layout.options.placement, layout.options.run.replication_factor
     if replicas > 1 and layout.options.popart.use_ipu_model:
         raise InputError("--use-ipu-model cannot simulate replicas. Use --replication-factor 1.")
     if layout.ipus % replicas:
@@ -39,15 +39,15 @@ def _check_devices(layout: Layout) -> None:
             f"{replicas} replicas cannot share a device evenly, as IPUs come in powers of two. "
             f"Use --replication-factor {1 << replicas.bit_length() - 1} or {1 << replicas.bit_length()}."
         )
-    if own.available_ipus and layout.ipus > own.available_ipus:
-        each = (1 << own.available_ipus.bit_length() - 1) // replicas
-        start = min(own.encoder_start_ipu, each - 1)
+    if asked.available_ipus and layout.ipus > asked.available_ipus:
+        each = (1 << asked.available_ipus.bit_length() - 1) // replicas
+        start = min(asked.encoder_start_ipu, each - 1)
         if each < 1 + (layout.placement.mode != "DEFAULT"):
             remedy = "--replication-factor 1" if replicas > 1 else "--execution-mode DEFAULT"
         else:
             remedy = f"--encoder-start-ipu {start} --layers-per-ipu {-(-layout.config.num_layers // (each - start))}"
         raise InputError(
-            f"The placement needs {layout.ipus} IPUs, but --available-ipus is {own.available_ipus}. Use {remedy}."
+            f"The placement needs {layout.ipus} IPUs, but --available-ipus is {asked.available_ipus}. Use {remedy}."
         )
 
 
@@ -67,16 +67,16 @@ def _check_pipeline(layout: Layout) -> None:
 
 
 def _check_phases(layout: Layout) -> None:
-    own, config, slices = layout.options.placement, layout.config, layout.options.placement.batch_serialize or 1
+    asked, config, slices = layout.options.placement, layout.config, layout.options.placement.batch_serialize or 1
     _check_divides("batch_serialize", slices, layout.rows, "the batch size")
-    _check_divides("num_attention_splits", own.num_attention_splits, config.attention_heads, "the number of heads")
-    _check_divides("num_ffwd_splits", own.num_ffwd_splits, config.ff_size, "the feed-forward size")
+    _check_divides("num_attention_splits", asked.num_attention_splits, config.attention_heads, "the number of heads")
+    _check_divides("num_ffwd_splits", asked.num_ffwd_splits, config.ff_size, "the feed-forward size")
     if slices > 1 and (config.pools or config.predicts_words):
         raise InputError(
             f"--batch-serialize {slices}: PopART would make this task's head read the wrong rows. "
             "Use --batch-serialize 1, with a smaller --batch-size and more accumulation."
         )
-    if (tiles := own.num_io_tiles) and (tiles < _LEAST_IO_TILES or tiles % 2):
+    if (tiles := asked.num_io_tiles) and (tiles < _LEAST_IO_TILES or tiles % 2):
         raise InputError(
             f"--num-io-tiles {tiles}: PopART takes 0, or an even number from {_LEAST_IO_TILES}. "
             f"Use --num-io-tiles {max(_LEAST_IO_TILES, tiles + tiles % 2)}."

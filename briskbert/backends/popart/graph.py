@@ -46,9 +46,9 @@ class PopartGraph(Layers):
         return self._constants[name]
 
     def matmul(self, x: str, matrix: str, module: str) -> str:
-        own, (mode, factor) = self.layout.options.placement, self.layout.slices(module)
+        asked, (mode, factor) = self.layout.options.placement, self.layout.slices(module)
         attributes: dict[str, Any] = {}
-        if not own.use_default_available_memory_proportion:
+        if not asked.use_default_available_memory_proportion:
             attributes["__available_memory"] = self.layout.matmul_share
         if factor > 1:
             attributes |= {
@@ -169,10 +169,10 @@ class PopartGraph(Layers):
     def _by_sequence(self, scores: str, sequence_ids: str) -> str:
         """[rows x pack, length]: a row's scores once for each of its sequences, with the other tokens masked."""
         b, rows, pack, length = self.b, self.layout.rows, self.layout.pack, self.layout.length
-        own = b.node(
+        in_sequence = b.node(
             "Equal", b.reshape(sequence_ids, rows, 1, length), b.constant(np.arange(1, pack + 1)[:, None], np.int32)
         )
-        return b.reshape(b.node("Add", b.reshape(scores, rows, 1, length), self.mask(own)), rows * pack, length)
+        return b.reshape(b.node("Add", b.reshape(scores, rows, 1, length), self.mask(in_sequence)), rows * pack, length)
 
     def _loss(self, objective: Objective, logits: str, shape: list[int], place: Place) -> str:
         """The weighted sum. The host sets the weights, so it is this micro-batch's share of the whole update's loss."""

@@ -59,20 +59,20 @@ class Layout:
 
     def slices(self, module: str) -> tuple[str, int]:
         """How a product is serialised: along which dimension, and in how many parts."""
-        own, config, kind = self.options.placement, self.config, module.rpartition(".")[2]
+        asked, config, kind = self.options.placement, self.config, module.rpartition(".")[2]
         phased = self.placement.mode == "PHASED"
         mode = "reducing_dim" if kind in ("attention_out", "ff_out") else "output_channels"
         if kind == "decoder":
-            vocabulary_steps = own.embedding_serialization_vocab_steps if phased else 1
-            return mode, vocabulary_steps if vocabulary_steps > 1 else own.projection_serialization_steps
-        splits = {"qkv": own.num_attention_splits, "attention_out": own.num_attention_splits}
-        splits |= {"ff_in": own.num_ffwd_splits, "ff_out": own.num_ffwd_splits}
+            vocabulary_steps = asked.embedding_serialization_vocab_steps if phased else 1
+            return mode, vocabulary_steps if vocabulary_steps > 1 else asked.projection_serialization_steps
+        splits = {"qkv": asked.num_attention_splits, "attention_out": asked.num_attention_splits}
+        splits |= {"ff_in": asked.num_ffwd_splits, "ff_out": asked.num_ffwd_splits}
         if phased and splits.get(kind, 1) > 1:
             return mode, splits[kind]
         squares = max(
             parts for parts in range(1, max(1, config.ff_size // config.hidden_size) + 1) if config.ff_size % parts == 0
         )
-        return mode, {"qkv": 3, "ff_in": squares, "ff_out": squares}.get(kind, 1) if own.split_linear_layers else 1
+        return mode, {"qkv": 3, "ff_in": squares, "ff_out": squares}.get(kind, 1) if asked.split_linear_layers else 1
 
     @property
     def chip(self) -> tuple[int, int]:

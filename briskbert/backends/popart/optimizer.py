@@ -45,9 +45,9 @@ class PopartOptimizer:
         """Each value is (value, is constant). Only the rate and the loss scale may change between steps."""
         optim = self.options.optim
         specific = {
-            popart_name(name): {"learningRate": (rate * own.rate_scale, False)}
-            | {key: (float(value), True) for key, value in self._constants(own).items()}
-            for name, own in self.trained.items()
+            popart_name(name): {"learningRate": (rate * tensor.rate_scale, False)}
+            | {key: (float(value), True) for key, value in self._constants(tensor).items()}
+            for name, tensor in self.trained.items()
         }
         clips: list[Any] = [([name], optim.clip_value) for name in specific] if optim.clip_value else []
         clips += [(None, optim.max_grad_norm)] if optim.max_grad_norm else []
@@ -71,17 +71,17 @@ class PopartOptimizer:
             "settings": settings,
         }
 
-    def _constants(self, own: TensorSettings) -> dict[str, float]:
-        optim, decay = self.options.optim, {"weightDecay": own.weight_decay}
+    def _constants(self, tensor: TensorSettings) -> dict[str, float]:
+        optim, decay = self.options.optim, {"weightDecay": tensor.weight_decay}
         if self.is_sgd:
             return decay | {
-                "momentum": own.momentum,
-                "dampening": own.dampening,
+                "momentum": tensor.momentum,
+                "dampening": tensor.dampening,
                 "velocityScaling": self.options.popart.velocity_scaling,
             }
         return decay | {
             "beta1": optim.beta1,
             "beta2": optim.beta2,
             "eps": optim.adam_eps,
-            "maxWeightNorm": own.max_weight_norm,
+            "maxWeightNorm": tensor.max_weight_norm,
         }

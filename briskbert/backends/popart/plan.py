@@ -26,8 +26,10 @@ def memory_bytes(layout: Layout, trained: Collection[str]) -> list[int]:
     # Under PHASED an IPU holds one phase at a time; otherwise all of its stages.
     groups = [[place] for place in placement.places] if phased else _by_ipu(placement.places)
     for places in groups:
-        own = {name: size for place in places for name, size in sizes[place].items()}
-        held, update = _tensor_bytes(layout, own, [name for name in own if name in trained and layout.training])
+        resident = {name: size for place in places for name, size in sizes[place].items()}
+        held, update = _tensor_bytes(
+            layout, resident, [name for name in resident if name in trained and layout.training]
+        )
         total = held + max(update, sum(activations[place] for place in places))
         totals[places[0].ipu] = max(totals[places[0].ipu], total)
     return totals
@@ -41,9 +43,11 @@ def _tensor_bytes(layout: Layout, sizes: dict[str, int], trained: list[str]) -> 
     """Of weights, accumulators and state: those that stay, and those that the update needs as well."""
     options, optim, width = layout.options, layout.options.optim, 2 if layout.half else 4
     values = sum(sizes[name] for name in trained)
-    held = width * (sum(sizes.values()) + values * (layout.accumulation > 1))
+    held = width * sum(sizes.values())
     if optim.optimizer == "SGD":  # whose velocity is also its accumulator
-        return held + width * values * (layout.accumulation == 1), 0
+        return held + width * values, 0
+    if layout.accumulation > 1:
+        held += width * values
     shards = options.run.replication_factor if options.parallel.replicated_weight_sharding else 1
     table_slices = layout.slices("decoder")[1] if layout.config.predicts_words and layout.accumulation > 1 else 1
     largest = max((sizes[name] // (table_slices if name == WORD_TABLE else 1) for name in trained), default=0)
@@ -69,7 +73,7 @@ def _activation_bytes(layout: Layout) -> dict[Place, int]:
     for place, count in parts:
         values[place] = values[place] + count if layout.training else max(values[place], count)
     if layout.training and placement.mode == "PIPELINE":
-        stages = [next(own) for _, own in itertools.groupby(placement.places, lambda place: place.ipu)]
+        stages = [next(stage) for _, stage in itertools.groupby(placement.places, lambda place: place.ipu)]
         for later, place in enumerate(reversed(stages)):
             values[place] += (2 * later + 1) * tokens * hidden
     return defaultdict(int, {place: width * count for place, count in values.items()})
@@ -82,9 +86,10 @@ def busy_shares(layout: Layout) -> list[float]:
     for attention, feed_forward in placement.layers:
         work[attention.ipu] += layout.length * (4 * config.hidden_size + 2 * layout.length) * config.hidden_size
         work[feed_forward.ipu] += layout.length * 2 * config.hidden_size * config.ff_size
-    work[placement.decoder.ipu] += config.predicts_words * layout.mask_slots * config.hidden_size * config.vocab_length
+    if config.predicts_words:
+        work[placement.decoder.ipu] += layout.mask_slots * config.hidden_size * config.vocab_length
     slowest = max(work) / _full_share(layout) if placement.mode == "PIPELINE" else sum(work)
-    return [own / slowest for own in work]
+    return [products / slowest for products in work]
 
 
 def _full_share(layout: Layout) -> float:
@@ -98,7 +103,9 @@ def report_plan(layout: Layout, trained: Collection[str]) -> None:
     for index, (attention, feed_forward) in enumerate(placement.layers):
         halves = [(attention, f"attention {index}"), (feed_forward, f"feed-forward {index}")]
         parts += [(attention, f"layer {index}")] if attention == feed_forward else halves
-    parts += [(placement.head, "head")] + [(placement.decoder, "decoder")] * layout.config.predicts_words
+    parts.append((placement.head, "head"))
+    if layout.config.predicts_words:
+        parts.append((placement.decoder, "decoder"))
     unit = {"PIPELINE": "stage", "PHASED": "phase"}.get(placement.mode)
     log.info(
         f"Placement for {'training' if layout.training else 'inference'}: {placement.mode} on {layout.ipus} IPUs, "

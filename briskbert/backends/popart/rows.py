@@ -67,18 +67,20 @@ class Packed:
                 example = examples[index]
                 tokens[index], words[index] = token + np.arange(len(example)), word + np.arange(len(example.masked))
                 sequences[index] = np.array([number * layout.pack + place])
-                own: dict[str, Any] = {
+                per_token: dict[str, Any] = {
                     "indices": example.ids,
                     "positions": np.arange(len(example)),
                     "segments": example.segments,
                 }
-                for name, values in (*own.items(), ("sequence_ids", place + 1)):
+                for name, values in (*per_token.items(), ("sequence_ids", place + 1)):
                     self.inputs[name][tokens[index]] = values
                 start = token % (layout.rows * layout.length)  # within its micro-batch
                 self.inputs["masked_slots"][words[index]] = start + example.masked
                 self.inputs["first_slots"][sequences[index]] = start
                 token, word = token + len(example), word + len(example.masked)
-        self._columns = np.array([own[0] % layout.length for own in tokens], np.int64)  # where each starts in its row
+        self._columns = np.array(
+            [slots[0] % layout.length for slots in tokens], np.int64
+        )  # where each starts in its row
         self._tokens, self._words, self._sequences = (
             np.concatenate([np.empty(0, np.int64), *p]) for p in (tokens, words, sequences)
         )

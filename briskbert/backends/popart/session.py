@@ -267,7 +267,7 @@ class PopartSession(TrainingSession):
             inputs,
             optimizer=optimizer,
             cycles=options.popart.report_hw_cycle_count,
-            timed_parts=len(parts) * layout.micro_batches * by_callback,
+            timed_parts=len(parts) * layout.micro_batches if by_callback else 0,
         )
         return figures, [
             {name: array.reshape(len(parts), -1)[index] for name, array in anchors.items()}
@@ -286,13 +286,15 @@ class PopartSession(TrainingSession):
                     f"An update packs into {most} rows, more than any before it, so the program is compiled again."
                 )
                 self._training = self._with_rows(self._training, most)
-            parts = [self._labelled(examples, own, self._training) for examples, own in zip(group, rows, strict=True)]
+            parts = [
+                self._labelled(examples, packing, self._training) for examples, packing in zip(group, rows, strict=True)
+            ]
             filled = list(itertools.islice(itertools.cycle(parts), self._training.batches))
             optimizer = self._optimizer.describe(step.learning_rate, step.loss_scale * self._loss_scale)
             figures, outputs = self._run(self._training, filled, optimizer)
             self._ahead_of_host = not self._blueprint.options.data.synthetic_data
             self._state.updates += len(filled)
-            results += [self._anchors(part, own) for part, own in zip(parts, outputs, strict=False)]
+            results += [self._anchors(part, output) for part, output in zip(parts, outputs, strict=False)]
             results[-1] = dataclasses.replace(results[-1], cycles=figures["cycles"])
             step.progress(sum(map(len, group)))
         return results
@@ -336,8 +338,8 @@ class PopartSession(TrainingSession):
         latencies = np.reshape(figures["latencies"] or [figures["seconds"]] * layout.batches, (layout.batches, -1)).max(
             1
         )
-        for batch, part, own, latency in zip(real, parts, outputs, latencies.tolist(), strict=False):
-            logits = {name: part.logits(name, output) for name, output in own.items()}
+        for batch, part, anchors, latency in zip(real, parts, outputs, latencies.tolist(), strict=False):
+            logits = {name: part.logits(name, output) for name, output in anchors.items()}
             yield Answer(batch, logits, latency, figures["seconds"] / len(real), figures["cycles"])
 
     def weights(self) -> Weights:

@@ -31,7 +31,9 @@ class Feed:
     def of(cls, batch: Batch, device: torch.device, longest: int | None = None) -> "Feed":
         arrays = {name: getattr(batch, name) for name in _INPUTS} | batch.labels
         layout = tuple((name, getattr(torch, array.dtype.name), array.nbytes) for name, array in arrays.items())
-        content = b"".join(part for own in arrays.values() for part in (own.tobytes(), bytes(-own.nbytes % _ALIGNMENT)))
+        content = b"".join(
+            part for array in arrays.values() for part in (array.tobytes(), bytes(-array.nbytes % _ALIGNMENT))
+        )
         buffer = to_device(np.frombuffer(bytearray(content), np.uint8), device)
         return cls(buffer, layout, longest or int(np.diff(batch.offsets).max()))
 
@@ -54,8 +56,10 @@ def to_device(array: Array, device: torch.device) -> Tensor:
 def filler(objectives: Sequence[Objective], length: int = 1, masked: int = 1) -> Example:
     """An example whose labels are all ignored, so that it adds exactly nothing to a loss or a gradient."""
     labels = {
-        own.name: np.full(masked if own.name == "mlm" else 1, np.float32("nan") if own.kind is Kind.VALUE else IGNORED)
-        for own in objectives
+        objective.name: np.full(
+            masked if objective.name == "mlm" else 1, np.float32("nan") if objective.kind is Kind.VALUE else IGNORED
+        )
+        for objective in objectives
     }
     return Example(np.zeros(length, np.int64), np.zeros(length, np.int64), labels, np.zeros(masked, np.int64))
 

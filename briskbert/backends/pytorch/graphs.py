@@ -61,9 +61,9 @@ class Graphs:
         if shape not in self._recorded:
             if self._failed:
                 return self._work(feed)
-            own = dataclasses.replace(feed, buffer=feed.buffer.clone())
+            inputs = dataclasses.replace(feed, buffer=feed.buffer.clone())
             try:
-                self._recorded[shape] = own, self._record(lambda: self._work(own))
+                self._recorded[shape] = inputs, self._record(lambda: self._work(inputs))
             except RuntimeError as error:
                 log.warning(f"CUDA graphs are not used for new shapes, so the run is slower: {first_line(error)}.")
                 self._failed = True
@@ -86,4 +86,4 @@ def without_fillers(logits: dict[str, Tensor], batch: Batch, examples: int) -> d
     """The logits of a batch's first so many examples."""
     masked = sum(len(example.masked) for example in batch.examples[:examples]) if "mlm" in logits else 0
     rows = {"mlm": masked, "nsp": examples, "label": examples}
-    return {name: own[: rows.get(name, batch.offsets[examples])] for name, own in logits.items()}
+    return {name: tensor[: rows.get(name, batch.offsets[examples])] for name, tensor in logits.items()}

@@ -26,9 +26,11 @@ def choose_device(options: DeviceOptions) -> torch.device:
 
 def choose_dtype(asked: str, device: torch.device) -> str:
     if device.type == "cuda":
-        native = ["BFLOAT16"] * torch.cuda.is_bf16_supported(including_emulation=False) + ["FLOAT", "FLOAT16"]
+        native, has_bf16 = ["FLOAT", "FLOAT16"], torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = ["BFLOAT16"] * torch.cpu._is_avx512_bf16_supported() + ["FLOAT"]
+        native, has_bf16 = ["FLOAT"], torch.cpu._is_avx512_bf16_supported()
+    if has_bf16:
+        native.insert(0, "BFLOAT16")
     if asked not in ("AUTO", *native):
         log.warning(f"This {device.type.upper()} only emulates {asked}, so the run uses {native[0]}, which is faster.")
     return asked if asked in native else native[0]

@@ -45,10 +45,10 @@ class Measured:
 
     def add(self, part: Part, anchors: dict[str, Tensor]) -> None:
         self.sums += anchors[_SUMS]
-        logits = {name: own for name, own in anchors.items() if name != _SUMS}
+        logits = {name: tensor for name, tensor in anchors.items() if name != _SUMS}
         if part.examples and logits:
             kept = without_fillers(logits, part.batch, part.examples)
-            self.watched.append({name: own.clone() for name, own in kept.items()})
+            self.watched.append({name: tensor.clone() for name, tensor in kept.items()})
 
 
 def on_host(parts: Sequence[dict[str, Tensor]]) -> Logits:
@@ -109,7 +109,7 @@ class Passes:
         parts = self._parts(examples)
         self._ready = examples, itertools.chain([next(parts)], parts)
 
-    def accumulate(self, examples: Sequence[Example], done: Callable[[int], object] = int) -> Measured:
+    def accumulate(self, examples: Sequence[Example], done: Callable[[int], object] = lambda count: None) -> Measured:
         """Add the whole update's gradient, over all replicas, to each trained tensor's."""
         turn_to("data")
         measured = Measured(len(self.loss_weights), self.device)
@@ -164,17 +164,22 @@ class Passes:
     @torch.no_grad()
     def tally(self, batch: Batch) -> Tallies:
         """Each micro-batch's logits are reduced where they are. Those of the masked words are 61 KB for each."""
-        objectives = [own for own in self.blueprint.objectives if own.name in batch.labels]
+        objectives = [objective for objective in self.blueprint.objectives if objective.name in batch.labels]
         sums = torch.zeros(len(objectives), 2, dtype=torch.float64, device=self.device)
         for part in map(collate, self.cut(batch.examples)):
             inputs, labels = Feed.of(part, self.device).unpacked()
             logits = self.forward(inputs)  # which only a pipeline's last stage has
-            for row, own in zip(sums, objectives, strict=True) if logits else ():
-                measured = own.measure(Ops(), logits[own.name].float(), labels[own.name], inputs.sequences)
+            for row, objective in zip(sums, objectives, strict=True) if logits else ():
+                measured = objective.measure(
+                    Ops(), logits[objective.name].float(), labels[objective.name], inputs.sequences
+                )
                 row += torch.stack([value.double() for value in measured])
         self.world.stages.add_up(sums)
         pairs = zip(objectives, sums.tolist(), strict=True)
-        return {own.name: own.tally(loss, correct, own.count(batch.examples)) for own, (loss, correct) in pairs}
+        return {
+            objective.name: objective.tally(loss, correct, objective.count(batch.examples))
+            for objective, (loss, correct) in pairs
+        }
 
     def close(self) -> None:
         """Drop whatever refers back to this object, so that its memory is freed with it."""

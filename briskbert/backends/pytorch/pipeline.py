@@ -97,11 +97,12 @@ class Stage(Passes):
     def get_ready(self, examples: Sequence[Example]) -> None:
         """The schedule asks for each micro-batch when its turn comes."""
 
-    def accumulate(self, examples: Sequence[Example], done: Callable[[int], object] = int) -> Measured:
+    def accumulate(self, examples: Sequence[Example], done: Callable[[int], object] = lambda count: None) -> Measured:
         parts, nothing = self._cut(examples), torch.zeros(self._round, device=self.device)
         self._waiting, self._measured = iter(parts), Measured(len(self.loss_weights), self.device)
         for start in range(0, len(parts), self._round):
-            self._schedule.step(*[nothing] * self.first, target=nothing if self.last else None)
+            inputs = [nothing] if self.first else []
+            self._schedule.step(*inputs, target=nothing if self.last else None)
             done(sum(map(len, parts[start : start + self._round])))
         gradients = {name: weight.grad for name, weight in self.trained.items() if weight.grad is not None}
         self.world.replicas.add_up(*gradients.values())
@@ -110,11 +111,11 @@ class Stage(Passes):
         return self._measured
 
     def squared_norms(self) -> Tensor:
-        own = dict(zip(self.trained, super().squared_norms(), strict=True)) if self.trained else {}
+        local = dict(zip(self.trained, super().squared_norms(), strict=True)) if self.trained else {}
         if not self.first:
-            own.pop(WORD_TABLE, None)
+            local.pop(WORD_TABLE, None)
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
-        norms = torch.stack([own.get(name, zero) for name in self.blueprint.trained])
+        norms = torch.stack([local.get(name, zero) for name in self.blueprint.trained])
         self.stages.add_up(norms)
         return norms
 

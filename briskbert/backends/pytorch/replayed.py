@@ -26,7 +26,8 @@ class ReplayedPasses(Passes):
         self._longest = min(blueprint.options.data.sequence_length, blueprint.config.max_positional_length)
         # Fillers add nothing, so they can serve as the recorder's trial. Smaller shapes then fit in this one's memory.
         count = max(1, min(blueprint.options.update_size, most_tokens // self._longest))
-        full = filler(blueprint.objectives, self._longest, self._longest // 6 * blueprint.config.predicts_words)
+        masked = self._longest // 6 if blueprint.config.predicts_words else 0
+        full = filler(blueprint.objectives, self._longest, masked)
         self._pass(self._part([full] * count, last=True))
 
     def _part(self, examples: Sequence[Example], last: bool) -> Part:

@@ -35,8 +35,8 @@ class Bucket(NamedTuple):
         if max(map(len, examples), default=0) > self.longest:
             return None
         fillers = [filler((), (spare + index) // count, 0 if index else masked) for index in range(count)]
-        own = [dataclasses.replace(e, labels={}, masked=e.masked[: self.masked]) for e in examples]
-        return collate([*own, *fillers])
+        unlabelled = [dataclasses.replace(e, labels={}, masked=e.masked[: self.masked]) for e in examples]
+        return collate([*unlabelled, *fillers])
 
 
 def buckets_for(batch_size: int, length: int, masked_each: int, most_tokens: int) -> list[Bucket]:
@@ -56,7 +56,7 @@ class ReplayedInference:
     def __init__(self, passes: Passes, record: Recorder) -> None:
         options, model = passes.blueprint.options, passes.model.eval()
         length = min(options.data.sequence_length, model.config.max_positional_length)
-        masked_each = options.mask_tokens * model.config.predicts_words
+        masked_each = options.mask_tokens if model.config.predicts_words else 0
         batch_size = -(-options.update_size // passes.world.replicas.size)
         self._passes, self._graphs = passes, Graphs(lambda feed: model(feed.unpacked()[0]), record)
         self._turn = threading.Lock()  # a graph has one set of inputs and outputs
@@ -78,7 +78,7 @@ class ReplayedInference:
         with self._turn:
             outputs = self._graphs(Feed.of(whole, self._passes.device, bucket.longest))
             logits = without_fillers(outputs, whole, examples)
-            return {name: own.to("cpu", torch.float32, copy=True).numpy() for name, own in logits.items()}
+            return {name: tensor.to("cpu", torch.float32, copy=True).numpy() for name, tensor in logits.items()}
 
     def close(self) -> None:
         self._graphs.close()

@@ -93,8 +93,8 @@ class PyTorchSession(TrainingSession):
     def _create_optimizer(self, blueprint: Blueprint) -> None:
         optim = self.options.optim
         groups = [
-            {"params": [self.trained[name]], "name": name, "index": index, "settings": own}
-            for index, (name, own) in enumerate(blueprint.trained.items())
+            {"params": [self.trained[name]], "name": name, "index": index, "settings": settings}
+            for index, (name, settings) in enumerate(blueprint.trained.items())
             if name in self.trained
         ]
         kind: Any = FusedAdam if self.ops.queues_work and FusedAdam.serves(optim) else Optimizer
@@ -174,7 +174,9 @@ class PyTorchSession(TrainingSession):
         return self.world.everyone.collected({name: weight.detach() for name, weight in self.passes.weights.items()})
 
     def _slots(self) -> Weights:
-        return {f"{slot}/{name}": tensor for name, own in self.optimizer.state.items() for slot, tensor in own.items()}
+        return {
+            f"{slot}/{name}": tensor for name, slots in self.optimizer.state.items() for slot, tensor in slots.items()
+        }
 
     def optimizer_state(self) -> OptimizerState:
         scale = dataclasses.asdict(self.loss_scale) if self.loss_scale else None

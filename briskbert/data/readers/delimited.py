@@ -153,7 +153,9 @@ def _refuse_merged_rows(rows: list[Row], lines: list[str], delimiter: str, path:
 
     def is_a_row(cells: list[str]) -> bool:
         evidence = zip(cells, columns, numbers, strict=True)
-        return len(cells) == width and any(c.strip() in own.counts or (n and is_number(c)) for c, own, n in evidence)
+        return len(cells) == width and any(
+            c.strip() in column.counts or (n and is_number(c)) for c, column, n in evidence
+        )
 
     for number, end in long:
         found = [is_a_row(cells) for _, cells in _plain(lines[number - 1 : end - 1], delimiter)]

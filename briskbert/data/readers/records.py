@@ -107,6 +107,6 @@ def parquet_class_names(path: Path) -> dict[str, tuple[str, ...]]:
     metadata = _parquet_file(path).schema_arrow.metadata or {}
     try:
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        return {name: tuple(map(str, own["names"])) for name, own in features.items() if "names" in own}
+        return {name: tuple(map(str, feature["names"])) for name, feature in features.items() if "names" in feature}
     except (KeyError, ValueError, TypeError, AttributeError):
         return {}

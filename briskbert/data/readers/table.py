@@ -78,8 +78,8 @@ class Table:
 
     def find(self, name: str) -> int | None:
         """A column by its name, else by its number from 1."""
-        matches = [at for at, own in enumerate(self.names) if own == name]
-        matches = matches or [at for at, own in enumerate(self.names) if folded(own) == folded(name) != ""]
+        matches = [at for at, heading in enumerate(self.names) if heading == name]
+        matches = matches or [at for at, heading in enumerate(self.names) if folded(heading) == folded(name) != ""]
         if len(matches) > 1:
             raise InputError(
                 f"{self.path}: {len(matches)} columns are called {name!r}. Rename one, or give its number."
@@ -147,7 +147,7 @@ def _from_records(path: Path, kind: Format, reading: Reading) -> Table:
         records.pop()
     if records and all(isinstance(record, list) for _, record in records):
         return _from_grid(path, records, reading, unit)
-    records = [(number, {"text": own} if isinstance(own, str | None) else own) for number, own in records]
+    records = [(number, {"text": record} if isinstance(record, str | None) else record) for number, record in records]
     for number, record in records:
         if not isinstance(record, dict):
             raise InputError(f"{path}, {unit} {number}: expected an object with named fields. Give each row as one.")
@@ -179,7 +179,7 @@ def _from_grid(path: Path, grid: Values, reading: Reading, unit: str) -> Table:
                 "Put quotes around a text that holds the delimiter, or name another --delimiter."
             )
         if len(cells) != width:
-            cells[:], values[:] = ((own + [""] * width)[:width] for own in (cells, values))
+            cells[:], values[:] = ((row + [""] * width)[:width] for row in (cells, values))
     return Table(path, names, rows, [values for _, values in grid], unit, index is not None)
 
 

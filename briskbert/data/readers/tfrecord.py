@@ -80,12 +80,15 @@ def _packed(features: dict[str, Array]) -> Iterator[Example]:
         slots = slots[np.argsort(positions[slots])]
         if (positions[slots] != np.arange(len(slots))).any():
             raise ValueError(f"the positions of its sequence {owner} have gaps")
-        own = (features["packed_masked_lm_mask"] > 0) & (owners[masked] == owner)
+        in_sequence = (features["packed_masked_lm_mask"] > 0) & (owners[masked] == owner)
         from_end = slots[0] - len(owners)
         label = next_sentence[from_end if from_end >= -len(next_sentence) else int(owner) - 1]
-        labels = {"mlm": features["packed_masked_lm_ids"][own], "nsp": np.array([label])}
+        labels = {"mlm": features["packed_masked_lm_ids"][in_sequence], "nsp": np.array([label])}
         yield Example(
-            features["packed_input_ids"][slots], features["packed_segment_ids"][slots], labels, positions[masked[own]]
+            features["packed_input_ids"][slots],
+            features["packed_segment_ids"][slots],
+            labels,
+            positions[masked[in_sequence]],
         )
 
 

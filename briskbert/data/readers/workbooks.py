@@ -55,5 +55,7 @@ def _check_extent(path: Path) -> None:
                     for column, row in _FILLED_CELL.findall(block):
                         rows = max(rows, int(row))
                         letters.add(column)
-            columns = max(sum((letter - 64) * 26**at for at, letter in enumerate(own[::-1])) for own in letters)
+            columns = max(
+                sum((letter - 64) * 26**at for at, letter in enumerate(reference[::-1])) for reference in letters
+            )
             limits.check_shape(path, rows, columns)

@@ -108,10 +108,10 @@ def _layer_norm_backward(
             grad = tl.where(kept_in_rows(keys, site, threshold, row, rows, column), grad * scale, 0.0)
         tl.store(x_grad + at, grad, inside)
         for_bias += grad
-    own = parts + part * columns + column
-    tl.store(own, tl.sum(for_bias, 0, keep_dims=True), real)
-    tl.store(own + count * columns, tl.sum(for_gamma, 0, keep_dims=True), real)
-    tl.store(own + 2 * count * columns, tl.sum(for_beta, 0, keep_dims=True), real)
+    partial_sums = parts + part * columns + column
+    tl.store(partial_sums, tl.sum(for_bias, 0, keep_dims=True), real)
+    tl.store(partial_sums + count * columns, tl.sum(for_gamma, 0, keep_dims=True), real)
+    tl.store(partial_sums + 2 * count * columns, tl.sum(for_beta, 0, keep_dims=True), real)
 
 
 def add_norm_backward(

@@ -63,14 +63,14 @@ def missing_marks(labels: Collection[str]) -> set[str]:
 def refuse_several_labels(cells: Sequence[str], place: Callable[[int], str]) -> None:
     """A cell such as `billing;delivery`, whose parts are labels of other rows."""
     parts = {cell: [part.strip(" []'\"") for part in re.split("[,;|]", cell)] for cell in dict.fromkeys(cells) if cell}
-    alone = {own[0] for own in parts.values() if len(own) == 1}
-    in_company = Counter(part for own in parts.values() if len(own) > 1 for part in set(own))
+    alone = {split[0] for split in parts.values() if len(split) == 1}
+    in_company = Counter(part for split in parts.values() if len(split) > 1 for part in set(split))
     # A space, a slash or a plus may be part of a name, so it takes two such cells, made wholly of other labels.
     joined = [cell for cell in alone if len(words := re.split("[ /+]+", cell)) > 1 and alone.issuperset(words)]
-    for cell, own in parts.items():
-        is_list = len(own) > 1 and re.fullmatch(r"""\[(['"].*['"]|[\d, ]+)\]""", cell)
-        recurring = [part for part in set(own) if part in alone or (in_company[part] > 1 and not is_number(cell))]
-        is_combination = len(recurring) > 1 and (alone.intersection(own) or own[::-1] in parts.values())
+    for cell, split in parts.items():
+        is_list = len(split) > 1 and re.fullmatch(r"""\[(['"].*['"]|[\d, ]+)\]""", cell)
+        recurring = [part for part in set(split) if part in alone or (in_company[part] > 1 and not is_number(cell))]
+        is_combination = len(recurring) > 1 and (alone.intersection(split) or split[::-1] in parts.values())
         if is_list or is_combination or (len(joined) > 1 and cell in joined):
             raise SeveralLabels(
                 f"{place(cells.index(cell))}: {cell!r} looks like several labels, and a row may have only one. "

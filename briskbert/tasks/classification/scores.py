@@ -60,7 +60,9 @@ def class_scores(labels: Array, outputs: Array) -> dict[str, float]:
         if outputs.ndim == 2 and len(present := np.unique(labels)) > 1:
             probabilities = softmax(outputs)
             ranked = [1] if binary else present
-            found["auc"] = np.mean([metrics.roc_auc_score(labels == own, probabilities[:, own]) for own in ranked])
+            found["auc"] = np.mean(
+                [metrics.roc_auc_score(labels == label, probabilities[:, label]) for label in ranked]
+            )
     return {name: float(value) for name, value in found.items()}
 
 

@@ -36,9 +36,9 @@ class TableTask(Task):
         super().__init__(options, known_labels)
         self.scopes.add(Scope.TABLE)
         self.layout = LAYOUTS.get(options.run.task)
-        own = options.fine_tuning
-        self._text_columns = own.text_columns or (self.layout.texts if self.layout else ())
-        self._label_column = own.label_column or (self.layout.label if self.layout else None)
+        tuning = options.fine_tuning
+        self._text_columns = tuning.text_columns or (self.layout.texts if self.layout else ())
+        self._label_column = tuning.label_column or (self.layout.label if self.layout else None)
         if self.layout:
             self.samples = f"{self.layout.sample}/train.tsv", f"{self.layout.sample}/dev.tsv"
             self.best_score = self.layout.score, 1

@@ -48,7 +48,8 @@ class Candidates:
         return self.null if threshold is not None and self.null_odds > threshold else self.best
 
     def ranked(self, with_null: bool) -> list[dict[str, Any]]:
-        spans = sorted([*self.spans, *[self.null] * (with_null or not self.spans)], key=lambda span: -span.score)
+        candidates = [*self.spans, self.null] if with_null or not self.spans else self.spans
+        spans = sorted(candidates, key=lambda span: -span.score)
         weights = [math.exp(span.score - spans[0].score) for span in spans]
         return [
             {

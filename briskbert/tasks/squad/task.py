@@ -112,8 +112,8 @@ class Squad(Task):
         example.labels = {"start": start, "end": end}
 
     def stored_options(self) -> Values:
-        own = self.options.fine_tuning
-        threshold = 0.0 if own.null_threshold is None and self._learns_to_abstain else own.null_threshold
+        tuning = self.options.fine_tuning
+        threshold = 0.0 if tuning.null_threshold is None and self._learns_to_abstain else tuning.null_threshold
         names = ("sequence_length", "max_query_length", "max_answer_length")
         stride = {"doc_stride": stride_of(self.options)}
         return {name: self.options[name] for name in names} | stride | {"null_threshold": threshold}
