@@ -91,3 +91,9 @@ def test_two_processes_on_one_gpu_are_refused_by_name(two_gpus):
     with pytest.raises(InputError, match="processes 0 and 1 would share the H100 GPU-0"):
         world._take_gpu(Group(0, 2), 2, "n1")
     assert not two_gpus
+
+
+def test_a_process_without_a_gpu_among_others_with_one_is_named(monkeypatch):
+    monkeypatch.setattr(Group, "gathered", lambda group, value: [value, True if value is False else None])
+    with pytest.raises(InputError, match="no GPU on n7"):
+        world._check_same_device(Group(0, 2), False, "n7")

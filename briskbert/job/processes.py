@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from briskbert.backends import choose_backend
+from briskbert.backends.gpus import has_usable_gpu
 from briskbert.backends.pytorch.hardware import choose_device
 from briskbert.base.errors import InputError
 from briskbert.base.machine import usable_cores
@@ -44,7 +45,7 @@ def in_processes(options: Options, work: Work) -> dict[str, Any]:
 def _take_part(options: Options, work: Work, place: Place) -> dict[str, Any]:
     if place.rank:
         setup_logging("ERROR")
-    on_gpus = choose_device(options.hardware).type == "cuda"
+    on_gpus = options.hardware.device != "cpu" and has_usable_gpu()  # a refusal waits until all have met
     with joined_world(place, options.parallel.pipeline_stages, on_gpus) as world:
         return work(options, world)
 

@@ -83,6 +83,7 @@ def _world(place: Place, stages: int, on_gpus: bool) -> World:
     neighbours = [rank for rank, (name, _) in enumerate(machines) if name == host]
     rivals = sum(bool(cpus.intersection(machines[rank][1])) for rank in neighbours)  # a launcher may have bound them
     local_index = neighbours.index(place.rank) if place.local_index is None else place.local_index
+    _check_same_device(starting, on_gpus, host)
     gpu = _take_gpu(starting, local_index, host) if on_gpus else None
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
 
@@ -104,6 +105,16 @@ def _world(place: Place, stages: int, on_gpus: bool) -> World:
         local_index,
         max(1, usable_cores() // rivals),
     )
+
+
+def _check_same_device(everyone: Group, on_gpus: bool, host: str) -> None:
+    some_have_one = any(everyone.gathered(on_gpus))
+    with everyone.refusing_together():
+        if some_have_one and not on_gpus:
+            raise InputError(
+                f"PyTorch can use no GPU on {host}, as it can in the job's other processes. "
+                "A run there alone with --device cuda says why. Leave that machine out, or use --device cpu."
+            )
 
 
 def _take_gpu(everyone: Group, local_index: int, host: str) -> torch.device:
