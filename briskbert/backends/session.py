@@ -119,7 +119,6 @@ class Session(ABC):
 
 class TrainingSession(Session):
     spare_cores = 0  # of the host, which may make examples
-    has_lost_state = False  # whether the device gave back its weights, but not the optimizer's state
 
     @abstractmethod
     def run(self, step: Step) -> list[Anchors]:
@@ -132,6 +131,10 @@ class TrainingSession(Session):
     @abstractmethod
     def optimizer_state(self) -> OptimizerState:
         """Like `weights`."""
+
+    def has_lost_state(self) -> bool:
+        """Whether the device gave back its weights, but not the optimizer's state."""
+        return False
 
     @abstractmethod
     def restore(self, weights: Weights | None = None, state: OptimizerState | None = None) -> None: ...

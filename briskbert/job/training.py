@@ -134,7 +134,7 @@ class Training:
         self._stopped = any(self.job.world.everyone.totals([self._stop.received is not None]))
         if due or self._stopped or progress.best_step == progress.step:
             self._save()
-        if self.session.has_lost_state and not saving.no_load_optim and progress.step < self.plan.steps:
+        if self.session.has_lost_state() and not saving.no_load_optim and progress.step < self.plan.steps:
             self._save()
             saved = "" if saving.no_model_save else f" The weights are in {self.saver.store.path(progress.step)}."
             raise RunError(f"The optimizer's state is lost.{saved} Continue with --resume --no-load-optim.")
@@ -156,7 +156,12 @@ class Training:
     def _validate(self) -> Results:
         progress = self.progress
         if self._validated is None or self._validated[0] != progress.step:
-            self._validated = progress.step, validate(self.job, self.session)
+            try:
+                self._validated = progress.step, validate(self.job, self.session)
+            except RunError:
+                if self.session.has_lost_state():  # the host has the weights, which a failed device cannot give again
+                    self._save()
+                raise
             self.report.validation(progress.step, self._validated[1].scores)
             name, sign = self.job.task.best_score
             score = self.job.world.everyone.leaders(self._validated[1].scores.get(name))  # so that all decide alike

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from briskbert.backends.popart.session import PopartSession
 from briskbert.backends.session import OptimizerState
+from briskbert.checkpoint.store import Store
 from briskbert.config.bert_config import BertConfig
 from briskbert.model.weights import weight_shapes
 from tests.helpers import TINY, blueprint_for
@@ -162,3 +163,11 @@ def test_the_weights_are_saved_when_the_state_is_lost(cli, pretrained, monkeypat
     monkeypatch.delenv("STAND_IN_HIDES_STATE_FROM")
     cli.refuses(f"{command} {ON_IPU} --training-steps 4 --run-dir run", "step-3", "--no-load-optim")
     assert "Resuming after step 3" in cli(f"{command} {ON_IPU} --training-steps 4 --run-dir run --no-load-optim").log
+
+
+@stand_in_only
+def test_the_weights_are_saved_when_reading_the_state_kills_the_worker(cli, monkeypatch):
+    monkeypatch.setenv("STAND_IN_HIDES_STATE_FROM", "2")
+    monkeypatch.setenv("STAND_IN_DIES_INSTEAD", "1")
+    run = cli(f"{TINY} {ON_IPU} --task classification --training-steps 5 --steps-per-validation 2", status=1)
+    assert "worker died" in run.log.splitlines()[-1] and Store(run.folder).newest_whole() == 2

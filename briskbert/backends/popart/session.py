@@ -14,31 +14,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from briskbert.backends.popart import settings
 from briskbert.backends.popart.checks import check_layout, check_optimizer
 from briskbert.backends.popart.graph import LOSS, PopartGraph
+from briskbert.backends.popart.host_copy import HostCopy
 from briskbert.backends.popart.layout import Layout
 from briskbert.backends.popart.optimizer import PopartOptimizer
 from briskbert.backends.popart.plan import report_plan
 from briskbert.backends.popart.process import MissingSdk, WorkerProcess
 from briskbert.backends.popart.rows import Packed, Row, pack_rows
-from briskbert.backends.popart.state import DeviceState, Wanted
+from briskbert.backends.popart.state import DeviceState
 from briskbert.backends.session import Anchors, Answer, Blueprint, OptimizerState, Session, Step, TrainingSession
 from briskbert.base.errors import InputError, RunError
-from briskbert.base.randomness import Stream, random_key
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Array, Batch
 from briskbert.model.weights import Weights
-from briskbert.optim.optimizer import slot_types
 from briskbert.tasks.task import Logits
 
 log = logging.getLogger(__name__)
 
 _SAMPLED_UPDATES = 16
 _PACKING_MARGIN = 1.03
-_WITHOUT_STATE = "With --no-load-optim it trains all the same, and its checkpoints hold only the weights."
 
 
 def compile_session(blueprint: Blueprint) -> Session:
@@ -64,13 +61,9 @@ class PopartSession(TrainingSession):
         if options.hardware.dtype == "BFLOAT16":
             log.warning("An IPU has no BFLOAT16, so the run uses FLOAT16.")
         dtype = "FLOAT" if options.hardware.dtype == "FLOAT" else "FLOAT16"
-        self._blueprint, self._weights, self._dtype = (
-            blueprint,
-            blueprint.weights,
-            np.float32 if dtype == "FLOAT" else np.float16,
-        )
+        self._blueprint, self._dtype = blueprint, np.float32 if dtype == "FLOAT" else np.float16
+        self._host = HostCopy(blueprint, self._dtype, self._call)
         self._optimizer = PopartOptimizer(options, blueprint.trained, self._dtype, config.predicts_words)
-        self._state = OptimizerState({}, 0)  # without tensors until some are restored or read
         self._loss_scale = self._optimizer.automatic_loss_scale()
 
         scoring = options if options.run.inference else options.for_validation()
@@ -106,8 +99,6 @@ class PopartSession(TrainingSession):
             "ipus": first.ipus,
         }
         self._loaded: PopartGraph | None = None
-        self._on_device: DeviceState | None = None  # of the latest training program
-        self._ahead_of_host = False
         self._turn = threading.Lock()
         self._worker = None if options.popart.compile_only else WorkerProcess(options.popart.popart_python)
 
@@ -148,8 +139,8 @@ class PopartSession(TrainingSession):
 
     def _write_graph(self, layout: Layout, path: Path) -> tuple[PopartGraph, dict[str, Any]]:
         """Also what the worker needs to compile it."""
-        blueprint = self._blueprint
-        graph = PopartGraph(layout, self._weights, blueprint.trained if layout.training else self._weights, self._dtype)
+        blueprint, weights = self._blueprint, self._host.weights
+        graph = PopartGraph(layout, weights, blueprint.trained if layout.training else weights, self._dtype)
         anchors = graph.build(blueprint.objectives, blueprint.watched)
         graph.b.save(path, {})
         graph.b.initializers.clear()
@@ -184,75 +175,17 @@ class PopartSession(TrainingSession):
 
     def _load(self, layout: Layout) -> PopartGraph:
         if self._loaded is None or self._loaded.layout != layout:
-            self._fetch()
+            self._host.catch_up()
             log.info(f"Compiling for {'training' if layout.training else 'inference'} on {layout.ipus} IPUs.")
             with tempfile.TemporaryDirectory() as folder:
                 graph, request = self._write_graph(layout, Path(folder, "graph.onnx"))
                 state_ids = self._call("compile", **request)[0]["state_ids"]
             if layout.training:
-                self._start_training(DeviceState(self._optimizer, graph.sliced, state_ids), state_ids)
+                self._host.start_training(DeviceState(self._optimizer, graph.sliced, state_ids))
             else:
                 self._call("start", seed=None)
             self._loaded = graph
         return self._loaded
-
-    def _whole_state(self) -> OptimizerState:
-        """With zeros for a fresh optimizer."""
-        if self._state.tensors:
-            return self._state
-        names = itertools.product(slot_types(self._blueprint.options.optim), self._blueprint.trained)
-        zeros = {f"{slot}/{name}": torch.zeros_like(self._weights[name]) for slot, name in names}
-        return OptimizerState(zeros, 0 if self.has_lost_state else self._state.updates)
-
-    def _start_training(self, on_device: DeviceState, state_ids: list[str]) -> None:
-        """Even fresh state is written, as a cached program comes with that of the run which compiled it."""
-        options, is_first = self._blueprint.options, self._on_device is None
-        seed = random_key(options.run.seed, Stream.DROPOUT, self._state.updates) >> 1
-        self._on_device = on_device
-        if options.data.synthetic_data:  # for which PopART has no buffers on the host
-            self._call("start", seed=seed)
-            return
-        if self.has_lost_state and not options.checkpoint.no_load_optim:
-            raise RunError(f"The optimizer's state is lost, so training cannot go on. {_WITHOUT_STATE}")
-        written = on_device.state_to_write(self._whole_state(), self._weights)
-        self._call("start", written, seed=seed)
-        if is_first:
-            self._prove_reading(on_device, written, set(written).difference(state_ids))
-
-    def _prove_reading(self, on_device: DeviceState, written: dict[str, Array], unknown: set[str]) -> None:
-        """Before the first step, and not at the first save hours later."""
-        for name, weight in on_device.weights_from(self._read(on_device.weights_to_read(self._weights))).items():
-            if not np.array_equal(weight.numpy(), self._weights[name].numpy().astype(self._dtype)):
-                raise RunError(f"{name} does not come back from the IPU as it was sent, so no run could be saved.")
-        try:
-            found = self._read(on_device.state_to_read(self._weights))
-            if wrong := sorted(unknown) or [name for name in found if not np.array_equal(found[name], written[name])]:
-                raise RunError(f"{wrong[0]} does not come back from the IPU as it was sent.")
-        except RunError as error:
-            if not self._blueprint.options.checkpoint.no_load_optim:
-                raise RunError(f"{error} The run could not be resumed, so it stops. {_WITHOUT_STATE}") from None
-            log.warning(f"{error} The optimizer will start afresh after each validation.")
-        else:
-            log.info("The weights and the optimizer's state come back from the IPU as they were sent.")
-
-    def _read(self, wanted: Wanted) -> dict[str, Array]:
-        arrays = self._call("read", layout=wanted)[1]
-        if broken := next((name for name, array in arrays.items() if not np.isfinite(array).all()), None):
-            raise RunError(f"{broken} is not finite on the IPU, or PopART does not hand it out.")
-        return arrays
-
-    def _fetch(self) -> None:
-        """The weights come first and apart, so that they can be saved whatever becomes of the state."""
-        if not self._ahead_of_host or (on_device := self._on_device) is None:
-            return
-        self._weights = self._weights | on_device.weights_from(self._read(on_device.weights_to_read(self._weights)))
-        self._ahead_of_host = False
-        try:
-            tensors = on_device.state_from(self._read(on_device.state_to_read(self._weights)), self._weights)
-        except RunError as error:
-            log.warning(f"{error} So the optimizer's state is lost, and only the weights are kept.")
-            tensors = {}
-        self._state.tensors, self.has_lost_state = tensors, not tensors
 
     def _run(
         self, layout: Layout, parts: Sequence[Packed], optimizer: dict[str, Any] | None
@@ -292,8 +225,7 @@ class PopartSession(TrainingSession):
             filled = list(itertools.islice(itertools.cycle(parts), self._training.batches))
             optimizer = self._optimizer.describe(step.learning_rate, step.loss_scale * self._loss_scale)
             figures, outputs = self._run(self._training, filled, optimizer)
-            self._ahead_of_host = not self._blueprint.options.data.synthetic_data
-            self._state.updates += len(filled)
+            self._host.note_updates(len(filled))
             results += [self._anchors(part, output) for part, output in zip(parts, outputs, strict=False)]
             results[-1] = dataclasses.replace(results[-1], cycles=figures["cycles"])
             step.progress(sum(map(len, group)))
@@ -343,16 +275,20 @@ class PopartSession(TrainingSession):
             yield Answer(batch, logits, latency, figures["seconds"] / len(real), figures["cycles"])
 
     def weights(self) -> Weights:
-        self._fetch()
-        return self._weights
+        self._host.catch_up()
+        return self._host.weights
+
+    def has_lost_state(self) -> bool:
+        return self._host.has_lost_state
 
     def optimizer_state(self) -> OptimizerState:
-        self._fetch()
-        return self._state if self.has_lost_state else self._whole_state()
+        self._host.catch_up()
+        return self._host.state if self.has_lost_state() else self._host.whole_state()
 
     def restore(self, weights: Weights | None = None, state: OptimizerState | None = None) -> None:
-        self._fetch()
-        self._weights, self._state, self._loaded = weights or self._weights, state or self._state, None
+        host = self._host
+        host.catch_up()
+        host.weights, host.state, self._loaded = weights or host.weights, state or host.state, None
 
     def close(self) -> None:
         if self._worker:

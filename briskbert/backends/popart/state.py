@@ -20,7 +20,7 @@ class DeviceState:
     """PopART skips a name that it does not know, so `tensor_ids`, which are the program's own, decide the names."""
 
     def __init__(self, optimizer: PopartOptimizer, sliced: Mapping[str, Slices], tensor_ids: Collection[str]) -> None:
-        self._optimizer, self._sliced, self._ids = optimizer, sliced, frozenset(tensor_ids)
+        self._optimizer, self._sliced, self.tensor_ids = optimizer, sliced, frozenset(tensor_ids)
         self._dtype: Any = optimizer.dtype if optimizer.is_sgd else np.float32
 
     def _prefixes(self, name: str) -> dict[str, str]:
@@ -35,7 +35,9 @@ class DeviceState:
         Where PopART slices a product's update, each slice has state of its own, named after the product's node.
         """
         theirs = popart_name(name)
-        if theirs not in self._sliced or all(prefix + theirs in self._ids for prefix in self._prefixes(name).values()):
+        if theirs not in self._sliced or all(
+            prefix + theirs in self.tensor_ids for prefix in self._prefixes(name).values()
+        ):
             return [theirs], 0
         node, axis, parts = self._sliced[theirs]
         return [f"{node}:MatMulRhsGradOp_Slice:0" + (f"/{part}" if part else "") for part in range(parts)], axis

@@ -1,7 +1,7 @@
 """The sessions.
 
 STAND_IN_RECORD names a log of their options. STAND_IN_DIES_AT_RUN makes the process die in that run, and from the run
-STAND_IN_HIDES_STATE_FROM on, readWeights skips the optimizer's state.
+STAND_IN_HIDES_STATE_FROM on, readWeights skips the optimizer's state; with STAND_IN_DIES_INSTEAD, the process dies.
 """
 
 import enum
@@ -115,6 +115,8 @@ class _Session:
     def readWeights(self, weights_io, /):
         hides_state = self._runs >= float(os.environ.get("STAND_IN_HIDES_STATE_FROM", "inf"))
         for name, array in self._known(weights_io).items():
+            if hides_state and "___" in name and "STAND_IN_DIES_INSTEAD" in os.environ:
+                os._exit(9)
             if not (hides_state and "___" in name):
                 array[...] = np.frombuffer(self._host[name].tobytes(), array.dtype).reshape(array.shape)
 
