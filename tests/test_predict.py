@@ -100,7 +100,7 @@ def test_the_output_has_every_row_and_column_with_the_answers_beside_them(predic
     frame = {
         "csv": lambda path: pd.read_csv(path, **as_text),
         "tsv": lambda path: pd.read_csv(path, sep="\t", **as_text),
-        "xlsx": lambda path: pd.read_excel(path, **as_text),
+        "xlsx": lambda path: pd.read_excel(path, engine="openpyxl", **as_text),
         "parquet": pd.read_parquet,
         "jsonl": lambda path: pd.read_json(path, lines=True, dtype=False, precise_float=True).drop(columns="id"),
     }[suffix](f"b.{suffix}")
