@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from briskbert.backends.pytorch.feed import filled
 from briskbert.backends.pytorch.hardware import choose_micro_batch_tokens
@@ -236,14 +237,14 @@ def replaying(config, record, **values):
 
 
 @pytest.mark.parametrize("head", TASK_OF)
-@pytest.mark.parametrize("batch_size", [1, 8])
+@pytest.mark.parametrize("batch_size", [1, pytest.param(8, marks=pytest.mark.slow)])
 def test_requests_replay_graphs_that_were_recorded_before_the_first(head, batch_size):
-    """With a plain call in the place of CUDA's recording."""
-    config, recorded, replayed, rng = small_config(head), [], [], np.random.default_rng(0)
+    """A trace stands in for CUDA's recording. It too keeps every host value, and reads tensors where they lie."""
+    config, recorded, replayed, rng = small_config(head, num_layers=1), [], [], np.random.default_rng(0)
 
     def record(work):
-        recorded.append(work)
-        return lambda: replayed.append(work) or work()
+        recorded.append(traced := make_fx(work)())
+        return lambda: replayed.append(traced) or traced()
 
     graphs, plain = (replaying(config, own, batch_size=batch_size) for own in (record, None))
     before = len(recorded), len(replayed)

@@ -24,7 +24,7 @@ class PopartOptimizer:
     def __post_init__(self) -> None:
         if self.options.optim.clip_value and self.options.optim.max_grad_norm:
             raise InputError(
-                "PopART clips each tensor or all together, not both. Add --max-grad-norm 0, or drop --clip-value."
+                "PopART clips each tensor or all together, not both. Use --max-grad-norm 0, or --clip-value 0."
             )
 
     @property
