@@ -50,6 +50,7 @@ def test_every_2020_option_is_accepted_with_its_default(shared):
     assert len(options) == 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", sorted(SHARED.glob("presets/*.json")) or [None], ids=lambda path: path and path.stem)
 def test_each_2020_preset_runs_on_a_cpu(cli, shared, preset):
     sizes = "--batches-per-step 2 --gradient-accumulation-factor 1 --epochs 1 --batch-size 1"

@@ -88,6 +88,7 @@ def test_a_corpus_of_one_huge_line_loses_no_word():
     assert corpus_of(write("line.txt", line)).tokens.tolist() == [WORDS.index("w0") + n % 300 for n in range(150_000)]
 
 
+@pytest.mark.slow
 def test_memory_stays_level_as_the_corpus_grows(monkeypatch):
     """At a small scale. `make bench BENCH=prepare` measures 100 MB against 1 GB."""
     monkeypatch.setattr("briskbert.data.corpus._BLOCK_CHARACTERS", 2**13)

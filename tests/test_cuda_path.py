@@ -98,6 +98,7 @@ def test_flash_attention_is_given_the_dropout_rate(flash_on_cpu):
     assert flash_on_cpu == [0.25, 0.25]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_gpu.py runs them on the GPU")
 def test_the_triton_kernels_train_like_the_plain_ops_with_dropout():
     pytest.importorskip("triton")

@@ -43,6 +43,7 @@ def users_files(fine_tuned):
         shutil.copytree(fine_tuned["pretraining"], name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_the_commands_of_a_page(cli, fine_tuned, users_files, page):
     for command in commands(page):

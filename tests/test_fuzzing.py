@@ -144,6 +144,7 @@ def test_popart_tensors(pretrained):
     fuzz(attempt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "tokenizer.json"])
 def test_a_models_json_files(pretrained, name):
     shutil.copytree(pretrained / "model", "model")

@@ -164,6 +164,7 @@ def test_sigterm_saves_and_stops():
     assert store.Store(Path("run")).newest_whole() == len(Path("run/metrics.jsonl").read_text().splitlines()) < 5000
 
 
+@pytest.mark.slow
 def test_without_the_library_it_runs_on_the_plain_ops_and_says_so():
     done = in_new_process(
         f"{TINY} --training-steps 1 --device cpu", env=os.environ | {"BRISKBERT_CUSTOM_OPS": "absent.so"}

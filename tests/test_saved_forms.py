@@ -101,6 +101,7 @@ def test_a_run_in_an_awkward_folder_is_resumed_opened_and_plotted(cli, monkeypat
     assert in_transformers("set [1] é/again") and Path("set [1] é/a.png").exists() and not Path("~").exists()
 
 
+@pytest.mark.slow
 def test_an_ascii_locale_changes_nothing(pretrained):
     settings = {"env": os.environ | {"LC_ALL": "C", "PYTHONIOENCODING": "ascii"}, "encoding": "utf-8"}
     answer = in_new_process(f"predict --init-from {pretrained}", input="Café 東京 [MASK]", **settings).stdout

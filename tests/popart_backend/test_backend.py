@@ -55,6 +55,7 @@ def test_ten_updates_equal_pytorchs(cli, pretrained, task, optimizer, mode, pack
     assert {name: ours.scores[name] for name in numbers} == pytest.approx(numbers, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -71,6 +72,7 @@ def test_variants_equal_pytorchs(cli, pretrained, flags):
     assert_like_pytorch(cli, command)
 
 
+@pytest.mark.slow
 @stand_in_only
 def test_packing_saves_rows_and_grows_when_it_must(cli, pretrained, sdk, monkeypatch):
     monkeypatch.setattr("briskbert.backends.popart.session._SAMPLED_UPDATES", 0)
@@ -82,6 +84,7 @@ def test_packing_saves_rows_and_grows_when_it_must(cli, pretrained, sdk, monkeyp
     assert_same_run(packed, cli(f"{command} --backend pytorch"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["ADAMW", "SGD"])
 def test_a_stopped_run_resumes_on_either_back_end(cli, pretrained, optimizer):
     flags = f"--optimizer {optimizer} {OPTIMIZERS[optimizer]} --batch-size 4 --training-steps 6"
@@ -138,6 +141,7 @@ def test_options_reach_the_session(cli, sdk):
     )
 
 
+@pytest.mark.slow
 @stand_in_only
 def test_popart_is_chosen_where_there_are_ipus(cli, monkeypatch):
     command = f"{SHAPE} --task squad --generated-data --batch-size 1 --epochs 1 --popart-python {PYTHON}"

@@ -36,6 +36,7 @@ def test_it_compiles_and_equals_pytorch(cli, pretrained, flags):
     assert_like_pytorch(cli, command_for(pretrained, f"{SHORT} {flags}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -75,12 +76,14 @@ def test_bert_larges_graph_stays_under_onnxs_limit_with_a_resumed_state(monkeypa
     Path("graph.onnx").unlink()
 
 
+@pytest.mark.slow
 def test_the_engine_cache_does_not_bring_back_other_frozen_weights(cli, pretrained, fine_tuned):
     flags = f"{SHORT} --task classification --batch-size 4 --freeze layers.0 --engine-cache engines"
     for start in pretrained, fine_tuned["squad"]:
         assert_like_pytorch(cli, command_for(start, flags))
 
 
+@pytest.mark.slow
 def test_the_engine_cache_does_not_give_a_fresh_run_old_state(cli, pretrained):
     command = command_for(pretrained, f"{SHORT} --task classification --batch-size 4 --engine-cache engines --resume")
     cli(f"{command} --backend pytorch --run-dir first")
@@ -150,6 +153,7 @@ def test_state_that_cannot_be_read_back_shows_before_the_first_step(cli, monkeyp
     assert cli(f"{command} --no-load-optim").json("summary.json")["finished"]
 
 
+@pytest.mark.slow
 @stand_in_only
 @pytest.mark.parametrize("reading", ["--steps-per-save 1", "--steps-per-save 2 --steps-per-validation 3"])
 def test_the_weights_are_saved_when_the_state_is_lost(cli, pretrained, monkeypatch, reading):
