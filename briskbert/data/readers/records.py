@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -69,42 +70,39 @@ def _rows_of_mappings(content: dict[str, dict[str, Any]], path: Path) -> list[An
     return [{"index": key} | row for key, row in content.items()]
 
 
-def _parquet_file(path: Path) -> Any:
+@contextmanager
+def _parquet_file(path: Path) -> Iterator[Any]:
     parquet = import_extra("pyarrow.parquet", "parquet", f"{path}: reading it")
     try:
-        return parquet.ParquetFile(path)
-    except (ValueError, OSError, NotImplementedError) as error:
-        raise _unreadable(path, error) from None
-
-
-def _unreadable(path: Path, error: Exception) -> InputError:
-    return InputError(f"{path}: not a readable Parquet file ({first_line(error)}). Copy or write it again.")
+        yield parquet.ParquetFile(path)
+    except (ValueError, OSError, NotImplementedError) as error:  # the last is pyarrow's for a codec that it lacks
+        raise InputError(
+            f"{path}: not a readable Parquet file ({first_line(error)}). Copy or write it again."
+        ) from None
 
 
 def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
-    try:
-        for batch in _parquet_file(path).iter_batches(batch_size=256):
+    with _parquet_file(path) as file:
+        for batch in file.iter_batches(batch_size=256):
             yield from batch.to_pylist()
-    except (ValueError, OSError, NotImplementedError) as error:
-        raise _unreadable(path, error) from None
 
 
 def check_parquet_size(path: Path) -> None:
     """Before it is held in memory. A value that repeats is stored once, so the rows are counted as they unpack."""
-    file, size = _parquet_file(path), 0
-    limits.check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
-    groups = (file.metadata.row_group(group) for group in range(file.num_row_groups))
-    limits.check_size(path, sum(group.total_byte_size for group in groups), limits.WHOLE_FILE_BYTES)
-    try:
+    with _parquet_file(path) as file:
+        limits.check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
+        groups = (file.metadata.row_group(group) for group in range(file.num_row_groups))
+        limits.check_size(path, sum(group.total_byte_size for group in groups), limits.WHOLE_FILE_BYTES)
+        size = 0
         for batch in file.iter_batches(batch_size=256):
-            limits.check_size(path, size := size + batch.nbytes, limits.WHOLE_FILE_BYTES)
-    except (ValueError, OSError, NotImplementedError) as error:
-        raise _unreadable(path, error) from None
+            size += batch.nbytes
+            limits.check_size(path, size, limits.WHOLE_FILE_BYTES)
 
 
 def parquet_class_names(path: Path) -> dict[str, tuple[str, ...]]:
     """For each column, what its numbers mean, as Hugging Face's data sets record it."""
-    metadata = _parquet_file(path).schema_arrow.metadata or {}
+    with _parquet_file(path) as file:
+        metadata = file.schema_arrow.metadata or {}
     try:
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
         return {name: tuple(map(str, feature["names"])) for name, feature in features.items() if "names" in feature}
