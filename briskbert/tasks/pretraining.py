@@ -20,8 +20,7 @@ from briskbert.data.corpus import Corpus, prepare_corpus
 from briskbert.data.examples import IGNORED, Concatenated, Dataset, Example, First, Listed, digest_of
 from briskbert.data.masking import Masker
 from briskbert.data.pairs import CorpusExamples
-from briskbert.data.readers.columns import Wanted, text_columns
-from briskbert.data.readers.documents import Paragraphs
+from briskbert.data.readers.documents import Paragraphs, corpus_columns
 from briskbert.data.readers.formats import Reading, file_format
 from briskbert.data.readers.popart_rows import PopartRows, looks_like_rows
 from briskbert.data.readers.table import Table
@@ -184,7 +183,7 @@ class Pretraining(Task):
         return {"MLM": tallies["mlm"], "NSP": tallies.get("nsp", Tally())}
 
     def request_columns(self, table: Table) -> list[int]:
-        return text_columns(table, Wanted([self._field], required=self._field != "text", flag="--text-field"))
+        return corpus_columns(table, self._field)
 
     def predict(
         self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int

@@ -13,13 +13,18 @@ from briskbert.data.readers.cells import LABEL_NAMES, folded
 from briskbert.data.readers.columns import Wanted, report_reading, text_columns
 from briskbert.data.readers.formats import Format, Reading, file_format
 from briskbert.data.readers.records import UNITS, read_records
-from briskbert.data.readers.table import read_table
+from briskbert.data.readers.table import Table, read_table
 
 log = logging.getLogger(__name__)
 
 DOCUMENT_END = ""  # no paragraph is empty, so this can mark the end of a document
 _LONGEST_PARAGRAPH = 2**18  # characters read at once; some corpora are a single line
 _PART = re.compile(rf".{{1,{_LONGEST_PARAGRAPH}}}(?: |$)|.{{{_LONGEST_PARAGRAPH}}}", re.DOTALL)
+
+
+def corpus_columns(table: Table, text_field: str) -> list[int]:
+    """The default, `text`, gives way to the table's own evidence. Any other name must be there."""
+    return text_columns(table, Wanted([text_field], required=text_field != "text", flag="--text-field"))
 
 
 class Paragraphs:
@@ -53,7 +58,7 @@ class Paragraphs:
 
     def _rows(self) -> Iterator[str]:
         table = read_table(self.path, reading=self._reading)
-        columns = text_columns(table, Wanted([self._field], required=self._field != "text", flag="--text-field"))
+        columns = corpus_columns(table, self._field)
         report_reading(table, columns, "")
         if labels := [name for name in table.names if folded(name) in LABEL_NAMES]:
             log.warning(
