@@ -45,7 +45,7 @@ class TableTask(Task):
         self._rows: dict[tuple[Path, ...], Rows] = {}
         self._held_out: TextExamples | None = None
         self._held_out_digest: str | None = None
-        self._training_texts: set[tuple[str, ...]] = set()
+        self._training_texts: list[tuple[str, ...]] = []
 
     @abstractmethod
     def _targets(self, rows: Rows, training: bool) -> tuple[Array, Array]:
@@ -155,7 +155,7 @@ class TableTask(Task):
 
         used, held = self._split(used[usable], rows) if splits else (used[usable] if skips else used, None)
         if skips:
-            self._training_texts = {_compared(rows.texts[row]) for row in used}
+            self._training_texts = [rows.texts[row] for row in used]
         if held is not None:
             self._held_out = examples(held)
         if held is not None or not skips:
@@ -185,7 +185,8 @@ class TableTask(Task):
         return used, held
 
     def _count_overlap(self, scored: list[tuple[str, ...]], name: str) -> None:
-        if count := sum(_compared(texts) in self._training_texts for texts in scored):
+        trained_on = set(map(_compared, self._training_texts))
+        if count := sum(_compared(texts) in trained_on for texts in scored):
             log.warning(
                 f"{name}: {count:,} of the {len(scored):,} validation texts are also in the training part, "
                 "which flatters the scores."
