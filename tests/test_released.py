@@ -45,7 +45,11 @@ def test_a_run_answers_and_resumes_as_it_did(cli, name):
 def test_a_runs_config_is_a_preset_that_repeats_it(cli, name):
     again = cli(f"--config {name}/config.json --run-dir again")
     assert again.losses == near(RECORDED["runs"][name]["losses"][:2])
-    assert again.scores == near(Outcome("", "", Path(name)).scores)
+    scores, recorded = again.scores, Outcome("", "", Path(name)).scores
+    # An exponential, and a correlation of nearly equal predictions, magnify another CPU's rounding.
+    for score in {"perplexity", "pearson"} & recorded.keys():
+        assert scores.pop(score) == pytest.approx(recorded.pop(score), abs=5e-3)
+    assert scores == near(recorded)
 
 
 @pytest.mark.parametrize("part", ["model", "model.onnx", "best", "checkpoints/step-2"])
