@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from briskbert.checkpoint.legacy.popart_names import popart_name, swap_layout
 from briskbert.config import bert_config
 from briskbert.config.defaults import default_values
 from briskbert.config.options import OPTIONS
@@ -17,7 +18,6 @@ from briskbert.data.examples import Array
 from briskbert.graph.builder import Builder
 from briskbert.graph.layers import Layers
 from briskbert.graph.models import POPART_OPSET
-from briskbert.graph.names import popart_name, relaid
 from briskbert.model.weights import WORD_TABLE, initial_weights
 from briskbert.tasks import TASKS
 
@@ -73,7 +73,7 @@ class Bert:
         for name, fresh in self.weights.items():
             if (given := (initializers or {}).get(popart_name(name))) is not None:
                 by_column = name == WORD_TABLE and given.shape != fresh.shape
-                self.weights[name] = relaid(name, torch.tensor(given, dtype=torch.float32), by_column)
+                self.weights[name] = swap_layout(name, torch.tensor(given, dtype=torch.float32), by_column)
                 if self.weights[name].shape != fresh.shape:
                     raise ValueError(f"{popart_name(name)} has the shape {given.shape}, which does not fit the config.")
         self._layers = Layers(self.builder, native_config, self.weights, (config.batch_size, config.sequence_length))

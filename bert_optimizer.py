@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from briskbert.backends.popart.optimizer import PopartOptimizer
+from briskbert.checkpoint.legacy.popart_names import popart_name
 from briskbert.checkpoint.names import their_names
 from briskbert.config.bert_config import BertConfig
 from briskbert.config.options import OPTIONS
-from briskbert.graph.names import popart_name
 from briskbert.optim.groups import tensor_settings
 from briskbert.optim.schedules import held_value
 from briskbert.tasks import TASKS

@@ -7,10 +7,10 @@ import numpy as np
 
 from bert_model import Bert, BertConfig
 from briskbert.checkpoint.detect import open_checkpoint
+from briskbert.checkpoint.legacy.popart_names import popart_name
 from briskbert.checkpoint.names import their_names
 from briskbert.data.examples import Array
 from briskbert.graph.builder import Builder
-from briskbert.graph.names import popart_name
 from briskbert.model.weights import WORD_TABLE
 from utils import as_initializers
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.detect import open_checkpoint
+from briskbert.checkpoint.legacy.popart_names import popart_name, swap_layout
 from briskbert.config.flags import Parser, options_from
 from briskbert.config.options import OPTIONS, Options, typed_values
 from briskbert.data.examples import Array
-from briskbert.graph.names import popart_name, relaid
 from briskbert.report.tensorboard import write_weight_statistics
 
 _KEYS_OF_2020 = {"dtype": "popart_dtype", "ff_size": "ff_size__"}
@@ -48,7 +48,7 @@ def get_validation_args(args: Namespace) -> Namespace:
 def as_initializers(checkpoint: Checkpoint, words_by_column: bool) -> dict[str, Array]:
     """Under PopART's names and in its layout."""
     return {
-        popart_name(name): relaid(name, t, words_by_column).contiguous().numpy()
+        popart_name(name): swap_layout(name, t, words_by_column).contiguous().numpy()
         for name, t in checkpoint.weights.items()
     }
 

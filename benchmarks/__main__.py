@@ -3,7 +3,8 @@
 import argparse
 from importlib import import_module
 
-from briskbert.base.machine import cpu_name, usable_cores
+from benchmarks.common import cpu_name
+from briskbert.base.machine import usable_cores
 
 TABLES = ("training", "fine_tuning", "processes", "sharing", "prepare", "growth", "latency", "gpu")
 

@@ -14,7 +14,8 @@ from functools import lru_cache
 from typing import Any
 
 from benchmarks.common import print_table, worker
-from briskbert.base.machine import keep_freed_pages, wait_briefly
+from briskbert.base.allocator import keep_freed_pages
+from briskbert.base.machine import wait_briefly
 
 OPENMP_SPINS = "300000"  # libgomp's default
 # Each has its options, the updates of a turn, and the turns.
@@ -34,16 +35,16 @@ def _ready(model: str, ours: bool) -> tuple[Any, Any]:
     from briskbert.backends import compile_session
     from briskbert.backends.session import Step
     from briskbert.config.resolve import make_options
-    from briskbert.job.run import blueprint_of
+    from briskbert.job.run import run_spec_of
     from briskbert.job.setup import set_up
 
     shape = MODELS[model][0] | {"attention_heads": MODELS[model][0]["hidden_size"] // 64}
-    blueprint = blueprint_of(
+    run_spec = run_spec_of(
         set_up(make_options(task="CLASSIFICATION", device="cpu", generated_data=True, **shape), None)
     )
-    assert blueprint.plan and blueprint.dataset
-    session: Any = compile_session(blueprint)
-    step = Step(list(blueprint.plan.updates(blueprint.dataset, 0)), 1e-6)
+    assert run_spec.plan and run_spec.dataset
+    session: Any = compile_session(run_spec)
+    step = Step(list(run_spec.plan.updates(run_spec.dataset, 0)), 1e-6)
     session.run(step)
     return session, step
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.common import BASE, ROOT, briskbert, command, isolated, print_table
-from briskbert.base.machine import cpu_name, keep_freed_pages, peak_memory_gb, usable_cores
+from benchmarks.common import BASE, ROOT, briskbert, command, cpu_name, isolated, print_table
+from briskbert.base.allocator import keep_freed_pages
+from briskbert.base.machine import peak_memory_gb, usable_cores
 from briskbert.config.bert_config import BertConfig
 from briskbert.report.plots import save_figure
 from briskbert.report.profile import model_flops
@@ -100,7 +101,7 @@ def rates_in_turns(corpus: str) -> dict[str, float]:
     from briskbert.backends import compile_session
     from briskbert.backends.session import Step
     from briskbert.config.resolve import make_options
-    from briskbert.job.run import blueprint_of
+    from briskbert.job.run import run_spec_of
     from briskbert.job.setup import set_up
 
     keep_freed_pages()
@@ -110,8 +111,8 @@ def rates_in_turns(corpus: str) -> dict[str, float]:
         "text": {"config": "pretrain_base", "batch_size": 32, "input_files": corpus, "vocab_file": BASE},
         "2020": old | {"generated_data": True, "dtype": "AUTO"},
     }
-    plans = {name: blueprint_of(set_up(make_options(device="cpu", **values), None)) for name, values in cases.items()}
-    sessions: dict[str, Any] = {name: compile_session(blueprint) for name, blueprint in plans.items()}
+    plans = {name: run_spec_of(set_up(make_options(device="cpu", **values), None)) for name, values in cases.items()}
+    sessions: dict[str, Any] = {name: compile_session(run_spec) for name, run_spec in plans.items()}
     rates: dict[str, list[float]] = {name: [] for name in cases}
     for step, name in enumerate(["generated", *["generated", "text"] * 2, "2020", *["generated", "text"] * 2]):
         plan, dataset, started = plans[name].plan, plans[name].dataset, time.perf_counter()

@@ -67,4 +67,6 @@ KERNEL(void, add_column_sums)(Type type, Index rows, Index columns, const void* 
   });
 }
 
+MIRRORED(Dropout)
+
 }  // namespace ISA

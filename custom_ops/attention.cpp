@@ -197,4 +197,6 @@ KERNEL(void, attention_backward)
   });
 }
 
+MIRRORED(Attention)
+
 }  // namespace ISA

@@ -282,4 +282,10 @@ KERNEL(void, engine_forward)(const Model* model, Request* request) {
   }
 }
 
+MIRRORED(Dense)
+MIRRORED(Norm)
+MIRRORED(Layer)
+MIRRORED(Model)
+MIRRORED(Request)
+
 }  // namespace ISA

@@ -141,11 +141,11 @@ void multiply_task(Index rows, Index columns, Index depth, Matrix<TurnedLeft> a,
   float *const panels = scratch, *const tiles = scratch + kDepth * kColumns;
   const Index step = round_up(divide_up(depth, divide_up(depth, kDepth)), kLine);
   for (Index k = 0; k < depth; k += step, start = {c, c_stride}) {
-    const Index own = min(step, depth - k);
-    pack_right(b.from(k, 0), own, columns, panels);
+    const Index count = min(step, depth - k);
+    pack_right(b.from(k, 0), count, columns, panels);
     for (Index row = 0; row < rows; row += kTileRows) {
       const auto run = tile_of<TurnedLeft>(min<Index>(kTileRows, rows - row), std::make_integer_sequence<int, kTileRows>{});
-      run(columns, own, pack_left(a.from(0, k), row, rows, own, tiles), panels, start.from(row, 0), c + row * c_stride,
+      run(columns, count, pack_left(a.from(0, k), row, rows, count, tiles), panels, start.from(row, 0), c + row * c_stride,
           c_stride, {a.from(min(row + kTileRows, rows - 1), k).data, a.stride});
     }
   }

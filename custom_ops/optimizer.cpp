@@ -21,10 +21,10 @@ Sums over_chunks(Index size, Body body) {
   const Index chunks = divide_up(size, kChunk);
   float* const parts = scratch.get(2 * chunks);
   for_rows(chunks, kChunk, [=](Index chunk) {
-    const Body own = body;  // a copy that no store can alias, so its fields stay in registers
+    const Body local = body;  // a copy that no store can alias, so its fields stay in registers
     Floats first{}, second{};
     for_lanes(min(kChunk, size - chunk * kChunk),
-              [&](Index at, int count) LAMBDA_INLINE { own(chunk * kChunk + at, count, first, second); });
+              [&](Index at, int count) LAMBDA_INLINE { local(chunk * kChunk + at, count, first, second); });
     parts[2 * chunk] = sum_of(first);
     parts[2 * chunk + 1] = sum_of(second);
   });
@@ -113,5 +113,8 @@ KERNEL(void, squared_norm)(Index size, const float* x, double* result) {
               squares += value * value;
             }).first;
 }
+
+MIRRORED(AdamStep)
+MIRRORED(SgdStep)
 
 }  // namespace ISA

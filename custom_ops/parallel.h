@@ -122,10 +122,10 @@ void for_rows_summing(Index rows, Index columns, float* const (&totals)[Count], 
   const Index stride = round_up(Count * columns, 16);
   float* const sums = scratch.get(omp_get_max_threads() * stride);
   in_parallel(rows * columns, [&] {
-    float* const own = sums + omp_get_thread_num() * stride;
-    std::memset(own, 0, stride * sizeof(float));
+    float* const partial = sums + omp_get_thread_num() * stride;
+    std::memset(partial, 0, stride * sizeof(float));
     const Range share = Team::everyone().share(rows);
-    for (Index row = share.begin; row < share.end; ++row) body(row, own);
+    for (Index row = share.begin; row < share.end; ++row) body(row, partial);
 #pragma omp barrier
     const Range part = Team::everyone().share(columns);
     for (int total = 0; total < Count; ++total) {

@@ -18,7 +18,8 @@
 #define KERNEL_NAME(isa, name) PASTE_NAME(isa, name)
 // KERNEL(void, attention) exports briskbert_avx2_attention, and so on.
 #define KERNEL(result, name) extern "C" __attribute__((visibility("default"))) result KERNEL_NAME(ISA, name)
-
+// For a struct that briskbert/ops/abi.py mirrors, which compares the sizes.
+#define MIRRORED(Struct) KERNEL(int, size_of_##Struct)() { return sizeof(Struct); }
 namespace ISA {
 
 #if defined(__AVX512F__)

@@ -16,7 +16,7 @@ from briskbert.backends.gpus import has_usable_gpu, why_gpu_is_unusable
 from briskbert.base.machine import usable_cores
 
 # Each row's title, and a part of the names of its tests. The last takes the rest.
-AREAS = {"Kernels": "test_ops", "Training": "test_training", "Inference": "test_inference", "NCCL": "nccl", "Other": ""}
+AREAS = {"Library": "test_ops", "Training": "test_training", "Inference": "test_inference", "NCCL": "nccl", "Other": ""}
 
 
 def check_rows(report):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from briskbert.backends.pytorch.session import PyTorchSession
-from briskbert.backends.session import Blueprint
+from briskbert.backends.session import RunSpec
 from briskbert.checkpoint import huggingface
 from briskbert.checkpoint.names import their_names
 from briskbert.cli import main
@@ -179,15 +179,15 @@ def padded_inputs(examples):
     }
 
 
-def blueprint_for(config, weights, **values):
+def run_spec_for(config, weights, **values):
     options = make_options(task=TASK_OF[config.head], **values)
     trained = tensor_settings(options, config, their_names) if options.trains else {}
     own = {name: tensor.clone() for name, tensor in weights.items()}
-    return Blueprint(options, config, own, TASKS[options.run.task](options).objectives, trained)
+    return RunSpec(options, config, own, TASKS[options.run.task](options).objectives, trained)
 
 
 def session_for(config, weights, kernels="auto", dtype=torch.float32, **values):
-    return PyTorchSession(blueprint_for(config, weights, **values), select_ops(kernels, dtype), torch.device("cpu"))
+    return PyTorchSession(run_spec_for(config, weights, **values), select_ops(kernels, dtype), torch.device("cpu"))
 
 
 def in_transformers(folder):

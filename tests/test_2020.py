@@ -17,8 +17,8 @@ import bert_optimizer
 import bert_tf_loader
 import briskbert
 import utils
+from briskbert.checkpoint.legacy.tensor_bundle import read_bundle
 from briskbert.checkpoint.names import their_names
-from briskbert.checkpoint.tensor_bundle import read_bundle
 from briskbert.config.options import find_option
 from briskbert.config.resolve import make_options
 from briskbert.data.examples import collate

@@ -18,7 +18,8 @@ from briskbert.data.corpus import prepare_corpus
 from briskbert.data.examples import micro_batches
 from briskbert.data.plan import Plan
 from briskbert.data.readers.documents import Paragraphs
-from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer, load_tokenizer
+from briskbert.data.tokenizer import Tokenizer, load_tokenizer
+from briskbert.data.tokenizer_files import SPECIAL_TOKENS
 from briskbert.job.setup import set_up
 from tests.helpers import SAMPLES, TINY, in_new_process, write, zstd
 

@@ -19,7 +19,7 @@ from briskbert.backends.pytorch.feed import filled
 from briskbert.backends.pytorch.hardware import choose_micro_batch_tokens
 from briskbert.backends.pytorch.requests import buckets_for
 from briskbert.backends.pytorch.session import PyTorchSession
-from briskbert.backends.session import Blueprint, Step
+from briskbert.backends.session import RunSpec, Step
 from briskbert.base.errors import InputError
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.resolve import make_options
@@ -33,9 +33,9 @@ from tests.helpers import (
     TASK_OF,
     TINY,
     assert_same_logits,
-    blueprint_for,
     lively_weights,
     random_examples,
+    run_spec_for,
     small_config,
     write,
 )
@@ -44,7 +44,7 @@ CPU = torch.device("cpu")
 
 
 def session_on(ops, config, device=CPU, **values):
-    return PyTorchSession(blueprint_for(config, lively_weights(config), **values), ops, device)
+    return PyTorchSession(run_spec_for(config, lively_weights(config), **values), ops, device)
 
 
 def attend(query, key, value, offsets):
@@ -120,7 +120,7 @@ def test_updates_in_buckets_of_shapes_equal_those_without_fillers(head, dtype):
     watched = ["label"] * (head in (Head.CLASSIFIER, Head.REGRESSOR))
     sessions = [
         PyTorchSession(
-            dataclasses.replace(blueprint_for(config, lively_weights(config), micro_batch_tokens=150), watched=watched),
+            dataclasses.replace(run_spec_for(config, lively_weights(config), micro_batch_tokens=150), watched=watched),
             select_ops("auto", dtype),
             CPU,
             record,
@@ -183,7 +183,7 @@ def test_graphs_that_cannot_be_recorded_give_way(monkeypatch):
     config, warnings = small_config(), []
     monkeypatch.setattr("briskbert.backends.pytorch.graphs.log.warning", warnings.append)
     ops, step = select_ops("auto", torch.float32), Step([random_examples(config, [9, 14])], 1e-3)
-    sessions = [PyTorchSession(blueprint_for(config, lively_weights(config)), ops, CPU, own) for own in (refuse, None)]
+    sessions = [PyTorchSession(run_spec_for(config, lively_weights(config)), ops, CPU, own) for own in (refuse, None)]
     (ours,), (theirs,) = (session.run(step) for session in sessions)
     assert ours.grad_norm == pytest.approx(theirs.grad_norm, rel=1e-5)
     assert len(warnings) == 1 and "CUDA graphs are not used" in warnings[0]
@@ -194,17 +194,17 @@ def test_the_fp16_loss_scale_falls_until_gradients_fit_and_is_restored():
     half, full = session_on(CudaOps(torch.float16), config), session_on(Ops(), config)
     step, start = Step([random_examples(config, [9, 14])], 1e-3, loss_scale=64.0), lively_weights(config)
     skips = 0
-    while not (anchors := half.run(step)[0]).applied:
-        assert anchors.rescaled and anchors.loss_scale == 2 ** (22 - skips)
+    while not (result := half.run(step)[0]).applied:
+        assert result.rescaled and result.loss_scale == 2 ** (22 - skips)
         torch.testing.assert_close(half.weights(), start, atol=0, rtol=0)
         skips += 1
-    assert skips > 3 and anchors.grad_norm == pytest.approx(full.run(step)[0].grad_norm, rel=0.02)
+    assert skips > 3 and result.grad_norm == pytest.approx(full.run(step)[0].grad_norm, rel=0.02)
     resumed = session_on(CudaOps(torch.float16), config)
     resumed.restore(half.weights(), half.optimizer_state())
-    assert resumed.updates == 1 and resumed.run(step)[0].loss_scale == anchors.loss_scale
+    assert resumed.updates == 1 and resumed.run(step)[0].loss_scale == result.loss_scale
     for _ in range(1999):
         half.loss_scale.confirm()
-    assert 64 * half.loss_scale.value == 2 * anchors.loss_scale
+    assert 64 * half.loss_scale.value == 2 * result.loss_scale
 
 
 @pytest.mark.parametrize("task", ["pretraining", "squad", "regression"])
@@ -234,7 +234,7 @@ def test_the_work_of_a_lost_worker_is_done_by_its_parent():
 
 def replaying(config, record, **values):
     values |= {"inference": True, "low_latency_inference": True, "sequence_length": 40, "mask_tokens": 9}
-    return PyTorchSession(blueprint_for(config, lively_weights(config), **values), Ops(), CPU, record)
+    return PyTorchSession(run_spec_for(config, lively_weights(config), **values), Ops(), CPU, record)
 
 
 @pytest.mark.parametrize("head", TASK_OF)
@@ -279,8 +279,8 @@ def test_requests_go_on_when_a_recording_fails():
 
 def test_a_closed_session_frees_its_weights_without_a_collection():
     config = small_config()
-    blueprint = blueprint_for(config, lively_weights(config))
-    session = PyTorchSession(blueprint, select_ops("auto", torch.float32), CPU, lambda work: work)
+    run_spec = run_spec_for(config, lively_weights(config))
+    session = PyTorchSession(run_spec, select_ops("auto", torch.float32), CPU, lambda work: work)
     passes = weakref.ref(session.passes)
     gc.disable()
     try:
@@ -318,7 +318,7 @@ def test_the_automatic_micro_batch_fits_the_free_memory(monkeypatch, free, value
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * 2**30, 8 * 2**30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     config = BertConfig(**values)
-    tokens = choose_micro_batch_tokens(Blueprint(make_options(), config, {}), torch.device("cuda"), torch.bfloat16)
+    tokens = choose_micro_batch_tokens(RunSpec(make_options(), config, {}), torch.device("cuda"), torch.bfloat16)
     needed = 110e6 * 18 + 85e6 * 15 * bool(values) + tokens * 12 * 768 * bytes_kept
     assert 0.3 < needed / (free * 2**30) < 0.9
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import briskbert
-from briskbert.data.tokenizer import SPECIAL_TOKENS
+from briskbert.data.tokenizer_files import SPECIAL_TOKENS
 from tests.helpers import in_transformers, write
 
 WORDS = [*SPECIAL_TOKENS, "[", "]", "the", "drug", "z", "##ol", "##ix", "helps", "schön", "schon"]

@@ -18,7 +18,7 @@ import pytest
 import briskbert
 from briskbert.base.errors import InputError
 from briskbert.base.protobuf import masked_crc32c
-from briskbert.checkpoint import tensor_bundle
+from briskbert.checkpoint.legacy import tensor_bundle
 from briskbert.config.resolve import make_options
 from briskbert.data.readers.squad import read_questions
 from briskbert.data.readers.table import read_table

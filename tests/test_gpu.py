@@ -24,11 +24,11 @@ from tests.helpers import (
     TASK_OF,
     TINY,
     assert_same_logits,
-    blueprint_for,
     command_line,
     in_new_process,
     lively_weights,
     random_examples,
+    run_spec_for,
     session_for,
     small_config,
 )
@@ -109,7 +109,7 @@ def test_the_route_without_triton_works():
     assert agree(FlashOps(torch.bfloat16), Ops(), torch.device("cuda"))
     config = small_config(hidden_size=48, dropout_prob=0.1, attn_dropout_prob=0.1)
     session = PyTorchSession(
-        blueprint_for(config, lively_weights(config)), FlashOps(torch.bfloat16), torch.device("cuda")
+        run_spec_for(config, lively_weights(config)), FlashOps(torch.bfloat16), torch.device("cuda")
     )
     first, *_, last = session.run(Step([random_examples(config, [9, 30, 14])] * 20, 1e-2))
     assert last.tallies["mlm"].loss < first.tallies["mlm"].loss / 2
@@ -120,7 +120,7 @@ def test_the_route_without_triton_works():
 def test_the_host_does_not_wait_until_the_update_is_queued(head, recompute):
     config = small_config(head, dropout_prob=0.1, attn_dropout_prob=0.1)
     session = compile_session(
-        blueprint_for(
+        run_spec_for(
             config,
             lively_weights(config),
             micro_batch_tokens=4000,
@@ -131,10 +131,10 @@ def test_the_host_does_not_wait_until_the_update_is_queued(head, recompute):
     session.run(Step([examples], 1e-3))  # which records the graphs
     torch.cuda.set_sync_debug_mode("error")
     try:
-        (anchors,) = session.run(Step([examples], 1e-3, upcoming=lambda: torch.cuda.set_sync_debug_mode("default")))
+        (result,) = session.run(Step([examples], 1e-3, upcoming=lambda: torch.cuda.set_sync_debug_mode("default")))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert anchors.applied
+    assert result.applied
 
 
 @pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "launches"])
@@ -146,7 +146,7 @@ def test_inference_gives_the_logits_of_the_cpu(head, dtype, graphs, monkeypatch)
     config, values = small_config(head, hidden_size=48), {"batch_size": 2, "sequence_length": 40, "mask_tokens": 9}
     weights = lively_weights(config)
     values |= {"inference": True, "low_latency_inference": graphs, "dtype": dtype.upper()}
-    session = compile_session(blueprint_for(config, weights, **values))
+    session = compile_session(run_spec_for(config, weights, **values))
     plain = session_for(config, weights, inference=True)
     with ThreadPoolExecutor(1) as thread:
         for seed, lengths in enumerate([[9], [14], [40, 3], [11], [40] * 9]):

@@ -140,7 +140,7 @@ def test_memory_stays_level_over_20000_requests():
     heap_counts = getattr(ctypes.CDLL(None), "mallinfo2", None) or pytest.skip("needs glibc 2.33")
     heap_counts.restype = HeapCounts
     config = small_config(num_layers=1)
-    session = engine.EngineSession(engine.Kernels(instruction_sets()[0]), config, lively_weights(config), "INT8", 1)
+    session = engine.EngineSession(engine.Library(instruction_sets()[0]), config, lively_weights(config), "INT8", 1)
     batches, used = [collate(random_examples(config, [length])) for length in range(1, 11)], []
     for requests in 1000, 20_000:
         for request in range(requests):

@@ -64,13 +64,13 @@ def two_gpus(monkeypatch):
     """Gives what process 1 of two does, in order. Process 0 answers as it does, but has the first GPU."""
     calls = []
 
-    def gathered(group, value):
+    def all_gather(group, value):
         return [value and (value.replace("GPU-1", "GPU-0") if isinstance(value, str) else value), value]
 
     def new_group(ranks=None, timeout=None, backend=None, device_id=None):
         calls.append((backend, device_id))
 
-    monkeypatch.setattr(Group, "gathered", gathered)
+    monkeypatch.setattr(Group, "all_gather", all_gather)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", calls.append)
     monkeypatch.setattr(
@@ -94,6 +94,6 @@ def test_two_processes_on_one_gpu_are_refused_by_name(two_gpus):
 
 
 def test_a_process_without_a_gpu_among_others_with_one_is_named(monkeypatch):
-    monkeypatch.setattr(Group, "gathered", lambda group, value: [value, True if value is False else None])
+    monkeypatch.setattr(Group, "all_gather", lambda group, value: [value, True if value is False else None])
     with pytest.raises(InputError, match="no GPU on n7"):
         world._check_same_device(Group(0, 2), False, "n7")

@@ -21,11 +21,11 @@ from tests.helpers import (
     SAMPLES,
     SHAPE,
     Outcome,
-    blueprint_for,
     command_line,
     free_port,
     lively_weights,
     random_examples,
+    run_spec_for,
     small_config,
     write,
 )
@@ -212,9 +212,9 @@ def test_every_gradient_that_ddp_lays_out_starts_on_16_bytes():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
         config = small_config(ff_size=52)
-        blueprint = blueprint_for(config, lively_weights(config))
+        run_spec = run_spec_for(config, lively_weights(config))
         replicas = world.World(replicas=Group(0, 2, distributed.group.WORLD))
-        passes = Passes(dataclasses.replace(blueprint, world=replicas), Ops(), torch.device("cpu"), 100)
+        passes = Passes(dataclasses.replace(run_spec, world=replicas), Ops(), torch.device("cpu"), 100)
         passes.accumulate(random_examples(config, [9]))
         assert [name for name, weight in passes.trained.items() if weight.grad.data_ptr() % 16] == []
     finally:

@@ -49,8 +49,8 @@ def gradients(config, weights, examples, kernels="auto", dtype=torch.float32, **
     session = session_for(
         config, weights, kernels, dtype, optimizer="SGD", momentum=0, weight_decay=0, max_grad_norm=0, **values
     )
-    (anchors,) = session.run(Step([examples], learning_rate=0.0, loss_scale=values.get("loss_scaling", 1)))
-    return anchors, {
+    (result,) = session.run(Step([examples], learning_rate=0.0, loss_scale=values.get("loss_scaling", 1)))
+    return result, {
         name.removeprefix("velocity/"): tensor for name, tensor in session.optimizer_state().tensors.items()
     }
 
@@ -63,8 +63,8 @@ def test_loss_and_every_gradient(kernels, variant):
     model = twin_in_transformers(config, weights)
     loss = their_loss(model, examples)
     loss.backward()
-    anchors, ours = gradients(config, weights, examples, kernels, loss_scaling=8, micro_batch_tokens=30)
-    assert sum(tally.mean_loss for tally in anchors.tallies.values()) == pytest.approx(loss.item(), rel=1e-5)
+    result, ours = gradients(config, weights, examples, kernels, loss_scaling=8, micro_batch_tokens=30)
+    assert sum(tally.mean_loss for tally in result.tallies.values()) == pytest.approx(loss.item(), rel=1e-5)
     assert ours.keys() == weights.keys()
     assert_same_tensors(ours, {name: parameter.grad for name, parameter in model.named_parameters()})
 
@@ -161,7 +161,7 @@ def test_the_loss_is_a_mean_over_the_whole_update():
         example.labels["nsp"][:] = -1
     (one, first), (three, second) = (gradients(config, weights, [example]) for example in examples)
     whole, together = gradients(config, weights, examples, micro_batch_tokens=1)
-    assert [anchors.tallies["mlm"].count for anchors in (one, three)] == [1, 3]
+    assert [result.tallies["mlm"].count for result in (one, three)] == [1, 3]
     assert whole.tallies["mlm"].mean_loss == pytest.approx(
         (one.tallies["mlm"].mean_loss + 3 * three.tallies["mlm"].mean_loss) / 4
     )
@@ -175,8 +175,8 @@ def test_an_update_with_nothing_masked_stays_finite(kernels):
     config = small_config()
     (example,) = random_examples(config, [6])
     example.masked = example.labels["mlm"] = np.empty(0, np.int64)
-    anchors, ours = gradients(config, lively_weights(config), [example], kernels)
-    assert anchors.applied and anchors.tallies["mlm"].mean_loss == 0 and all(t.isfinite().all() for t in ours.values())
+    result, ours = gradients(config, lively_weights(config), [example], kernels)
+    assert result.applied and result.tallies["mlm"].mean_loss == 0 and all(t.isfinite().all() for t in ours.values())
 
 
 def test_starting_values():

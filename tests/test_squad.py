@@ -7,7 +7,8 @@ import pytest
 from briskbert.config.resolve import make_options
 from briskbert.data.examples import collate
 from briskbert.data.readers.squad import Answer, Question, locate, read_questions
-from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.data.tokenizer_files import SPECIAL_TOKENS
 from briskbert.data.windows import EncodedQuestions, Windows
 from briskbert.tasks.squad.scores import score_answers, search_thresholds
 from briskbert.tasks.squad.spans import SpanCollector, best_spans

@@ -13,7 +13,8 @@ from briskbert.base.errors import InputError
 from briskbert.config.resolve import make_options
 from briskbert.data.readers.documents import Paragraphs
 from briskbert.data.readers.squad import Answer, Question, read_questions
-from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.data.tokenizer_files import SPECIAL_TOKENS
 from briskbert.tasks import TASKS
 from briskbert.tasks.classification.labels import parse_numbers
 from tests.helpers import write

@@ -6,13 +6,13 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from briskbert.backends.gpus import has_usable_gpu, why_gpu_is_unusable
-from briskbert.backends.session import Blueprint, Session
+from briskbert.backends.session import RunSpec, Session
 from briskbert.config.options import Options
 from briskbert.ops.library import is_built
 
 log = logging.getLogger(__name__)
 
-# Each module has `compile_session(blueprint)`, and is imported only when it is chosen.
+# Each module has `compile_session(run_spec)`, and is imported only when it is chosen.
 BACKENDS = {
     "pytorch": "briskbert.backends.pytorch.session",
     "popart": "briskbert.backends.popart.session",
@@ -40,12 +40,12 @@ def choose_backend(options: Options) -> str:
     return "engine" if not options.trains and (quick or hardware.dtype == "INT8") else "pytorch"
 
 
-def compile_session(blueprint: Blueprint) -> Session:
-    backend, hardware = choose_backend(blueprint.options), blueprint.options.hardware
+def compile_session(run_spec: RunSpec) -> Session:
+    backend, hardware = choose_backend(run_spec.options), run_spec.options.hardware
     prefers_gpu = (
         hardware.device == "auto" and hardware.dtype != "INT8" and hardware.backend != "engine" and backend != "popart"
     )
     if prefers_gpu and (reason := why_gpu_is_unusable()):
         log.warning(f"{reason} So this runs on the CPU.")
-    session: Session = import_module(BACKENDS[backend]).compile_session(blueprint)
+    session: Session = import_module(BACKENDS[backend]).compile_session(run_spec)
     return session

@@ -24,7 +24,7 @@ from briskbert.tasks.task import Logits
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class RunSpec:
     """All that a session is compiled from. The session may take `weights` over and change them."""
 
     options: Options
@@ -50,7 +50,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Anchors:
+class UpdateResult:
     """What an update hands back."""
 
     tallies: Tallies
@@ -63,7 +63,7 @@ class Anchors:
 
 
 @dataclass(frozen=True)
-class Answer:
+class InferenceResult:
     """What a batch of inference hands back."""
 
     batch: Batch
@@ -102,13 +102,13 @@ class Session(ABC):
         """A forward pass for a caller that needs no logits."""
         return tally_logits(objectives, batch, self.infer(batch))
 
-    def infer_step(self, batches: Iterable[Batch]) -> Iterator[Answer]:
+    def infer_step(self, batches: Iterable[Batch]) -> Iterator[InferenceResult]:
         """A step's batches, each timed."""
         for batch in batches:
             started = time.perf_counter()
             logits = self.infer(batch)
             seconds = time.perf_counter() - started
-            yield Answer(batch, logits, seconds, seconds)
+            yield InferenceResult(batch, logits, seconds, seconds)
 
     def compile_only(self, folder: Path) -> None:  # noqa: B027 (most are ready once they exist)
         """Do all that comes before the first step, and leave what it makes in the folder."""
@@ -121,7 +121,7 @@ class TrainingSession(Session):
     spare_cores = 0  # of the host, which may make examples
 
     @abstractmethod
-    def run(self, step: Step) -> list[Anchors]:
+    def run(self, step: Step) -> list[UpdateResult]:
         """Train for one step."""
 
     @abstractmethod

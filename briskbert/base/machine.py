@@ -1,10 +1,7 @@
 """Facts about this machine and this process."""
 
-import ctypes
 import math
-import mmap
 import os
-import platform
 import resource
 import sys
 from functools import cache
@@ -61,14 +58,6 @@ def _forked_before_import() -> bool:
     return bool(flags & _PF_FORKNOEXEC)
 
 
-def cpu_name() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
-
-
 def peak_memory_gb() -> float:
     # Linux's getrusage would include the parent's peak from before exec.
     try:
@@ -76,34 +65,6 @@ def peak_memory_gb() -> float:
         return int(status.partition("VmHWM:")[2].split()[0]) / 2**20
     except (OSError, IndexError):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-@cache
-def keep_freed_pages() -> None:
-    """Make glibc's heap an arena: a freed activation's pages serve the next one instead of going back to the kernel.
-
-    Faulting fresh pages in otherwise costs about a seventh of a step. The arena also asks for huge pages, as a matrix's
-    rows lie a small page or more apart. Addresses are only reserved here; memory is taken as it is first used.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    m_trim_threshold, m_mmap_max = -1, -4
-    libc = ctypes.CDLL(None)
-    libc.mallopt(m_mmap_max, 0)
-    libc.mallopt(m_trim_threshold, -1)
-    reserves_freely = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY and _overcommits()
-    size = ctypes.c_size_t(int(memory_gb() / 2) << 30)
-    libc.valloc.restype = ctypes.c_void_p
-    if reserves_freely and (start := ctypes.c_void_p(libc.valloc(size))):
-        libc.madvise(start, size, mmap.MADV_HUGEPAGE)
-        libc.free(start)
-
-
-def _overcommits() -> bool:
-    try:
-        return Path("/proc/sys/vm/overcommit_memory").read_text().strip() != "2"
-    except OSError:
-        return False
 
 
 def memory_gb() -> float:

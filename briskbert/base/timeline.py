@@ -16,7 +16,7 @@ class Timeline:
         self._wait_for_device = wait_for_device
         self._activity, self._since = "other", time.perf_counter()
 
-    def turn_to(self, activity: str) -> None:
+    def begin_activity(self, activity: str) -> None:
         self._wait_for_device()
         now = time.perf_counter()
         self.seconds[self._activity] += now - self._since
@@ -30,12 +30,12 @@ class Timeline:
         _recording, self._since = self, time.perf_counter()
         try:
             yield
-            self.turn_to("other")
+            self.begin_activity("other")
         finally:
             _recording = None
 
 
-def turn_to(activity: str) -> None:
+def begin_activity(activity: str) -> None:
     """The time from now to the next call belongs to this activity."""
     if _recording:
-        _recording.turn_to(activity)
+        _recording.begin_activity(activity)

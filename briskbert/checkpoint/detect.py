@@ -10,8 +10,9 @@ from briskbert.base.files import stamped_folders, user_path
 from briskbert.base.hub import ModelFiles, is_hub_name
 from briskbert.base.ownership import json_object
 from briskbert.base.text import read_head
-from briskbert.checkpoint import huggingface, nvidia, popart_onnx, tensorflow
+from briskbert.checkpoint import huggingface
 from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.checkpoint.legacy import nvidia, popart_onnx, tensorflow
 from briskbert.checkpoint.store import Store
 from briskbert.data.readers.popart_rows import looks_like_rows
 from briskbert.model.weights import Weights

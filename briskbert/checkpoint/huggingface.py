@@ -11,9 +11,9 @@ import torch
 from briskbert.base.errors import InputError, first_line
 from briskbert.base.files import write_json
 from briskbert.base.hub import ModelFiles
-from briskbert.base.text import read_json_object
+from briskbert.base.json_text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.model_config import ACTIVATION_NAMES, FORMAT_VERSION, OWN_KEY, parse_model_config
+from briskbert.checkpoint.model_config import ACTIVATION_NAMES, BRISKBERT_KEY, FORMAT_VERSION, parse_model_config
 from briskbert.checkpoint.names import from_transformers, to_transformers
 from briskbert.checkpoint.torch_files import load_torch_file, state_dict_in
 from briskbert.config.bert_config import BertConfig, Head
@@ -48,7 +48,7 @@ _STALE_KEYS = (
     "quantization_config",
     "tokenizer_class",
 )
-_OWN_FIELDS = (
+_EXTRA_FIELDS = (
     "activation_type",
     "relu_leak",
     "attention_bias",
@@ -167,7 +167,7 @@ def _leak_slopes(config: BertConfig) -> Weights:
 
 def config_json(config: BertConfig, stored: dict[str, Any]) -> dict[str, Any]:
     extra_fields = [
-        field for field in _OWN_FIELDS if config.predicts_words or field not in ("no_cls_layer", "projection_bias")
+        field for field in _EXTRA_FIELDS if config.predicts_words or field not in ("no_cls_layer", "projection_bias")
     ]
     content: dict[str, Any] = {
         "architectures": [_CLASSES[config.head]],
@@ -185,7 +185,7 @@ def config_json(config: BertConfig, stored: dict[str, Any]) -> dict[str, Any]:
         "attention_probs_dropout_prob": config.attn_dropout_prob,
         "initializer_range": 0.02,
         "tie_word_embeddings": True,
-        OWN_KEY: {
+        BRISKBERT_KEY: {
             "format_version": FORMAT_VERSION,
             "model": {f: getattr(config, f) for f in extra_fields},
             "options": stored,

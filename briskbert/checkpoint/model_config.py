@@ -7,13 +7,13 @@ from typing import Any
 
 from briskbert.base.errors import InputError
 from briskbert.base.hub import ModelFiles
-from briskbert.base.text import read_json_object
+from briskbert.base.json_text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.config.bert_config import FIELDS
 from briskbert.config.options import OPTIONS, Values, typed_values
 
 FORMAT_VERSION = 1
-OWN_KEY = "briskbert"
+BRISKBERT_KEY = "briskbert"
 HELD_OUT = "held_out_digest"  # stored among the options: which rows --validation-split kept from training
 ACTIVATION_NAMES = {  # we write the first
     "Gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"),
@@ -60,11 +60,11 @@ def parse_model_config(content: dict[str, Any], path: Path, gelu: str = "GeluErf
     if kind != "bert" or positions != "absolute" or content.get("is_decoder"):
         what = f"a {kind} model" if kind != "bert" else "a decoder, or has relative positions"
         raise InputError(f"{path}: this is {what}, not BERT. Choose a checkpoint whose model_type is bert.")
-    extension = content.get(OWN_KEY) or {}
+    extension = content.get(BRISKBERT_KEY) or {}
     if not isinstance(extension, dict) or extension.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"{path}: written by a newer briskbert. Upgrade to open it.")
     if not all(isinstance(extension.get(key, {}), dict) for key in ("model", "options")):
-        raise InputError(f"{path}: its key {OWN_KEY} is damaged. Get a sound copy.")
+        raise InputError(f"{path}: its key {BRISKBERT_KEY} is damaged. Get a sound copy.")
     settings: Values = {"layer_norm_eps": 1e-12} | _activation(content.get("hidden_act", "gelu"), gelu, path)
     for theirs, ours in _KEYS.items():
         if content.get(theirs) is not None:

@@ -34,6 +34,6 @@ def main(arguments: Sequence[str]) -> None:
     options = options_from(parsed, inference=True)
     start(options)
 
-    from briskbert.job.convert import convert
+    from briskbert.commands.convert import convert
 
     convert(options, parsed.output, parsed.to)

@@ -60,9 +60,9 @@ def main(arguments: Sequence[str]) -> None:
         for name in "briskbert.data.readers", __name__:
             logging.getLogger(name).setLevel(logging.INFO)
 
-    from briskbert.base.machine import keep_freed_pages
+    from briskbert.base.allocator import keep_freed_pages
+    from briskbert.commands.requests import Requests, not_a_file_name, read_document
     from briskbert.job.predictor import Predictor
-    from briskbert.job.requests import Requests, not_a_file_name, read_document
     from briskbert.report.answers import check_output, write_answers
 
     if parsed.output:

@@ -27,8 +27,8 @@ def main(arguments: Sequence[str]) -> None:
         raise InputError("--pad-position-value must be at least 0.")
     start(options)
 
+    from briskbert.commands.write_rows import write_rows
     from briskbert.job.setup import set_up, starting_checkpoint
-    from briskbert.job.write_rows import write_rows
 
     job = set_up(options, starting_checkpoint(options))
     if parsed.output_file:

@@ -53,9 +53,9 @@ def main(arguments: Sequence[str]) -> None:
     table: dict[str, dict[str, Any]] = {}
     for name, changes in runs.items():
         log.info(f"Run {len(table) + 1} of {len(runs)}: {name}")
-        own_folder = str(parsed.output_dir / name.replace("/", "_"))
+        run_folder = str(parsed.output_dir / name.replace("/", "_"))
         try:
-            summary = run(options_from(parsed, run_dir=own_folder, squad_results_dir=None, **changes))
+            summary = run(options_from(parsed, run_dir=run_folder, squad_results_dir=None, **changes))
         except (InputError, RunError) as error:  # one damaged checkpoint should not cost the others' results
             log.error(f"{name}: {error}")
             table[name] = {"error": str(error)}

@@ -9,7 +9,7 @@ from briskbert.config.ipu import PlacementOptions
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     ipu: int
     stage: int  # under PHASED, the phase
 
@@ -17,11 +17,11 @@ class Place:
 @dataclass(frozen=True)
 class Placement:
     mode: str
-    words: Place  # the lookup
-    embeddings: Place  # the other tables and the norm
-    layers: tuple[tuple[Place, Place], ...]  # attention, and feed-forward
-    head: Place
-    decoder: Place  # on the word table's IPU, since they are tied; without a decoder, the same as the head
+    words: Location  # the lookup
+    embeddings: Location  # the other tables and the norm
+    layers: tuple[tuple[Location, Location], ...]  # attention, and feed-forward
+    head: Location
+    decoder: Location  # on the word table's IPU, since they are tied; without a decoder, the same as the head
 
     @classmethod
     def of(cls, options: PlacementOptions, config: BertConfig, training: bool) -> "Placement":
@@ -29,21 +29,21 @@ class Placement:
         if options.execution_mode == "PHASED":
             return cls._phased(groups, options.split_transformer)
         start = options.encoder_start_ipu
-        layers = tuple((Place(start + group, start + group),) * 2 for group in groups)
+        layers = tuple((Location(start + group, start + group),) * 2 for group in groups)
         second, last = max(start - 1, 0), layers[-1][0]
         if config.predicts_words:
-            head = Place(second, last.stage + 1)
-            decoder = Place(0, head.stage + (start != 1))
+            head = Location(second, last.stage + 1)
+            decoder = Location(0, head.stage + (start != 1))
         else:
-            head = decoder = Place(0, last.stage + 1) if training and config.head != Head.NONE else last
-        return cls(options.execution_mode, Place(0, 0), Place(second, second), layers, head, decoder)
+            head = decoder = Location(0, last.stage + 1) if training and config.head != Head.NONE else last
+        return cls(options.execution_mode, Location(0, 0), Location(second, second), layers, head, decoder)
 
     @classmethod
     def _phased(cls, groups: list[int], split: bool) -> "Placement":
         """Two IPUs take the phases in turn: one computes while the other loads weights."""
 
-        def phase(number: int) -> Place:
-            return Place(number % 2, number)
+        def phase(number: int) -> Location:
+            return Location(number % 2, number)
 
         layers = tuple(
             (phase(1 + 2 * i), phase(2 + 2 * i)) if split else (phase(1 + g),) * 2 for i, g in enumerate(groups)
@@ -52,7 +52,7 @@ class Placement:
         return cls("PHASED", phase(0), phase(0), layers, phase(after), phase(after + after % 2))
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> list[Location]:
         return [self.words, self.embeddings, *itertools.chain(*self.layers), self.head, self.decoder]
 
     @property
@@ -65,7 +65,7 @@ class Placement:
         """Neighbouring stages on one IPU count as one."""
         return len(list(itertools.groupby(place.ipu for place in self.places)))
 
-    def place_of(self, weight: str) -> Place:
+    def place_of(self, weight: str) -> Location:
         parts = weight.split(".")
         if parts[0] == "layers":
             return self.layers[int(parts[1])][parts[2].startswith("ff_")]

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from briskbert.base.rounding import divide_up
+
 Array = npt.NDArray[Any]
 IGNORED = -1  # a class or position label that adds nothing to the loss
 
@@ -155,7 +157,7 @@ def micro_batches(examples: Sequence[Example], most_tokens: int, padded: bool = 
     left = sum(len(example) for example in examples)
     start = 0
     while start < len(examples):
-        share = left / -(-left // most_tokens)
+        share = left / divide_up(left, most_tokens)
         end, tokens = start + 1, len(examples[start])
         longest = tokens
         while end < len(examples) and tokens < share and tokens + len(examples[end]) <= most_tokens:

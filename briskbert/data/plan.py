@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from briskbert.base.randomness import Stream, generator, random_key
+from briskbert.base.rounding import divide_up
 from briskbert.config.options import Options
 from briskbert.data.examples import Array, Dataset, Example
 
@@ -47,7 +48,7 @@ class Plan:
     @classmethod
     def for_inference(cls, options: Options, examples: int, passes: int = 1) -> "Plan":
         """Every example, in order."""
-        steps_per_epoch = -(-examples // (options.update_size * options.run.batches_per_step))
+        steps_per_epoch = divide_up(examples, options.update_size * options.run.batches_per_step)
         return cls(
             examples, options.update_size, options.run.batches_per_step, steps_per_epoch, passes * steps_per_epoch
         )
@@ -58,7 +59,7 @@ class Plan:
 
     @property
     def epochs(self) -> int:
-        return -(-self.steps // self.steps_per_epoch)
+        return divide_up(self.steps, self.steps_per_epoch)
 
     def examples_before(self, step: int) -> int:
         epochs, steps = divmod(step, self.steps_per_epoch)
@@ -66,16 +67,16 @@ class Plan:
 
     def updates_before(self, step: int) -> int:
         epochs, steps = divmod(step, self.steps_per_epoch)
-        per_epoch = -(-self.examples_before(self.steps_per_epoch) // self.update_size)
+        per_epoch = divide_up(self.examples_before(self.steps_per_epoch), self.update_size)
         return epochs * per_epoch + steps * self.updates_per_step
 
     @property
     def passes(self) -> float:
         return self.examples_before(self.steps) / self.examples
 
-    def updates(self, dataset: Dataset, step: int, share: Callable[[int], slice] = slice) -> Iterator[list[Example]]:
-        """The examples of each of a step's updates, or a share of each, made when they are asked for."""
-        return (make() for make in self.makers(dataset, step, share))
+    def updates(self, dataset: Dataset, step: int) -> Iterator[list[Example]]:
+        """The examples of each of a step's updates, made when they are asked for."""
+        return (make() for make in self.makers(dataset, step, lambda size: slice(0, size)))
 
     def makers(self, dataset: Dataset, step: int, share: Callable[[int], slice]) -> list[Callable[[], list[Example]]]:
         """For each of a step's updates, the call that makes its share."""

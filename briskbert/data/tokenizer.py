@@ -16,7 +16,8 @@ from briskbert.base import limits
 from briskbert.base.errors import InputError, first_line
 from briskbert.base.files import user_path, write_json, write_text
 from briskbert.base.hub import ModelFiles, is_hub_name
-from briskbert.base.text import parse_json, read_text, whole_lines
+from briskbert.base.json_text import parse_json
+from briskbert.base.text import read_text, whole_lines
 from briskbert.data.examples import Array, Example
 from briskbert.data.tokenizer_files import (
     SPECIAL_TOKENS,

@@ -7,7 +7,7 @@ from tokenizers import AddedToken
 
 from briskbert.base.errors import InputError
 from briskbert.base.hub import ModelFiles
-from briskbert.base.text import read_json_object
+from briskbert.base.json_text import read_json_object
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 import tokenizers
 from tokenizers import trainers
 
-from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.data.tokenizer_files import SPECIAL_TOKENS
 
 SAMPLE_BYTES = 64 * 2**20  # the word counts of more text would cost memory and hardly change the result
 

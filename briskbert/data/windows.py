@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from briskbert.base.rounding import divide_up
 from briskbert.config.options import Options
 from briskbert.data.cache import Entry, Facts
 from briskbert.data.examples import IGNORED, Array, Example, digest_of
@@ -92,7 +93,7 @@ class Windows:
             np.minimum(stride, self._rooms) if stride else np.maximum(self._rooms - length // 3, (self._rooms + 1) // 2)
         )
         beyond_first = np.maximum(0, encoded.contexts.lengths[self._links[:, 0]] - self._rooms)
-        counts = 1 + -(-beyond_first // self._steps)
+        counts = 1 + divide_up(beyond_first, self._steps)
         if options.trains:
             counts[self._links[:, 1] == UNKNOWN] = 0
         self.counts = counts  # [questions]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from briskbert.checkpoint.legacy.popart_names import popart_name
 from briskbert.graph.layers import Layers
-from briskbert.graph.names import popart_name
 from briskbert.model.weights import in_encoder, rounded_weight
 from briskbert.ops.quantization import INPUT_LEVELS, SMALLEST_STEP
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from briskbert.checkpoint.legacy.popart_names import popart_name, swap_layout
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.graph.builder import Builder
-from briskbert.graph.names import popart_name, relaid
 from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights
 
 MASKED_SCORE = -10000.0  # softmax gives exactly 0 there, and FLOAT16 holds it
@@ -18,7 +18,7 @@ class Layers:
         self.words_by_column = config.predicts_words and shape is not None
 
     def weight(self, name: str) -> str:
-        array = relaid(name, self.weights[name], self.words_by_column).numpy()
+        array = swap_layout(name, self.weights[name], self.words_by_column).numpy()
         self.b.initializers[popart_name(name)] = array.astype(self.b.dtype, copy=False)
         return popart_name(name)
 

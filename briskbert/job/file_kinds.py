@@ -9,7 +9,7 @@ from briskbert.data.readers.cells import LABEL_NAMES, folded
 from briskbert.data.readers.formats import Format, Reading, file_format
 from briskbert.data.readers.header import names_columns
 from briskbert.data.readers.records import read_records
-from briskbert.tasks.pretraining import file_kind
+from briskbert.data.readers.tokenised import file_kind
 
 
 def likely_task(path: Path, reading: Reading, label_column: str | None = None) -> str:

@@ -14,7 +14,7 @@ from briskbert.base.errors import InputError
 from briskbert.base.files import user_path
 from briskbert.base.ownership import MARK, foreign_files, in_the_way, is_marked, json_object, mark, refuse_foreign
 from briskbert.checkpoint.huggingface import MODEL_FILES
-from briskbert.checkpoint.model_config import OWN_KEY
+from briskbert.checkpoint.model_config import BRISKBERT_KEY
 from briskbert.checkpoint.store import BEST, LATEST, Store
 from briskbert.config.options import Options
 
@@ -57,7 +57,7 @@ def _listed_names(folder: Path) -> list[str]:
 
 def _unlisted_files_of_ours(folder: Path) -> list[str]:
     """In a run without a mark."""
-    has_model = OWN_KEY in json_object(folder / "model/config.json")
+    has_model = BRISKBERT_KEY in json_object(folder / "model/config.json")
 
     def is_ours(name: str) -> bool:
         if name == "model/README.md":

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from briskbert.backends import compile_session
-from briskbert.backends.session import Blueprint, Session
+from briskbert.backends.session import RunSpec, Session
 from briskbert.base.progress import progress_bar
 from briskbert.base.realtime import realtime_priority
-from briskbert.base.timeline import turn_to
+from briskbert.base.timeline import begin_activity
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
 from briskbert.data.examples import First
@@ -50,7 +50,7 @@ def _score(job: Job, session: Session, report: Report) -> Results:
 
 
 def validate(job: Job, session: Session) -> Results:
-    turn_to("validation")
+    begin_activity("validation")
     options, examples = job.options.for_validation(), len(job.evaluation or ())
     return _score(
         job, session, Console(options, Plan.for_inference(options, examples)) if options.as_in_2020 else _Bar(examples)
@@ -65,7 +65,7 @@ def check_outputs(job: Job, session: Session) -> None:
         evaluate(session, job.task, few, Plan.for_inference(job.options, len(few)), Unscored(), Report())
 
 
-def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path) -> dict[str, Any]:
+def run_inference(job: Job, run_spec: RunSpec, session: Session, folder: Path) -> dict[str, Any]:
     """Time and score the model, and give the figures for summary.json."""
     assert job.evaluation is not None
     options = job.options if job.options.run.inference else job.options.for_validation()
@@ -85,7 +85,7 @@ def run_inference(job: Job, blueprint: Blueprint, session: Session, folder: Path
         if job.task.best_score[0] in results.scores:
             log.info(f"Scores: {describe_scores(results.scores)}")
             if session.description["dtype"] == "INT8":
-                figures["fp32_scores"] = _fp32_scores(job, blueprint, results)
+                figures["fp32_scores"] = _fp32_scores(job, run_spec, results)
         report.finished(figures, None)
     if job.world.leads:
         write_results(folder, job, results)
@@ -115,11 +115,11 @@ def _time_and_score(
     return figures, results
 
 
-def _fp32_scores(job: Job, blueprint: Blueprint, rounded: Results) -> dict[str, Any]:
+def _fp32_scores(job: Job, run_spec: RunSpec, rounded: Results) -> dict[str, Any]:
     log.info("Scoring the same examples in fp32, untimed, to show what int8 costs.")
     with closing(
         compile_session(
-            dataclasses.replace(blueprint, options=blueprint.options.replace(dtype="FLOAT", backend="engine"))
+            dataclasses.replace(run_spec, options=run_spec.options.replace(dtype="FLOAT", backend="engine"))
         )
     ) as session:
         scores = _score(job, session, _Bar(len(job.evaluation or ()))).scores

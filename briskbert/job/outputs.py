@@ -6,7 +6,8 @@ from pathlib import Path
 from briskbert.base.errors import InputError
 from briskbert.base.files import write_json, write_text
 from briskbert.base.ownership import owned, write_owned_json
-from briskbert.checkpoint import huggingface, popart_onnx
+from briskbert.checkpoint import huggingface
+from briskbert.checkpoint.legacy import popart_onnx
 from briskbert.config.options import Options, Values
 from briskbert.config.presets import FORMAT_VERSION
 from briskbert.graph.models import fixed_graph

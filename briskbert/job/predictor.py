@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from briskbert.backends import compile_session
-from briskbert.backends.session import Blueprint, check_finite
+from briskbert.backends.session import RunSpec, check_finite
 from briskbert.base import limits
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.text import well_formed
@@ -21,13 +21,13 @@ from briskbert.data.plan import Plan
 from briskbert.data.readers.table import table_of
 from briskbert.job.guest import as_guest
 from briskbert.job.saved_model import open_model
-from briskbert.job.vocabulary import WithinTables
+from briskbert.job.vocabulary import CheckedIds
 from briskbert.tasks import TASKS
 from briskbert.tasks.task import CUT, Logits, Request
 
 log = logging.getLogger(__name__)
 
-Answer = dict[str, Any]
+Prediction = dict[str, Any]
 
 
 class Predictor:
@@ -42,9 +42,9 @@ class Predictor:
         self.options, self.config, self.tokenizer = model.options, model.config, model.tokenizer
         self._checkpoint = model.checkpoint
         self.task = TASKS[self.options.run.task](self.options, model.config.labels)
-        self.session = compile_session(Blueprint(self.options, model.config, model.weights))
+        self.session = compile_session(RunSpec(self.options, model.config, model.weights))
 
-    def predict(self, inputs: Iterable[Any], top: int | None = None) -> list[Answer]:
+    def predict(self, inputs: Iterable[Any], top: int | None = None) -> list[Prediction]:
         """One answer for each text, pair of texts, (question, context), or record with the model's columns."""
         if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):  # a DataFrame, which iterates over its names
             inputs = inputs.to_dict("records")
@@ -66,12 +66,12 @@ class Predictor:
         limits.check_text(max(texts, key=len), place)
         return Request(str(row), tuple(map(well_formed, texts)), place)
 
-    def answer(self, requests: Sequence[Request], top: int | None = None) -> list[Answer]:
+    def answer(self, requests: Sequence[Request], top: int | None = None) -> list[Prediction]:
         return [answer for _, answer in self.stream(requests, top)]
 
     def stream(
         self, requests: Iterable[Request], top: int | None = None, at_once: int = 256
-    ) -> Iterator[tuple[Request, Answer]]:
+    ) -> Iterator[tuple[Request, Prediction]]:
         """Each request with its answer, whose fields are None if it has no text. Any warnings come at the end."""
         self.check_ready()
         assert self.tokenizer is not None
@@ -136,7 +136,7 @@ class Predictor:
         return logits
 
     def _forward(self, examples: Dataset) -> Iterator[tuple[Batch, Logits]]:
-        dataset = WithinTables.of(examples, self.config, self.tokenizer, self.options)
+        dataset = CheckedIds.of(examples, self.config, self.tokenizer, self.options)
         plan = Plan.for_inference(self.options, len(dataset))
         for step in range(plan.steps):
             for batch in map(collate, plan.updates(dataset, step)):

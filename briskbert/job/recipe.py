@@ -8,6 +8,7 @@ from typing import Any
 
 from briskbert.base.errors import InputError
 from briskbert.base.ownership import json_object
+from briskbert.base.rounding import divide_up
 from briskbert.config.checks import scopes_of
 from briskbert.config.declare import Scope, flag
 from briskbert.config.options import OPTIONS
@@ -48,7 +49,7 @@ def check_same_run(job: Job, plan: Plan | None) -> None:
     """Each machine reads its own copy of the options and the data."""
     local = recipe_of(job) if job.training else {_VALIDATION: job.evaluation and job.evaluation.digest()}
     local |= {"the number of steps": plan and plan.steps} | {flag(key): job.options[key] for key in _SHARED_KEYS}
-    leaders = job.world.starting.leaders(local)
+    leaders = job.world.starting.broadcast(local)
     with job.world.starting.refusing_together():
         for name, value in leaders.items():
             if local.get(name) != value:
@@ -149,6 +150,6 @@ def _from_first_release(stored: Recipe, job: Job, run_folder: Path) -> Recipe:
 
 
 def _probed(dataset: Dataset) -> str:
-    probes = (dataset.example(index, 0) for index in range(0, len(dataset), -(-len(dataset) // 64)))
+    probes = (dataset.example(index, 0) for index in range(0, len(dataset), divide_up(len(dataset), 64)))
     content = [(probe.ids.tolist(), [labels.tolist() for labels in probe.labels.values()]) for probe in probes]
     return hashlib.sha256(repr(content).encode()).hexdigest()[:12]

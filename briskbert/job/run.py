@@ -8,10 +8,11 @@ from typing import Any
 
 from briskbert.backends import choose_backend, compile_session
 from briskbert.backends.pytorch.hardware import choose_device
-from briskbert.backends.session import Blueprint, Session, TrainingSession
+from briskbert.backends.session import RunSpec, Session, TrainingSession
+from briskbert.base.allocator import keep_freed_pages
 from briskbert.base.errors import InputError
 from briskbert.base.files import user_path
-from briskbert.base.machine import keep_freed_pages, peak_memory_gb
+from briskbert.base.machine import peak_memory_gb
 from briskbert.base.ownership import mark, write_owned_json
 from briskbert.base.version import __version__
 from briskbert.checkpoint.detect import open_checkpoint
@@ -22,6 +23,7 @@ from briskbert.config.declare import Scope
 from briskbert.config.options import Options
 from briskbert.data.plan import Plan
 from briskbert.data.readers.formats import Format, file_format, reading_scopes
+from briskbert.data.readers.tokenised import file_kind
 from briskbert.job.folder import chosen_folder, claim_results_folder, locked_folder
 from briskbert.job.inference import run_inference
 from briskbert.job.outputs import write_config
@@ -33,7 +35,6 @@ from briskbert.optim.groups import tensor_settings
 from briskbert.parallel.world import World
 from briskbert.report.summary import parameter_table
 from briskbert.report.wandb import import_wandb
-from briskbert.tasks.pretraining import file_kind
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +70,8 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
             if world.leads and (folder := chosen_folder(options)):
                 folder = stack.enter_context(locked_folder(options)) if folder.exists() else None
                 resumed = _newest_step(Store(folder), options) if folder and options.checkpoint.resume else None
-        resumed = world.starting.leaders(resumed)
-        job, blueprint = _set_up_in_turn(options, world, resumed)
+        resumed = world.starting.broadcast(resumed)
+        job, run_spec = _set_up_in_turn(options, world, resumed)
         with world.starting.refusing_together():
             if choose_backend(job.options) == "pytorch" and choose_device(options.hardware).type == "cpu":
                 keep_freed_pages()
@@ -83,30 +84,30 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
                 and not options.random_data
             ):
                 claim_results_folder(user_path(results))
-            session = on_failure.enter_context(closing(compile_session(blueprint)))
-            _describe(job, blueprint, session, resumed is not None)
+            session = on_failure.enter_context(closing(compile_session(run_spec)))
+            _describe(job, run_spec, session, resumed is not None)
             if world.leads:
                 folder = folder or stack.enter_context(locked_folder(options))
-        folder = Path(world.starting.leaders(str(folder)))
+        folder = Path(world.starting.broadcast(str(folder)))
         if options.popart.compile_only and Scope.IPU in session.scopes:
             write_config(folder, job.options)
             session.compile_only(folder)
             mark(folder, ["graph.onnx"])
             figures: dict[str, Any] = {"steps": 0, "scores": {"examples": 0}}
-        elif blueprint.plan:
+        elif run_spec.plan:
             assert isinstance(session, TrainingSession)
-            figures = Training(job, blueprint.plan, session, folder, resumed).run()
+            figures = Training(job, run_spec.plan, session, folder, resumed).run()
         else:
-            figures = run_inference(job, blueprint, session, folder)
+            figures = run_inference(job, run_spec, session, folder)
         summary = {"format_version": 1, "version": __version__, **session.description, **figures}
-        summary |= {"peak_memory_gb": max(world.everyone.gathered(peak_memory_gb())), "run_dir": str(folder)}
+        summary |= {"peak_memory_gb": max(world.everyone.all_gather(peak_memory_gb())), "run_dir": str(folder)}
         if world.leads:
             write_owned_json(folder, "summary.json", summary)
         on_failure.pop_all()
         return summary, session
 
 
-def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tuple[Job, Blueprint]:
+def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tuple[Job, RunSpec]:
     """The first process of each machine prepares the data, and the others then find it in the cache."""
     saved = None if resumed is None else Store(user_path(options.checkpoint.run_dir or "")).path(resumed)
     for is_first in (True, False):
@@ -116,19 +117,19 @@ def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tupl
                 # Another machine need not see the run folder: it sets up as for a fresh run, and is sent the rest.
                 checkpoint = open_checkpoint(str(saved)) if saved and saved.is_dir() else starting_checkpoint(in_turn)
                 job = dataclasses.replace(set_up(in_turn, checkpoint), world=world)
-                blueprint = blueprint_of(job)
+                run_spec = run_spec_of(job)
     if world.everyone.size > 1:
-        check_same_run(job, blueprint.plan)
-    return job, dataclasses.replace(blueprint, weights=world.everyone.leaders_tensors(blueprint.weights))
+        check_same_run(job, run_spec.plan)
+    return job, dataclasses.replace(run_spec, weights=world.everyone.broadcast_tensors(run_spec.weights))
 
 
-def blueprint_of(job: Job) -> Blueprint:
+def run_spec_of(job: Job) -> RunSpec:
     trained = tensor_settings(job.options, job.config, their_names) if job.training else {}
     plan = Plan.for_training(job.options, len(job.training)) if job.training else None
     weights, task = starting_weights(job) if job.world.leads else {}, job.task
     if job.checkpoint and not job.world.leads:
         job.checkpoint.weights.clear()  # the leader's will come
-    return Blueprint(
+    return RunSpec(
         job.options, job.config, weights, task.objectives, trained, task.watched, plan, job.training, job.world
     )
 
@@ -144,7 +145,7 @@ def _newest_step(store: Store, options: Options) -> int | None:
     return step
 
 
-def _describe(job: Job, blueprint: Blueprint, session: Session, resumes: bool) -> None:
+def _describe(job: Job, run_spec: RunSpec, session: Session, resumes: bool) -> None:
     options, config, task = job.options, job.config, job.task
     held = {
         Scope.CHECKPOINT: job.checkpoint is not None,
@@ -162,7 +163,7 @@ def _describe(job: Job, blueprint: Blueprint, session: Session, resumes: bool) -
         f"BERT with {config.num_layers} layers, width {config.hidden_size}, {config.attention_heads} heads and "
         f"{config.vocab_length:,} embedding rows, on sequences of up to {options.data.sequence_length} tokens."
     )
-    for line in parameter_table(config, blueprint.trained):
+    for line in parameter_table(config, run_spec.trained):
         log.info(f"  {line}")
     log.info(
         "Running with "

@@ -7,7 +7,7 @@ from pathlib import Path
 from briskbert.backends.session import OptimizerState, TrainingSession
 from briskbert.base.errors import InputError, RunError
 from briskbert.base.randomness import random_key
-from briskbert.base.timeline import turn_to
+from briskbert.base.timeline import begin_activity
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.store import Store
 from briskbert.job.outputs import write_final_model, write_model, write_onnx
@@ -31,7 +31,7 @@ class Saver:
     def resume(self, step: int, planned_steps: int) -> Progress:
         """The session has the checkpoint's weights already."""
         everyone, place = self.everyone, self.store.path(step)
-        progress = Progress(**everyone.leaders(self.store.state(step) if everyone.leads else None))
+        progress = Progress(**everyone.broadcast(self.store.state(step) if everyone.leads else None))
         with everyone.refusing_together():
             if everyone.leads:  # the others are known to have what it has
                 progress.recipe = resumed_recipe(progress.recipe, self.job, self.session.description["dtype"], place)
@@ -41,7 +41,7 @@ class Saver:
                 "--epochs). A warm-up or decay follows the new length."
             )
         if not self.options.no_load_optim:
-            tensors = everyone.leaders_tensors(self.store.optimizer(step) if everyone.leads else {})
+            tensors = everyone.broadcast_tensors(self.store.optimizer(step) if everyone.leads else {})
             if not tensors:
                 raise InputError(
                     f"{place}: it has weights, but no optimizer state. "
@@ -63,7 +63,7 @@ class Saver:
         is_saved = (self.saved_step, self._saved_validation) == (progress.step, progress.validated_step)
         if self.options.no_model_save or is_saved:
             return
-        turn_to("saving")
+        begin_activity("saving")
         weights, state = self._finite_weights(progress.step), self.session.optimizer_state()
         progress.updates, progress.loss_scale = state.updates, state.loss_scale
         if self.everyone.leads:
@@ -83,26 +83,26 @@ class Saver:
     def save_as_in_2020(self, step: int, mark: str) -> None:
         """Scripts of that time look for these files."""
         if self.job.options.as_in_2020 and not self.options.no_model_save:
-            turn_to("saving")
+            begin_activity("saving")
             if weights := self._finite_weights(step):
                 write_onnx(self.folder / f"model_{mark}.onnx", self.job, weights)
 
     def save_final_model(self, step: int, results: Results | None, card: str) -> None:
-        turn_to("saving")
+        begin_activity("saving")
         if not self.options.no_model_save and (weights := self._finite_weights(step)):
             write_final_model(self.folder, self.job, weights, results, card)
 
     def return_to(self, best: int) -> bool:
         """Give the session the weights of the best step, if it has a whole checkpoint."""
         everyone = self.everyone
-        if self.options.no_model_save or everyone.leaders(everyone.leads and self.store.damage(best)):
+        if self.options.no_model_save or everyone.broadcast(everyone.leads and self.store.damage(best)):
             log.warning(
                 f"Step {best:,} scored best but has no whole checkpoint, so the run ends with its last weights."
             )
             return False
         log.info(f"Step {best:,} scored best, so the run ends with its weights.")
         weights = open_checkpoint(str(self.store.path(best))).weights if everyone.leads else {}
-        self.session.restore(everyone.leaders_tensors(weights))
+        self.session.restore(everyone.broadcast_tensors(weights))
         return True
 
     def _finite_weights(self, step: int) -> Weights:

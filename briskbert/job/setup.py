@@ -21,7 +21,7 @@ from briskbert.data.readers.formats import Reading
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.job.architecture import adopt_architecture, fit_length
 from briskbert.job.file_kinds import likely_task
-from briskbert.job.vocabulary import WithinTables, choose_tokenizer, word_table_rows
+from briskbert.job.vocabulary import CheckedIds, choose_tokenizer, word_table_rows
 from briskbert.model.weights import Weights, initial_weights, part_of, weight_shapes
 from briskbert.parallel.world import World
 from briskbert.tasks import TASKS
@@ -43,7 +43,7 @@ class Job:
     training_files: list[Path]
     evaluation_files: list[Path]
     training: Dataset | None
-    evaluation: WithinTables | None  # for validation or inference
+    evaluation: CheckedIds | None  # for validation or inference
     world: World = field(default_factory=World)
 
     def scorer(self) -> Scorer:
@@ -68,13 +68,13 @@ def settle_options(options: Options, checkpoint: Checkpoint | None, reads_texts:
         return fit_length(options, has_checkpoint=False)
     stored = {key: value for key, value in checkpoint.stored_options.items() if key not in ("task", HELD_OUT)}
     if "task" not in options.given:
-        own_task = checkpoint.stored_options.get("task") or _TASK_OF_HEAD.get(checkpoint.head, "PRETRAINING")
+        its_task = checkpoint.stored_options.get("task") or _TASK_OF_HEAD.get(checkpoint.head, "PRETRAINING")
         if not options.trains:
-            options = options.with_defaults(task_defaults(options.run.defaults, own_task))
-        elif own_task != "PRETRAINING" and _goes_on_with_its_task(options, checkpoint):
-            log.info(f"No --task, so {checkpoint.source} goes on with its own, {own_task.lower()}.")
+            options = options.with_defaults(task_defaults(options.run.defaults, its_task))
+        elif its_task != "PRETRAINING" and _goes_on_with_its_task(options, checkpoint):
+            log.info(f"No --task, so {checkpoint.source} goes on with its own, {its_task.lower()}.")
             stored.pop("null_threshold", None)  # which is searched again
-            options = options.with_defaults(task_defaults(options.run.defaults, own_task, training=True) | stored)
+            options = options.with_defaults(task_defaults(options.run.defaults, its_task, training=True) | stored)
     if not options.trains and checkpoint.head == Head.MASKED_LM:
         options = options.with_defaults({"next_sentence": False})
     if not options.trains and checkpoint.head == TASKS[options.run.task](options).head:
@@ -157,7 +157,7 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
         options.model, task.head, task.labels, vocab_length=rows, segment_types=segment_types
     )
     sets = [
-        None if part is None else WithinTables.of(part, config, tokenizer, options) for part in (training, evaluation)
+        None if part is None else CheckedIds.of(part, config, tokenizer, options) for part in (training, evaluation)
     ]
     for dataset in filter(None, sets):
         dataset.example(0, 0)  # ids from another vocabulary show at once

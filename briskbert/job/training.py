@@ -10,7 +10,7 @@ from typing import Any
 from briskbert.backends.session import TrainingSession
 from briskbert.base.errors import InputError, RunError
 from briskbert.base.files import user_path, write_text
-from briskbert.base.timeline import turn_to
+from briskbert.base.timeline import begin_activity
 from briskbert.config.declare import Scope
 from briskbert.data.plan import Plan
 from briskbert.job.inference import check_outputs, validate
@@ -131,7 +131,7 @@ class Training:
             self._validate()
         if self.options.report.wandb and every(self.options.report.wandb_param_steps):
             self.report.weights(progress.step, self.session.weights())
-        self._stopped = any(self.job.world.everyone.totals([self._stop.received is not None]))
+        self._stopped = any(self.job.world.everyone.all_reduce_counts([self._stop.received is not None]))
         if due or self._stopped or progress.best_step == progress.step:
             self._save()
         if self.session.has_lost_state() and not saving.no_load_optim and progress.step < self.plan.steps:
@@ -164,7 +164,7 @@ class Training:
                 raise
             self.report.validation(progress.step, self._validated[1].scores)
             name, sign = self.job.task.best_score
-            score = self.job.world.everyone.leaders(self._validated[1].scores.get(name))  # so that all decide alike
+            score = self.job.world.everyone.broadcast(self._validated[1].scores.get(name))  # so that all decide alike
             if score is not None and progress.validated_step != progress.step:
                 progress.validated_step = progress.step
                 progress.validations_since_best += 1
@@ -187,7 +187,7 @@ class Training:
             kept, results = best, validate(self.job, self.session)
         self._model_step = kept
         self.saver.save_final_model(step, results, model_card(self.job, self.plan, kept, results))
-        turn_to("other")
+        begin_activity("other")
         if results and self.job.world.leads:
             write_results(self.folder, self.job, results)
         elif not (results or self.options.random_data or self.options.validation.no_validation):

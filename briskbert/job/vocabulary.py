@@ -17,7 +17,8 @@ from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import empty_corpus
 from briskbert.data.examples import IGNORED, Dataset, Example
 from briskbert.data.readers.formats import reading_key
-from briskbert.data.tokenizer import GOOGLE_UNK_ID, SPECIAL_TOKENS, Tokenizer, load_tokenizer
+from briskbert.data.tokenizer import GOOGLE_UNK_ID, Tokenizer, load_tokenizer
+from briskbert.data.tokenizer_files import SPECIAL_TOKENS
 from briskbert.data.vocabulary import learn_tokens, share_of_marks
 from briskbert.tasks.task import Task
 
@@ -125,7 +126,7 @@ def word_table_rows(options: Options, tokenizer: Tokenizer | None, checkpoint: C
 
 
 @dataclasses.dataclass(frozen=True)
-class WithinTables:
+class CheckedIds:
     """A set whose ids all have a row. Where the table was cropped on purpose, higher ids become [UNK]."""
 
     whole: Dataset
@@ -133,7 +134,7 @@ class WithinTables:
     unk: int | None  # None if no crop was asked for
 
     @classmethod
-    def of(cls, dataset: Dataset, config: BertConfig, tokenizer: Tokenizer | None, options: Options) -> "WithinTables":
+    def of(cls, dataset: Dataset, config: BertConfig, tokenizer: Tokenizer | None, options: Options) -> "CheckedIds":
         cropped = "vocab_length" in options.given or options.as_in_2020
         unk = min(tokenizer.unk if tokenizer else GOOGLE_UNK_ID, config.vocab_length - 1)
         return cls(dataset, config, unk if cropped else None)

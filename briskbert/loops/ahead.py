@@ -19,20 +19,20 @@ import safetensors.numpy
 from briskbert.data.examples import Array, Example
 from briskbert.parallel.helpers import STOP_SIGNALS, end_with_parent
 
-Update = list[Example]
-Makers = Iterator[Callable[[], Update]]
+Examples = list[Example]
+Makers = Iterator[Callable[[], Examples]]
 
 
 class Ahead:
-    def __init__(self, updates: Iterator[Update]) -> None:
+    def __init__(self, updates: Iterator[Examples]) -> None:
         self._updates = updates
-        self._ready: list[Update] = []
+        self._ready: list[Examples] = []
 
-    def peek(self) -> Update | None:
+    def peek(self) -> Examples | None:
         self._ready = self._ready or list(itertools.islice(self._updates, 1))
         return self._ready[0] if self._ready else None
 
-    def take(self) -> Update:
+    def take(self) -> Examples:
         self.peek()
         return self._ready.pop()
 
@@ -53,7 +53,7 @@ def made_ahead(makers: Makers, workers: int) -> Iterator[Ahead]:
         yield Ahead(_received(makers, pipes) if pipes else (make() for make in makers))
 
 
-def _received(makers: Makers, pipes: Sequence[Connection]) -> Iterator[Update]:
+def _received(makers: Makers, pipes: Sequence[Connection]) -> Iterator[Examples]:
     for make, pipe in zip(makers, itertools.cycle(pipes)):
         try:
             content = pipe.recv_bytes()
@@ -72,7 +72,7 @@ def _work(makers: Makers, pipe: Connection, parent: int) -> None:
             pipe.send_bytes(_packed(make()))
 
 
-def _packed(examples: Update) -> bytes:
+def _packed(examples: Examples) -> bytes:
     """Each field's arrays end to end, and where each ends."""
     fields: dict[str, list[Array]] = {}
     for example in examples:
@@ -85,7 +85,7 @@ def _packed(examples: Update) -> bytes:
     return safetensors.numpy.save(arrays | ends | {"keys": np.array([each.key for each in examples], np.uint64)})
 
 
-def _unpacked(content: bytes) -> Update:
+def _unpacked(content: bytes) -> Examples:
     arrays = safetensors.numpy.load(content)
     fields = {
         name: [array[begin:end] for begin, end in itertools.pairwise(arrays[f"ends {name}"].tolist())]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 
-from briskbert.backends.session import Answer, Session, check_finite
+from briskbert.backends.session import InferenceResult, Session, check_finite
 from briskbert.data.examples import Batch, Dataset, collate
 from briskbert.data.plan import Plan
 from briskbert.report.report import Report, StepRecord
@@ -41,7 +41,7 @@ def evaluate(session: Session, task: Task, dataset: Dataset, plan: Plan, scorer:
 
 def _answers(
     session: Session, task: Task, scorer: Scorer, batches: Iterable[Batch]
-) -> Iterator[tuple[Answer, Tallies]]:
+) -> Iterator[tuple[InferenceResult, Tallies]]:
     """Several replicas share each batch out, so no example is repeated to make their shares even."""
     replicas = session.replicas
     # A timed request ends with its logits on the host.
@@ -58,8 +58,8 @@ def _answers(
         elif examples:
             logits = session.infer(share := collate(examples))
             tallies = tally_logits(task.objectives, share, logits)
-        logits = replicas.joined(logits) if scorer.reads_logits else {}
-        parts = replicas.gathered({name: astuple(tally) for name, tally in tallies.items()})
+        logits = replicas.all_gather_arrays(logits) if scorer.reads_logits else {}
+        parts = replicas.all_gather({name: astuple(tally) for name, tally in tallies.items()})
         seconds = time.perf_counter() - started
         tallies = total({name: Tally(*fields) for name, fields in part.items()} for part in parts)
-        yield Answer(batch, logits, seconds, seconds), tallies
+        yield InferenceResult(batch, logits, seconds, seconds), tallies

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from briskbert.backends.session import Anchors, Step, TrainingSession
+from briskbert.backends.session import Step, TrainingSession, UpdateResult
 from briskbert.base.errors import RunError
-from briskbert.base.timeline import turn_to
+from briskbert.base.timeline import begin_activity
 from briskbert.data.examples import Array, Dataset, Example
 from briskbert.data.plan import Plan
 from briskbert.loops.ahead import Ahead, made_ahead
@@ -58,7 +58,7 @@ class TrainingLoop:
 
         def updates() -> Iterator[list[Example]]:
             for _ in range(self.plan.updates_before(step), self.plan.updates_before(step + 1)):
-                turn_to("data")
+                begin_activity("data")
                 examples = ahead.take()
                 lengths.extend(map(len, examples))
                 names = self.task.watched if examples else ()
@@ -66,33 +66,33 @@ class TrainingLoop:
                 yield examples
 
         rate, scale = self.schedules.learning_rate(step), self.schedules.loss_scale(step)
-        anchors = self.session.run(Step(updates(), rate, scale, self.report.progress, ahead.peek))
-        samples, tokens = replicas.totals([len(lengths), sum(lengths)])
+        results = self.session.run(Step(updates(), rate, scale, self.report.progress, ahead.peek))
+        samples, tokens = replicas.all_reduce_counts([len(lengths), sum(lengths)])
         seconds = time.perf_counter() - started
 
-        tallies = total(update.tallies for update in anchors)
-        labels = [replicas.joined(update_labels) for update_labels in labels if self.task.watched]
+        tallies = total(update.tallies for update in results)
+        labels = [replicas.all_gather_arrays(update_labels) for update_labels in labels if self.task.watched]
         extra = self.task.step_metrics(
-            {name: np.concatenate([update.logits[name] for update in anchors]) for name in self.task.watched},
+            {name: np.concatenate([update.logits[name] for update in results]) for name in self.task.watched},
             {name: np.concatenate([update[name] for update in labels]) for name in self.task.watched},
         )
-        if cycles := sum(update.cycles or 0 for update in anchors):
+        if cycles := sum(update.cycles or 0 for update in results):
             extra["cycles"] = cycles
-        if anchors[-1].loss_scale:
-            extra["loss_scale"] = anchors[-1].loss_scale
-        if skipped := self._count_skips(step, anchors):
+        if results[-1].loss_scale:
+            extra["loss_scale"] = results[-1].loss_scale
+        if skipped := self._count_skips(step, results):
             extra["skipped_updates"] = skipped
         columns, loss = self.task.columns(tallies), self.task.loss(tallies)
-        return StepRecord(step, samples, tokens, seconds, columns, loss, rate, anchors[-1].grad_norm, extra=extra)
+        return StepRecord(step, samples, tokens, seconds, columns, loss, rate, results[-1].grad_norm, extra=extra)
 
-    def _count_skips(self, step: int, anchors: list[Anchors]) -> int:
-        for update in anchors:
+    def _count_skips(self, step: int, results: list[UpdateResult]) -> int:
+        for update in results:
             self._skips_in_a_row = 0 if update.applied or update.rescaled else self._skips_in_a_row + 1
-        skipped = sum(not update.applied for update in anchors)
-        if skipped > sum(update.rescaled for update in anchors):
+        skipped = sum(not update.applied for update in results)
+        if skipped > sum(update.rescaled for update in results):
             log.warning(
-                f"Step {step + 1}: {skipped} of {len(anchors)} updates skipped, as the loss or gradient is not finite."
+                f"Step {step + 1}: {skipped} of {len(results)} updates skipped, as the loss or gradient is not finite."
             )
         elif skipped:
-            log.info(f"Step {step + 1}: {skipped} of {len(anchors)} updates skipped, to lower the loss scale.")
+            log.info(f"Step {step + 1}: {skipped} of {len(results)} updates skipped, to lower the loss scale.")
         return skipped

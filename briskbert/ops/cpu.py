@@ -1,29 +1,30 @@
-"""The calls into custom_ops/ for each forward and backward pass."""
+"""The operations on the C++ kernels of custom_ops/."""
 
 from collections.abc import Sequence
-from ctypes import c_double, c_int64, c_void_p
+from ctypes import c_double, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from briskbert.config.sections import ACTIVATIONS
+from briskbert.data.examples import IGNORED
+from briskbert.ops import abi
+from briskbert.ops.functions import KernelOps
 from briskbert.ops.kernels import Kept, KernelSet, Totals
-from briskbert.ops.library import Kernels, address, cpu_features, structure
-from briskbert.ops.settings import Activation, Dropout, Sequences
-
-_Dropout = structure("Dropout", keys=c_void_p, site=c_int64, threshold=c_int64, scale=c_double)
-_Attention = structure("Attention", sequences=c_int64, heads=c_int64, head_size=c_int64, offsets=c_void_p)
+from briskbert.ops.library import Library, address, cpu_features
+from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
 
 
 def _dropout(dropout: Dropout | None) -> Any:
     if dropout is None or not dropout.threshold:
-        return _Dropout()
-    return _Dropout(address(dropout.keys), dropout.site, dropout.threshold, dropout.scale)
+        return abi.Dropout()
+    return abi.Dropout(address(dropout.keys), dropout.site, dropout.threshold, dropout.scale)
 
 
 def _attention(qkv: Tensor, sequences: Sequences, heads: int) -> Any:
-    return _Attention(len(sequences.offsets) - 1, heads, qkv.shape[1] // (3 * heads), address(sequences.offsets))
+    return abi.Attention(len(sequences.offsets) - 1, heads, qkv.shape[1] // (3 * heads), address(sequences.offsets))
 
 
 def _activation(x: Tensor, activation: Activation) -> tuple[object, ...]:
@@ -31,7 +32,7 @@ def _activation(x: Tensor, activation: Activation) -> tuple[object, ...]:
 
 
 class CpuKernels(KernelSet):
-    def __init__(self, library: Kernels) -> None:
+    def __init__(self, library: Library) -> None:
         self.library = library
         self._has_untuned_blas = library.instruction_set != "portable" and "intel" not in cpu_features()
 
@@ -135,3 +136,40 @@ class CpuKernels(KernelSet):
 
     def cross_entropy_backward(self, grad: Tensor, logits: Tensor, labels: Tensor, log_sums: Tensor) -> None:
         self.library.cross_entropy_backward(logits.dtype, *logits.shape, float(grad), labels, log_sums, logits)
+
+
+def _checked(indices: Tensor, least: int, count: int, what: str) -> Tensor:
+    indices = indices.to(torch.int64).contiguous()
+    values = indices.numpy()
+    if len(values) and not least <= values.min() <= values.max() < count:
+        raise IndexError(f"{what} {values.min()} to {values.max()} do not all lie below {count}")
+    return indices
+
+
+class CpuOps(KernelOps):
+    """Whatever indexes memory is checked here, before a kernel sees it."""
+
+    def __init__(self, library: Library, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(CpuKernels(library), dtype)
+        self.library, self.name = library, library.instruction_set
+
+    def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+        rows = [_checked(index, 0, len(table), "rows") for table, index in zip(tables, indices, strict=True)]
+        return super().embed(tables, rows)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return super().cross_entropy(logits, _checked(labels, IGNORED, logits.shape[1], "labels"))
+
+    def squared_norms(self, tensors: Sequence[Tensor]) -> Tensor:
+        norms = [c_double() for _ in tensors]
+        for tensor, norm in zip(tensors, norms, strict=True):
+            self.library.squared_norm(tensor.numel(), tensor, norm)
+        return torch.tensor([norm.value for norm in norms], dtype=torch.float64)
+
+    def adam_step(self, weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, step: AdamStep) -> None:
+        self.library.adam_step(weight.numel(), m.dtype, v.dtype, abi.AdamStep(*step), weight, grad, m, v)
+        increment_version(weight)
+
+    def sgd_step(self, weight: Tensor, grad: Tensor, velocity: Tensor, step: SgdStep) -> None:
+        self.library.sgd_step(weight.numel(), abi.SgdStep(*step), weight, grad, velocity)
+        increment_version(weight)

@@ -31,6 +31,6 @@ def dropout_scales(dropout: Dropout, columns: int, heads: int = 1) -> Tensor:
 
 def round_stochastically(values: Tensor, key: int) -> Tensor:
     """fp32 to bf16, right on average. To nearest, a moment that moves by a thousandth would never move."""
-    own_key = torch.full((), key, dtype=torch.int64, device=values.device).to(torch.int32)  # no copy from the host
-    noise = _shifted(random_bits(own_key, values.numel()), 16)
+    device_key = torch.full((), key, dtype=torch.int64, device=values.device).to(torch.int32)  # no copy from the host
+    noise = _shifted(random_bits(device_key, values.numel()), 16)
     return ((values.view(torch.int32) + noise.view_as(values)) >> 16).to(torch.int16).view(torch.bfloat16)

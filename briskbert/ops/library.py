@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 3
+from briskbert.ops.abi import C_TYPES, INTERFACE_VERSION, SIGNATURES, STRUCTS
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 _FEATURES = ("avx2", "avx512", "vnni", "bf16", "intel")  # the bits of briskbert_cpu_features
 _TYPES = {torch.float32: 0, torch.bfloat16: 1}
@@ -30,7 +31,10 @@ def _library() -> ctypes.CDLL:
         raise Unavailable("custom_ops.so is not built (with a C++ compiler, run `make` or install again)")
     try:
         library = ctypes.CDLL(str(path))
-        current = library.briskbert_interface_version() == INTERFACE_VERSION
+        current = library.briskbert_interface_version() == INTERFACE_VERSION and all(
+            getattr(library, f"briskbert_portable_size_of_{struct.__name__}")() == ctypes.sizeof(struct)
+            for struct in STRUCTS
+        )
     except (OSError, AttributeError) as error:
         raise Unavailable(f"{error} (run `make clean` and `make`)") from None
     if not current:
@@ -56,11 +60,6 @@ def instruction_sets() -> list[str]:
     return [name for name in ("avx512", "avx2") if name in cpu_features()] + ["portable"]
 
 
-def structure(name: str, **fields: Any) -> Any:
-    """A ctypes mirror of a C++ struct."""
-    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
-
-
 def address(tensor: Tensor | None) -> int | None:
     if tensor is None:
         return None
@@ -71,18 +70,14 @@ def address(tensor: Tensor | None) -> int | None:
 
 def _argument(value: Any) -> Any:
     if value is None or isinstance(value, Tensor):
-        return ctypes.c_void_p(address(value))
-    if isinstance(value, int):
-        return ctypes.c_int64(value)
-    if isinstance(value, float):
-        return ctypes.c_double(value)
+        return address(value)
     if isinstance(value, torch.dtype):
-        return ctypes.c_int64(_TYPES[value])
-    return ctypes.byref(value)
+        return _TYPES[value]
+    return value if isinstance(value, int | float) else ctypes.byref(value)
 
 
-class Kernels:
-    """One instruction set's kernels, as methods. Every integer is an int64 in C++, and every float a double."""
+class Library:
+    """One instruction set's kernels, as methods."""
 
     def __init__(self, instruction_set: str) -> None:
         if instruction_set not in instruction_sets():
@@ -90,10 +85,10 @@ class Kernels:
         self.instruction_set = instruction_set
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        if name.startswith("_"):
+        if name not in SIGNATURES:
             raise AttributeError(name)
         function = getattr(_library(), f"briskbert_{self.instruction_set}_{name}")
-        function.restype = None
+        function.restype, function.argtypes = None, [C_TYPES[letter] for letter in SIGNATURES[name]]
 
         def call(*arguments: Any) -> None:
             function(*map(_argument, arguments))

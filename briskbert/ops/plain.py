@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from briskbert.data.examples import IGNORED
 from briskbert.ops.hashing import dropout_scales, round_stochastically
 from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
-
-IGNORED = -1
 
 
 def padded(x: Tensor, sequences: Sequences, fill: float = 0.0) -> tuple[Tensor, tuple[Tensor, Tensor]]:

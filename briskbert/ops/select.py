@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from briskbert.base.errors import InputError, first_line
+from briskbert.ops.cpu import CpuOps
 from briskbert.ops.functions import KernelOps
 from briskbert.ops.gpu.flash import CudaOps, FlashOps
-from briskbert.ops.library import Kernels, Unavailable, instruction_sets
-from briskbert.ops.native import NativeOps
+from briskbert.ops.library import Library, Unavailable, instruction_sets
 from briskbert.ops.plain import Ops
 from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences
 
@@ -25,16 +25,16 @@ def select_ops(name: str, dtype: torch.dtype) -> Ops:
         return Ops(dtype)
     try:
         candidates = [
-            Kernels(choice) for choice in (instruction_sets() if name == "auto" else dict.fromkeys([name, "portable"]))
+            Library(choice) for choice in (instruction_sets() if name == "auto" else dict.fromkeys([name, "portable"]))
         ]
     except Unavailable as reason:
         if name != "auto":
             raise InputError(f"--kernels {name}: {reason}. Use --kernels auto.") from None
         log.warning(f"Running on the plain PyTorch ops, which are slower: {reason}.")
         return Ops(dtype)
-    portable = NativeOps(candidates[-1], dtype)
+    portable = CpuOps(candidates[-1], dtype)
     for kernels in candidates[:-1]:
-        ops = NativeOps(kernels, dtype)
+        ops = CpuOps(kernels, dtype)
         if agree(ops, portable):
             return ops
         log.warning(f"The {ops.name} kernels disagree with the portable ones on this CPU, so they are not used.")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from briskbert.base.errors import InputError, ReportedElsewhere, SharedRefusal
+from briskbert.base.rounding import divide_up
 
 
 @dataclass(frozen=True)
@@ -28,28 +29,28 @@ class Group:
 
     def share(self, count: int) -> slice:
         """This member's run of so many items. The first members get any that are left over."""
-        return slice(-(-count * self.index // self.size), -(-count * (self.index + 1) // self.size))
+        return slice(divide_up(count * self.index, self.size), divide_up(count * (self.index + 1), self.size))
 
-    def add_up(self, *tensors: Tensor) -> None:
+    def all_reduce(self, *tensors: Tensor) -> None:
         """Each tensor becomes the sum over the members. On a GPU the host does not wait for it."""
         if self.size > 1:
             for work in [distributed.all_reduce(tensor, group=self.handle, async_op=True) for tensor in tensors]:
                 work.wait()
 
-    def totals(self, counts: Sequence[int]) -> list[int]:
+    def all_reduce_counts(self, counts: Sequence[int]) -> list[int]:
         values = torch.tensor(counts, dtype=torch.int64)
-        self.add_up(values)
+        self.all_reduce(values)
         return values.tolist()
 
-    def gathered(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every member's value."""
         return [value] if self.size == 1 else [json.loads(part) for part in self._all(json.dumps(value).encode())]
 
-    def leaders(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """The leader's value."""
-        return self.gathered(value if self.leads else None)[0]
+        return self.all_gather(value if self.leads else None)[0]
 
-    def joined(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def all_gather_arrays(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The members' arrays of each name, end to end. A member may lack a name."""
         if self.size == 1:
             return arrays
@@ -58,21 +59,21 @@ class Group:
         names = sorted({name for part in parts for name in part})
         return {name: np.concatenate([part[name] for part in parts if name in part]) for name in names}
 
-    def leaders_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def broadcast_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The leader's host tensors, for everyone."""
         if self.size == 1:
             return tensors
-        layouts = self.leaders(_layouts(tensors))
+        layouts = self.broadcast(_layouts(tensors))
         tensors = {name: tensors[name].contiguous() if self.leads else _empty(layouts[name]) for name in layouts}
         for tensor in tensors.values():
             distributed.broadcast(tensor, group=self.handle, group_src=0)
         return tensors
 
-    def collected(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def gather_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """For the leader, on its host: each name's tensor from the first member that has it. The others get none."""
         found: dict[str, Tensor] = {}
         seen: set[str] = set()
-        for member, layouts in enumerate(self.gathered(_layouts(tensors))):
+        for member, layouts in enumerate(self.all_gather(_layouts(tensors))):
             for name in [name for name in layouts if name not in seen]:
                 if self.leads:
                     found[name] = _empty(layouts[name]) if member else tensors[name].cpu()
@@ -93,11 +94,11 @@ class Group:
             if self.size == 1:
                 raise
             message = str(error) if self.leads else f"process {self.index}: {error}"
-        if message := next(filter(None, self.gathered(message)), None):
+        if message := next(filter(None, self.all_gather(message)), None):
             raise SharedRefusal(message) if self.leads else ReportedElsewhere(2)
 
     def _all(self, content: bytes) -> list[bytes]:
-        sizes = self.totals([len(content) if member == self.index else 0 for member in range(self.size)])
+        sizes = self.all_reduce_counts([len(content) if member == self.index else 0 for member in range(self.size)])
         local = torch.frombuffer(bytearray(content.ljust(max(sizes))), dtype=torch.uint8)
         parts = [torch.empty_like(local) for _ in sizes]
         distributed.all_gather(parts, local, group=self.handle)

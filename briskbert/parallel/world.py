@@ -79,7 +79,7 @@ def _world(place: Place, stages: int, on_gpus: bool) -> World:
     """The processes have met on the host, so that each can take its GPU before NCCL starts."""
     starting = Group(place.rank, place.size, distributed.new_group(timeout=_SET_UP_TIMEOUT))
     host, cpus = socket.gethostname(), allowed_cpus()
-    machines = starting.gathered([host, sorted(cpus)])
+    machines = starting.all_gather([host, sorted(cpus)])
     neighbours = [rank for rank, (name, _) in enumerate(machines) if name == host]
     rivals = sum(bool(cpus.intersection(machines[rank][1])) for rank in neighbours)  # a launcher may have bound them
     local_index = neighbours.index(place.rank) if place.local_index is None else place.local_index
@@ -108,7 +108,7 @@ def _world(place: Place, stages: int, on_gpus: bool) -> World:
 
 
 def _check_same_device(everyone: Group, on_gpus: bool, host: str) -> None:
-    some_have_one = any(everyone.gathered(on_gpus))
+    some_have_one = any(everyone.all_gather(on_gpus))
     with everyone.refusing_together():
         if some_have_one and not on_gpus:
             raise InputError(
@@ -121,7 +121,7 @@ def _take_gpu(everyone: Group, local_index: int, host: str) -> torch.device:
     gpu = torch.device("cuda", local_index % torch.cuda.device_count())  # SLURM may show each process only its own
     properties = torch.cuda.get_device_properties(gpu)
     description = f"the {properties.name} {properties.uuid} of {host}"
-    sharing = [str(rank) for rank, taken in enumerate(everyone.gathered(description)) if taken == description]
+    sharing = [str(rank) for rank, taken in enumerate(everyone.all_gather(description)) if taken == description]
     with everyone.refusing_together():
         if len(sharing) > 1:
             raise InputError(

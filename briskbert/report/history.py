@@ -13,7 +13,8 @@ import numpy as np
 
 from briskbert.base.errors import InputError
 from briskbert.base.files import stamped_folders
-from briskbert.base.text import Lines, read_json_object
+from briskbert.base.json_text import read_json_object
+from briskbert.base.text import Lines
 from briskbert.data.examples import Array
 
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"

@@ -16,6 +16,7 @@ from briskbert.base.errors import InputError
 from briskbert.base.files import atomic
 from briskbert.base.ownership import in_the_way
 from briskbert.base.printing import printable
+from briskbert.base.rounding import divide_up
 from briskbert.base.text import read_head
 from briskbert.config.declare import Schedule
 from briskbert.data.examples import Array
@@ -59,7 +60,7 @@ def runs_figure(runs: Sequence[History]) -> Figure:
     if not panels:
         raise InputError(f"{runs[0].folder}: the run has not finished a step yet. Plot it once it has.")
     columns = 2 if len(panels) == 4 else min(3, len(panels))
-    rows = -(-len(panels) // columns)
+    rows = divide_up(len(panels), columns)
     figure = Figure(figsize=(4.2 * columns, 3.1 * rows + 0.4), layout="constrained")
     for number, draw in enumerate(panels, start=1):
         axes = figure.add_subplot(rows, columns, number)

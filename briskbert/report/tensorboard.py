@@ -15,7 +15,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import histogram_raw
 
-from briskbert.graph.names import popart_name
+from briskbert.checkpoint.legacy.popart_names import popart_name
 from briskbert.model.weights import Weights
 from briskbert.report.report import Report, StepRecord
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskbert.data.examples import IGNORED, Batch, Example
+from briskbert.data.examples import IGNORED, Array, Batch, Example
 from briskbert.ops.plain import Ops, padded
 from briskbert.ops.settings import Sequences
 
@@ -79,8 +79,8 @@ def total(parts: Iterable[Tallies]) -> Tallies:
     return sums
 
 
-def sequences_of(batch: Batch, device: torch.device | str = "cpu") -> Sequences:
-    offsets, positions = (torch.from_numpy(array).to(device) for array in (batch.offsets, batch.positions))
+def sequences_of(batch: Batch) -> Sequences:
+    offsets, positions = torch.from_numpy(batch.offsets), torch.from_numpy(batch.positions)
     return Sequences(offsets, positions, int(np.diff(batch.offsets).max()))
 
 
@@ -93,3 +93,8 @@ def tally_logits(objectives: Sequence[Objective], batch: Batch, logits: dict[str
             loss, correct = objective.measure(Ops(), *arrays, sequences_of(batch))
             tallies[objective.name] = objective.tally(float(loss), int(correct), objective.count(batch.examples))
     return tallies
+
+
+def softmax(logits: Array) -> Array:
+    weights = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.base.text import COMPRESSED_SUFFIXES, read_head
 from briskbert.config.bert_config import Head
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
@@ -22,31 +21,18 @@ from briskbert.data.masking import Masker
 from briskbert.data.pairs import CorpusExamples
 from briskbert.data.readers.documents import Paragraphs, corpus_columns
 from briskbert.data.readers.formats import Reading, file_format
-from briskbert.data.readers.popart_rows import PopartRows, looks_like_rows
+from briskbert.data.readers.popart_rows import PopartRows
 from briskbert.data.readers.table import Table
-from briskbert.data.readers.tfrecord import TfRecords, looks_like_tfrecord
+from briskbert.data.readers.tfrecord import TfRecords
+from briskbert.data.readers.tokenised import file_kind
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.tasks.classification.scores import softmax
-from briskbert.tasks.objectives import Kind, Objective, Tallies, Tally
+from briskbert.tasks.objectives import Kind, Objective, Tallies, Tally, softmax
 from briskbert.tasks.task import Forward, Request, Results, Scorer, Task, Words
 
 log = logging.getLogger(__name__)
 
 _TOKENISED = {"rows": "2020 .bin rows", "tfrecord": "TFRecord"}
 _VALIDATION_SEED = 0  # every run scores the same pairs and masks, so that their scores compare
-
-
-def file_kind(path: Path) -> str:
-    """`text`, `rows`, `tfrecord`, or `index` for the offsets that Graphcore keeps beside a TFRecord."""
-    head = read_head(path)
-    if path.suffix == ".index" and path.with_suffix(".tfrecord").exists():
-        return "index"
-    kind = "tfrecord" if looks_like_tfrecord(head) else "rows" if looks_like_rows(head) else "text"
-    if kind != "text" and path.suffix.lower() in COMPRESSED_SUFFIXES:
-        raise InputError(
-            f"{path}: tokenised rows are read in any order, so they cannot stay compressed. Decompress it."
-        )
-    return kind
 
 
 def _text_field(options: Options) -> str:

@@ -59,12 +59,10 @@ class Results:
 class Scorer(ABC):
     """Sees every example of one set once, in order."""
 
-    def add(self, batch: Batch, logits: Logits) -> None:  # noqa: B027 (the tallies are enough for some)
-        pass
+    reads_logits = False  # whether `add` needs them; the tallies are enough for some
 
-    @property
-    def reads_logits(self) -> bool:
-        return type(self).add is not Scorer.add
+    def add(self, batch: Batch, logits: Logits) -> None:  # noqa: B027
+        pass
 
     @abstractmethod
     def finish(self, tallies: Tallies) -> Results: ...

@@ -12,11 +12,11 @@ from briskbert.base.errors import InputError
 from briskbert.config.bert_config import Head
 from briskbert.data.examples import Example, collate
 from briskbert.model.weights import build_model
-from briskbert.ops.library import Kernels, instruction_sets
+from briskbert.ops.library import Library, instruction_sets
 from briskbert.ops.plain import Ops
 from tests.helpers import TASK_OF, assert_same_logits, lively_weights, random_examples, session_for, small_config
 
-pytestmark = pytest.mark.parametrize("kernels", list(map(Kernels, instruction_sets())), ids=instruction_sets())
+pytestmark = pytest.mark.parametrize("kernels", list(map(Library, instruction_sets())), ids=instruction_sets())
 # Odd sizes, and a feed-forward layer that is deeper than one block in every type.
 AWKWARD = {"hidden_size": 39, "ff_size": 3101, "num_layers": 1, "max_positional_length": 220}
 

@@ -1,5 +1,8 @@
 """Each C++ and Triton operation against its plain twin, forward and backward. `make sanitize` runs these under ASan."""
 
+import ctypes
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +10,13 @@ from torch.utils._pytree import tree_map_only
 
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.ops import select
+from briskbert.ops.abi import SIGNATURES
+from briskbert.ops.cpu import CpuOps
 from briskbert.ops.hashing import dropout_scales
-from briskbert.ops.library import Kernels, instruction_sets
-from briskbert.ops.native import NativeOps
+from briskbert.ops.library import Library, instruction_sets
 from briskbert.ops.plain import Ops
 from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
+from tests.helpers import ROOT
 
 SHAPES = [(1, 1), (3, 7), (5, 16), (2, 33), (67, 300)]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,7 +35,7 @@ def three_threads():
 
 @pytest.fixture(params=instruction_sets())
 def kernels(request):
-    return Kernels(request.param)
+    return Library(request.param)
 
 
 class OnDevice:
@@ -49,7 +54,7 @@ class OnDevice:
 @pytest.fixture(params=[*CPU_ROUTES, *TRITON_ROUTES], ids=lambda route: f"{route[0]}-{str(route[1])[6:]}")
 def ops(request):
     name, dtype = request.param
-    return OnDevice(dtype) if name == "triton" else NativeOps(Kernels(name), dtype)
+    return OnDevice(dtype) if name == "triton" else CpuOps(Library(name), dtype)
 
 
 def dropout_for(rows, rate=0.3):
@@ -171,7 +176,7 @@ def test_a_nan_logit_is_not_hidden(ops):
 
 
 def test_indices_are_checked_before_memory_is_touched(kernels):
-    ops = NativeOps(kernels)
+    ops = CpuOps(kernels)
     with pytest.raises(IndexError):
         ops.embed([torch.zeros(4, 8)], [torch.tensor([4])])
     with pytest.raises(IndexError):
@@ -187,7 +192,7 @@ def test_adam_step(kernels, size, moments, l2, decay, max_norm):
     tensors = [torch.randn(size), torch.randn(size), torch.randn(size).to(moments), torch.rand(size).to(moments)]
     ours, twin = [t.clone() for t in tensors], tensors
     step = AdamStep(0.1, 0.5, 0.9, 0.99, 1e-6, l2, decay, 0.3, 0.2, max_norm, 12345)
-    NativeOps(kernels).adam_step(*ours, step)
+    CpuOps(kernels).adam_step(*ours, step)
     Ops().adam_step(*twin, step)
     torch.testing.assert_close(ours, twin)
     assert not ours[1].any()
@@ -200,10 +205,10 @@ def test_sgd_step_and_norms(kernels, size):
     twin = list(torch.randn(3, size))
     ours = [tensor.clone() for tensor in twin]
     torch.testing.assert_close(
-        NativeOps(kernels).squared_norms(ours), torch.stack(twin).double().square().sum(1), rtol=1e-6, atol=0
+        CpuOps(kernels).squared_norms(ours), torch.stack(twin).double().square().sum(1), rtol=1e-6, atol=0
     )
     step = SgdStep(0.1, 0.5, 0.9, 0.8, 0.01)
-    NativeOps(kernels).sgd_step(*ours, step)
+    CpuOps(kernels).sgd_step(*ours, step)
     Ops().sgd_step(*twin, step)
     torch.testing.assert_close(ours, twin)
 
@@ -212,7 +217,7 @@ def test_a_16_bit_moment_decays_by_a_thousandth(kernels):
     weight, grad, m = torch.zeros(3, 4000)
     v = torch.ones(4000, dtype=torch.bfloat16)
     for key in range(200):
-        NativeOps(kernels).adam_step(weight, grad, m, v, AdamStep(0, 1, 0.9, 0.999, 1e-6, 0, 0, 1, 1, 0, key * 7919))
+        CpuOps(kernels).adam_step(weight, grad, m, v, AdamStep(0, 1, 0.9, 0.999, 1e-6, 0, 0, 1, 1, 0, key * 7919))
     assert float(v.float().mean()) == pytest.approx(0.999**200, abs=0.003)
 
 
@@ -227,10 +232,10 @@ def test_dropout_has_its_rate_and_no_pattern():
 
 @pytest.mark.skipif(len(instruction_sets()) == 1, reason="this CPU has only the portable kernels")
 def test_kernels_that_fail_their_check_give_way(monkeypatch):
-    fastest, right = instruction_sets()[0], NativeOps.bias_activation
+    fastest, right = instruction_sets()[0], CpuOps.bias_activation
     assert select.select_ops("auto", torch.float32).name == fastest
     monkeypatch.setattr(
-        NativeOps,
+        CpuOps,
         "bias_activation",
         lambda self, *a: right(self, *a) + 0.1 * right(self, *a) ** 2 * (self.name == fastest),
     )
@@ -241,10 +246,21 @@ def test_a_second_loss_cannot_use_logits_that_the_first_has_overwritten(kernels)
     logits = torch.randn(3, 5, requires_grad=True) * 1
     squares = logits.square().sum()  # which saves them for its own backward pass
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        (NativeOps(kernels).cross_entropy(logits, torch.arange(3))[0] + squares).backward()
+        (CpuOps(kernels).cross_entropy(logits, torch.arange(3))[0] + squares).backward()
 
 
 def test_a_computed_weight_is_refused_and_not_left_without_a_gradient(kernels):
     weight = torch.randn(4, 4, requires_grad=True)
     with pytest.raises(ValueError, match="computed from"):
-        NativeOps(kernels).linear(torch.randn(3, 4), 2 * weight).sum().backward()
+        CpuOps(kernels).linear(torch.randn(3, 4), 2 * weight).sum().backward()
+
+
+def test_the_bindings_state_each_kernels_arguments():
+    def letter(argument):
+        return "p" if "*" in argument else "d" if argument.split()[0] == "double" else "i"
+
+    source = "".join(path.read_text() for path in (ROOT / "custom_ops").glob("*.cpp"))
+    declared = re.findall(r"KERNEL\(void, (\w+)\)\s*\(([^)]*)\)", source)
+    assert {name: "".join(map(letter, arguments.split(","))) for name, arguments in declared} == SIGNATURES
+    with pytest.raises(ctypes.ArgumentError):
+        Library("portable").squared_norm(1.0, torch.ones(1), ctypes.c_double())

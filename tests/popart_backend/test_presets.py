@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from briskbert.backends.popart.layout import Layout
 from briskbert.backends.popart.plan import busy_shares, memory_bytes
+from briskbert.backends.popart.program import Program
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.resolve import make_options
 from briskbert.model.weights import weight_shapes
@@ -18,7 +18,7 @@ FILES = {"pretrain": "corpus/train.txt corpus/validation.txt", "squad": "squad/t
 
 
 def layout_of(options, config):
-    return Layout(options, config, True, 1, options.run.gradient_accumulation_factor)
+    return Program(options, config, True, 1, options.run.gradient_accumulation_factor)
 
 
 def validated(run):

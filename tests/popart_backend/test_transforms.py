@@ -13,7 +13,7 @@ from briskbert.backends.session import OptimizerState
 from briskbert.checkpoint.store import Store
 from briskbert.config.bert_config import BertConfig
 from briskbert.model.weights import weight_shapes
-from tests.helpers import TINY, blueprint_for
+from tests.helpers import TINY, run_spec_for
 from tests.popart_backend.conftest import ON_IPU, assert_like_pytorch, assert_same_run, command_for, stand_in_only
 
 SHORT = "--training-steps 2 --max-examples 18 --learning-rate 1e-3 --no-validation"
@@ -69,7 +69,7 @@ def test_bert_larges_graph_stays_under_onnxs_limit_with_a_resumed_state(monkeypa
     monkeypatch.delenv("PYTHONPATH")
     config = BertConfig(hidden_size=1024, ff_size=4096, num_layers=24, attention_heads=16)
     weights = {name: torch.zeros(1).expand(shape) for name, shape in weight_shapes(config).items()}
-    session = PopartSession(blueprint_for(config, weights, compile_only=True, no_validation=True))
+    session = PopartSession(run_spec_for(config, weights, compile_only=True, no_validation=True))
     session.restore(state=OptimizerState({f"{slot}/{n}": w for n, w in weights.items() for slot in "mv"}, 1000))
     session.compile_only(Path())
     assert 2 * 335e6 < Path("graph.onnx").stat().st_size < 2 * 340e6

@@ -2,40 +2,22 @@
 
 import contextlib
 import mmap
-from ctypes import POINTER, c_double, c_int64, c_void_p
+from ctypes import c_int64
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from briskbert.base.rounding import round_up
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights, rounded_weight
-from briskbert.ops.library import Kernels, structure
+from briskbert.ops import abi
+from briskbert.ops.library import Library
 
 _ARENA_BYTES = 64 * 2**20
 _PRODUCTS = ("qkv", "attention_out", "ff_in", "ff_out")
-
-_Dense = structure(
-    "Dense",
-    **dict.fromkeys(("inputs", "outputs", "precision", "hardware_dot"), c_int64),
-    **dict.fromkeys(("packed", "bias", "input_factors", "steps", "weight_sums"), c_void_p),
-)
-_Norm = structure("Norm", gamma=c_void_p, beta=c_void_p)
-_Layer = structure("Layer", **dict.fromkeys(_PRODUCTS, _Dense), attention_norm=_Norm, ff_norm=_Norm)
-_Model = structure(
-    "Model",
-    **dict.fromkeys(
-        ("hidden", "heads", "layer_count", "word_rows", "position_rows", "segment_rows", "activation"), c_int64
-    ),
-    **dict.fromkeys(("leak", "eps"), c_double),
-    **dict.fromkeys(("words", "positions", "segments"), c_void_p),
-    embedding_norm=_Norm,
-    layers=POINTER(_Layer),
-    **dict.fromkeys(("transform", "decoder", "pooler", "classifier", "span"), _Dense),
-    transform_norm=_Norm,
-)
 
 
 class _Arena:
@@ -47,7 +29,7 @@ class _Arena:
 
     def add(self, tensor: Tensor) -> int:
         """The address of a copy of this tensor."""
-        size = -(-tensor.nbytes // 64) * 64
+        size = round_up(tensor.nbytes, 64)
         if size > len(self._free):
             pages = mmap.mmap(-1, max(size, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # not Linux, or no huge pages
@@ -62,13 +44,13 @@ class _Arena:
 class PackedModel:
     """`structure` is valid for as long as this object lives."""
 
-    def __init__(self, kernels: Kernels, config: BertConfig, weights: Weights, dtype: str, hardware_dot: bool) -> None:
+    def __init__(self, kernels: Library, config: BertConfig, weights: Weights, dtype: str, hardware_dot: bool) -> None:
         width = c_int64()
         kernels.panel_width(width)
         self._panel = width.value
         self._arena, self._weights, self._hardware_dot = _Arena(), weights, hardware_dot
-        layers = (_Layer * config.num_layers)(*(self._layer(f"layers.{i}", dtype) for i in range(config.num_layers)))
-        self.structure = model = _Model(
+        layers = (abi.Layer * config.num_layers)(*(self._layer(f"layers.{i}", dtype) for i in range(config.num_layers)))
+        self.structure = model = abi.Model(
             config.hidden_size,
             config.attention_heads,
             config.num_layers,
@@ -95,10 +77,10 @@ class PackedModel:
 
     def _layer(self, name: str, dtype: str) -> Any:
         products = (self._dense(f"{name}.{part}", dtype) for part in _PRODUCTS)
-        return _Layer(*products, self._norm(f"{name}.attention_norm"), self._norm(f"{name}.ff_norm"))
+        return abi.Layer(*products, self._norm(f"{name}.attention_norm"), self._norm(f"{name}.ff_norm"))
 
     def _norm(self, module: str) -> Any:
-        return _Norm(*(self._arena.add(self._weights[f"{module}.{kind}"]) for kind in ("weight", "bias")))
+        return abi.Norm(*(self._arena.add(self._weights[f"{module}.{kind}"]) for kind in ("weight", "bias")))
 
     def _dense(self, module: str, dtype: str = "FLOAT") -> Any:
         weight, bias = self._weights[f"{module}.weight"], self._weights.get(f"{module}.bias")
@@ -119,6 +101,6 @@ class PackedModel:
         words = pad(weight, (0, -inputs % in_a_word, 0, -outputs % self._panel)).view(torch.int32)
         panels = words.unflatten(0, (-1, self._panel)).mT
         bias_address = self._by_output(torch.zeros(outputs) if bias is None else bias)
-        return _Dense(
+        return abi.Dense(
             inputs, outputs, in_a_word, self._hardware_dot and in_a_word > 1, self._arena.add(panels), bias_address
         )

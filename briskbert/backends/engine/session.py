@@ -1,33 +1,24 @@
 """A session whose forward pass is one native call."""
 
 import logging
-from ctypes import c_int64, c_void_p
 
 import numpy as np
 
 from briskbert.backends.engine.packing import PackedModel
-from briskbert.backends.session import Blueprint, Session
+from briskbert.backends.session import RunSpec, Session
 from briskbert.base.errors import InputError
 from briskbert.base.machine import thread_count
 from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Batch, Example, collate
 from briskbert.model.weights import Weights, initial_weights
-from briskbert.ops.library import Kernels, Unavailable, cpu_features, instruction_sets, structure
+from briskbert.ops import abi
+from briskbert.ops.library import Library, Unavailable, cpu_features, instruction_sets
 from briskbert.tasks.task import Logits
 
 log = logging.getLogger(__name__)
 
 _EXTENSIONS = {"BFLOAT16": "bf16", "INT8": "vnni"}  # of AVX-512
-_Request = structure(
-    "Request",
-    **dict.fromkeys(("sequences", "tokens", "masked_count", "threads"), c_int64),
-    **dict.fromkeys(
-        ("ids", "segments", "offsets", "masked", "word_logits", "sequence_logits", "token_logits"), c_void_p
-    ),
-    fault=c_int64,
-    culprit=c_int64,
-)
 _FAULTS = (  # as engine.cpp numbers them, from 1
     "A sequence is empty. Give each at least one token.",
     "A sequence has {culprit} tokens, but the position table has {config.max_positional_length} rows. Shorten it.",
@@ -37,32 +28,32 @@ _FAULTS = (  # as engine.cpp numbers them, from 1
 )
 
 
-def compile_session(blueprint: Blueprint) -> Session:
-    options = blueprint.options.hardware
-    if blueprint.trained:
+def compile_session(run_spec: RunSpec) -> Session:
+    options = run_spec.options.hardware
+    if run_spec.trained:
         raise InputError("--backend engine cannot train. Add --inference, or leave the flag out.")
     if options.device == "cuda" or options.kernels == "reference":
         raise InputError("The engine is native code for CPUs. Leave out --device cuda and --kernels reference.")
     try:
         choices = instruction_sets() if options.kernels == "auto" else [options.kernels, "portable"]
-        candidates = [Kernels(name) for name in choices]
+        candidates = [Library(name) for name in choices]
     except Unavailable as reason:
         raise InputError(f"The engine cannot run: {reason}. --backend pytorch runs without it.") from None
     for kernels in candidates:
-        dtype = _choose_dtype(options.dtype, kernels, blueprint.config)
+        dtype = _choose_dtype(options.dtype, kernels, run_spec.config)
         if kernels.instruction_set == "portable" or _agrees_with_portable(kernels, dtype):
             break
         log.warning(
             f"The {kernels.instruction_set} engine disagrees with the portable one on this CPU, so it is not used."
         )
-    return EngineSession(kernels, blueprint.config, blueprint.weights, dtype, thread_count(options.threads))
+    return EngineSession(kernels, run_spec.config, run_spec.weights, dtype, thread_count(options.threads))
 
 
-def _has_hardware_dot(kernels: Kernels, dtype: str) -> bool:
+def _has_hardware_dot(kernels: Library, dtype: str) -> bool:
     return kernels.instruction_set == "avx512" and _EXTENSIONS.get(dtype) in cpu_features()
 
 
-def _choose_dtype(asked: str, kernels: Kernels, config: BertConfig) -> str:
+def _choose_dtype(asked: str, kernels: Library, config: BertConfig) -> str:
     fastest = "BFLOAT16" if _has_hardware_dot(kernels, "BFLOAT16") else "FLOAT"
     if asked == "AUTO":
         return "INT8" if config.quantization_aware else fastest
@@ -72,7 +63,7 @@ def _choose_dtype(asked: str, kernels: Kernels, config: BertConfig) -> str:
     return fastest
 
 
-def _agrees_with_portable(kernels: Kernels, dtype: str) -> bool:
+def _agrees_with_portable(kernels: Library, dtype: str) -> bool:
     config = BertConfig(
         Head.NONE,
         vocab_length=19,
@@ -88,7 +79,7 @@ def _agrees_with_portable(kernels: Kernels, dtype: str) -> bool:
     batch = collate([Example(np.arange(19), np.arange(19) % 2)])
     one, other = (
         EngineSession(candidate, config, weights, dtype, 1).infer(batch)["hidden"]
-        for candidate in (kernels, Kernels("portable"))
+        for candidate in (kernels, Library("portable"))
     )
     return bool(np.abs(one - other).max() < (1e-4 if dtype == "FLOAT" else 0.1))
 
@@ -97,7 +88,7 @@ class EngineSession(Session):
     scopes = frozenset({Scope.CPU_OR_GPU})
 
     def __init__(
-        self, kernels: Kernels, config: BertConfig, weights: Weights, dtype: str, threads: int, extensions: bool = True
+        self, kernels: Library, config: BertConfig, weights: Weights, dtype: str, threads: int, extensions: bool = True
     ) -> None:
         hardware_dot = extensions and _has_hardware_dot(kernels, dtype)
         self._kernels, self._config, self._threads = kernels, config, threads
@@ -129,7 +120,7 @@ class EngineSession(Session):
         if config.head in (Head.SPAN, Head.NONE):
             hidden = np.empty((len(batch.ids), 2 if config.head == Head.SPAN else config.hidden_size), np.float32)
         addresses = [None if array is None else array.ctypes.data for array in (*inputs, words, pooled, hidden)]
-        request = _Request(sequences, len(batch.ids), len(batch.masked), self._threads, *addresses)
+        request = abi.Request(sequences, len(batch.ids), len(batch.masked), self._threads, *addresses)
         self._kernels.engine_forward(self._model.structure, request)
         if request.fault:
             raise InputError(_FAULTS[request.fault - 1].format(culprit=request.culprit, config=config))

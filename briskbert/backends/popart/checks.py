@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Collection
 
-from briskbert.backends.popart.layout import Layout
+from briskbert.backends.popart.program import Program
 from briskbert.base.errors import InputError
+from briskbert.base.rounding import divide_up
 from briskbert.config.declare import flag
 
 log = logging.getLogger(__name__)
@@ -12,16 +13,16 @@ log = logging.getLogger(__name__)
 _LEAST_IO_TILES = 32
 
 
-def check_layout(layout: Layout) -> None:
-    _check_devices(layout)
-    _check_pipeline(layout)
-    if layout.placement.mode == "PHASED":
-        _check_phases(layout)
-    if layout.config.predicts_words:
-        steps = layout.slices("decoder")[1]
-        by_projection = steps == layout.options.placement.projection_serialization_steps
+def check_program(program: Program) -> None:
+    _check_devices(program)
+    _check_pipeline(program)
+    if program.placement.mode == "PHASED":
+        _check_phases(program)
+    if program.config.predicts_words:
+        steps = program.slices("decoder")[1]
+        by_projection = steps == program.options.placement.projection_serialization_steps
         key = "projection_serialization_steps" if by_projection else "embedding_serialization_vocab_steps"
-        _check_divides(key, steps, layout.config.vocab_length, "the word table's rows")
+        _check_divides(key, steps, program.config.vocab_length, "the word table's rows")
 
 
 def _check_divides(key: str, factor: int, size: int, what: str) -> None:
@@ -30,45 +31,47 @@ def _check_divides(key: str, factor: int, size: int, what: str) -> None:
         raise InputError(f"{flag(key)} {factor} does not divide {what}, {size:,}. Use {flag(key)} {nearest}.")
 
 
-def _check_devices(layout: Layout) -> None:
-    asked, replicas = layout.options.placement, layout.options.run.replication_factor
-    if replicas > 1 and layout.options.popart.use_ipu_model:
+def _check_devices(program: Program) -> None:
+    asked, replicas = program.options.placement, program.options.run.replication_factor
+    if replicas > 1 and program.options.popart.use_ipu_model:
         raise InputError("--use-ipu-model cannot simulate replicas. Use --replication-factor 1.")
-    if layout.ipus % replicas:
+    if program.ipus % replicas:
         raise InputError(
             f"{replicas} replicas cannot share a device evenly, as IPUs come in powers of two. "
             f"Use --replication-factor {1 << replicas.bit_length() - 1} or {1 << replicas.bit_length()}."
         )
-    if asked.available_ipus and layout.ipus > asked.available_ipus:
+    if asked.available_ipus and program.ipus > asked.available_ipus:
         each = (1 << asked.available_ipus.bit_length() - 1) // replicas
         start = min(asked.encoder_start_ipu, each - 1)
-        if each < 1 + (layout.placement.mode != "DEFAULT"):
+        if each < 1 + (program.placement.mode != "DEFAULT"):
             remedy = "--replication-factor 1" if replicas > 1 else "--execution-mode DEFAULT"
         else:
-            remedy = f"--encoder-start-ipu {start} --layers-per-ipu {-(-layout.config.num_layers // (each - start))}"
+            remedy = (
+                f"--encoder-start-ipu {start} --layers-per-ipu {divide_up(program.config.num_layers, each - start)}"
+            )
         raise InputError(
-            f"The placement needs {layout.ipus} IPUs, but --available-ipus is {asked.available_ipus}. Use {remedy}."
+            f"The placement needs {program.ipus} IPUs, but --available-ipus is {asked.available_ipus}. Use {remedy}."
         )
 
 
-def _check_pipeline(layout: Layout) -> None:
-    placement, depth = layout.placement, layout.pipeline_depth
+def _check_pipeline(program: Program) -> None:
+    placement, depth = program.placement, program.pipeline_depth
     if placement.mode != "PIPELINE":
         return
     if placement.ipus < 2:
         raise InputError("A pipeline needs 2 IPUs or more, but every layer is on IPU 0. Use --encoder-start-ipu 1.")
-    filled = layout.accumulation if layout.accumulation > 1 else layout.batches
+    filled = program.accumulation if program.accumulation > 1 else program.batches
     if filled < depth:
-        accumulates = layout.accumulation > 1 or (layout.training and layout.batches == 1)
+        accumulates = program.accumulation > 1 or (program.training and program.batches == 1)
         raise InputError(
             f"A pipeline of {placement.forward_stages} stages needs {depth} micro-batches to fill, but has {filled}. "
             f"Use --{'gradient-accumulation-factor' if accumulates else 'batches-per-step'} {depth} or more."
         )
 
 
-def _check_phases(layout: Layout) -> None:
-    asked, config, slices = layout.options.placement, layout.config, layout.options.placement.batch_serialize or 1
-    _check_divides("batch_serialize", slices, layout.rows, "the batch size")
+def _check_phases(program: Program) -> None:
+    asked, config, slices = program.options.placement, program.config, program.options.placement.batch_serialize or 1
+    _check_divides("batch_serialize", slices, program.rows, "the batch size")
     _check_divides("num_attention_splits", asked.num_attention_splits, config.attention_heads, "the number of heads")
     _check_divides("num_ffwd_splits", asked.num_ffwd_splits, config.ff_size, "the feed-forward size")
     if slices > 1 and (config.pools or config.predicts_words):
@@ -83,20 +86,20 @@ def _check_phases(layout: Layout) -> None:
         )
 
 
-def check_optimizer(layout: Layout, trained: Collection[str]) -> None:
-    _check_clipping(layout)
-    options, optim = layout.options, layout.options.optim
+def check_optimizer(program: Program, trained: Collection[str]) -> None:
+    _check_clipping(program)
+    options, optim = program.options, program.options.optim
     matrices = [name.removesuffix(".weight") for name in trained if name.startswith("layers.")]
-    slices_layers = any(layout.slices(module)[1] > 1 for module in matrices)
+    slices_layers = any(program.slices(module)[1] > 1 for module in matrices)
     # The table's update is sliced without accumulation too, if its lookup gives no gradient.
-    slices_table = layout.config.predicts_words and layout.slices("decoder")[1] > 1
-    if optim.optimizer == "LAMB" and (slices_layers or (slices_table and not layout.config.update_embedding_dict)):
-        if layout.placement.mode == "PHASED":
+    slices_table = program.config.predicts_words and program.slices("decoder")[1] > 1
+    if optim.optimizer == "LAMB" and (slices_layers or (slices_table and not program.config.update_embedding_dict)):
+        if program.placement.mode == "PHASED":
             raise InputError(
                 "PopART cannot take LAMB's norms of a sliced weight that is off-chip. "
                 "Leave out the options that slice products, or use --optimizer ADAMW."
             )
-        if layout.accumulation == 1:
+        if program.accumulation == 1:
             raise InputError(
                 "Without accumulation, PopART gives each slice of a product a LAMB ratio of its own. "
                 "Use --gradient-accumulation-factor 2, or leave out the options that slice products."
@@ -104,13 +107,13 @@ def check_optimizer(layout: Layout, trained: Collection[str]) -> None:
     if optim.optimizer != "SGD" and {optim.m_dtype, optim.v_dtype} != {"FLOAT"}:
         log.warning("An IPU has no BFLOAT16, and FLOAT16 loses small gradients, so both moments are kept in FLOAT.")
     idle = [flag(key) for key in ("optimizer_state_offchip", "replicated_weight_sharding") if options[key]]
-    if idle and optim.optimizer == "SGD" and layout.accumulation > 1 and layout.placement.mode != "PHASED":
+    if idle and optim.optimizer == "SGD" and program.accumulation > 1 and program.placement.mode != "PHASED":
         log.warning(f"No effect here: {', '.join(idle)} (SGD accumulates into its velocity, which stays on the chip).")
 
 
-def _check_clipping(layout: Layout) -> None:
-    optim = layout.options.optim
-    unclipped = " ".join(f"{flag(key)} 0" for key in ("max_grad_norm", "clip_value") if layout.options[key])
+def _check_clipping(program: Program) -> None:
+    optim = program.options.optim
+    unclipped = " ".join(f"{flag(key)} 0" for key in ("max_grad_norm", "clip_value") if program.options[key])
     if not unclipped:
         return
     if optim.optimizer == "SGD":
@@ -122,8 +125,8 @@ def _check_clipping(layout: Layout) -> None:
             "With ADAM, PopART adds the weight decay before it clips. "
             f"Use --optimizer ADAMW, or {unclipped}, or --weight-decay 0."
         )
-    if layout.placement.mode == "PIPELINE" and layout.accumulation == 1:
+    if program.placement.mode == "PIPELINE" and program.accumulation == 1:
         raise InputError(
             "A pipeline can clip gradients only once it has accumulated them. "
-            f"Use --gradient-accumulation-factor {layout.pipeline_depth}, or {unclipped}."
+            f"Use --gradient-accumulation-factor {program.pipeline_depth}, or {unclipped}."
         )

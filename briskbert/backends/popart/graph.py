@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from briskbert.backends.popart.layout import Layout
+from briskbert.backends.popart.program import Program
+from briskbert.checkpoint.legacy.popart_names import swap_layout
 from briskbert.config.bert_config import Head
-from briskbert.config.placement import Place
+from briskbert.config.placement import Location
 from briskbert.graph.builder import Builder
 from briskbert.graph.layers import Layers
 from briskbert.graph.models import POPART_OPSET
-from briskbert.graph.names import relaid
 from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights
 from briskbert.tasks.objectives import Kind, Objective
 
@@ -32,9 +32,9 @@ class Slices(NamedTuple):
 class PopartGraph(Layers):
     """Weights that are not `variables` become constants, because PopART trains every initializer."""
 
-    def __init__(self, layout: Layout, weights: Weights, variables: Collection[str], dtype: Any) -> None:
-        super().__init__(Builder(POPART_OPSET, dtype), layout.config, weights, (layout.rows, layout.length))
-        self.layout, self._variables = layout, variables
+    def __init__(self, program: Program, weights: Weights, variables: Collection[str], dtype: Any) -> None:
+        super().__init__(Builder(POPART_OPSET, dtype), program.config, weights, (program.rows, program.length))
+        self.program, self._variables = program, variables
         self._constants: dict[str, str] = {}
         self.sliced: dict[str, Slices] = {}  # by the weight's name in the graph
 
@@ -42,14 +42,14 @@ class PopartGraph(Layers):
         if name in self._variables:
             return super().weight(name)
         if name not in self._constants:
-            self._constants[name] = self.b.constant(relaid(name, self.weights[name], self.words_by_column).numpy())
+            self._constants[name] = self.b.constant(swap_layout(name, self.weights[name], self.words_by_column).numpy())
         return self._constants[name]
 
     def matmul(self, x: str, matrix: str, module: str) -> str:
-        asked, (mode, factor) = self.layout.options.placement, self.layout.slices(module)
+        asked, (mode, factor) = self.program.options.placement, self.program.slices(module)
         attributes: dict[str, Any] = {}
         if not asked.use_default_available_memory_proportion:
-            attributes["__available_memory"] = self.layout.matmul_share
+            attributes["__available_memory"] = self.program.matmul_share
         if factor > 1:
             attributes |= {
                 "__serialize_matmul_mode": mode,
@@ -68,7 +68,7 @@ class PopartGraph(Layers):
         return digest.hexdigest()[:16]
 
     def dropout(self, x: str, rate: float) -> str:
-        return self.b.node("Dropout", x, ratio=float(rate)) if rate and self.layout.training else x
+        return self.b.node("Dropout", x, ratio=float(rate)) if rate and self.program.training else x
 
     def norm(self, x: str, module: str) -> str:
         inputs = x, self.weight(f"{module}.weight"), self.weight(f"{module}.bias")
@@ -80,18 +80,18 @@ class PopartGraph(Layers):
         kind = self.config.activation_type
         return self.b.node(kind, x, domain=_GRAPHCORE) if kind in ("Gelu", "GeluErf") else super().activation(x)
 
-    def _at(self, place: Place, name: str) -> AbstractContextManager[None]:
+    def _at(self, place: Location, name: str) -> AbstractContextManager[None]:
         attributes = {
             "DEFAULT": {"__ipu_number": place.ipu},
             "PIPELINE": {"__ipu_number": place.ipu, "__pipeline_stage": place.stage},
             "PHASED": {"__execution_phase": place.stage},
         }
-        return self.b.scope(name, **attributes[self.layout.placement.mode])
+        return self.b.scope(name, **attributes[self.program.placement.mode])
 
     def _embed(self) -> tuple[str, str]:
         """The embeddings, and each token's sequence number."""
-        b, placement, host = self.b, self.layout.placement, self.layout.options.placement.host_embedding
-        tokens = self.layout.rows * self.layout.length
+        b, placement, host = self.b, self.program.placement, self.program.options.placement.host_embedding
+        tokens = self.program.rows * self.program.length
         with self._at(placement.words, "Embedding"):
             if host == "NONE":
                 words = self.look_up_words(b.input("indices", np.int32, [tokens]))
@@ -109,7 +109,7 @@ class PopartGraph(Layers):
 
     def host_inputs(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Those of the packed inputs that this graph has, with any lookups that the host does."""
-        host = self.layout.options.placement.host_embedding
+        host = self.program.options.placement.host_embedding
         inputs = inputs | {"head_sequence_ids": inputs["sequence_ids"]}
         if host != "NONE":
             words, positions = (
@@ -122,7 +122,7 @@ class PopartGraph(Layers):
 
     def build(self, objectives: Sequence[Objective], watched: Collection[str]) -> list[str]:
         """Returns the anchors: in inference the logits; in training each label's loss and prediction, and `watched`."""
-        b, layout, config, placement = self.b, self.layout, self.config, self.layout.placement
+        b, program, config, placement = self.b, self.program, self.config, self.program.placement
         x, sequence_ids = self._embed()
         masks: dict[int, str] = {}
         for index, (attention, feed_forward) in enumerate(placement.layers):
@@ -132,35 +132,35 @@ class PopartGraph(Layers):
             with self._at(feed_forward, f"Layer{index}"):
                 x = self.feed_forward(x, index)
 
-        logits: dict[str, tuple[str, list[int], Place]] = {}
+        logits: dict[str, tuple[str, list[int], Location]] = {}
         with self._at(placement.head, "Head"):
             if config.pools:
-                shape = [layout.rows * layout.pack, len(config.labels) or 2]
+                shape = [program.rows * program.pack, len(config.labels) or 2]
                 first = b.node("Gather", x, b.input("first_slots", np.int32, shape[:1]))
                 logits["nsp" if config.predicts_words else "label"] = self.classify(first), shape, placement.head
             if config.head == Head.SPAN:
                 # A pipeline cannot restore one tensor both for the first layers' backward pass and for the head.
-                own_ids = b.input("head_sequence_ids", np.int32, [layout.rows * layout.length])
+                head_ids = b.input("head_sequence_ids", np.int32, [program.rows * program.length])
                 for name, scores in zip(("start", "end"), self.span(x), strict=True):
                     logits[name] = (
-                        self._by_sequence(scores, own_ids),
-                        [layout.rows * layout.pack, layout.length],
+                        self._by_sequence(scores, head_ids),
+                        [program.rows * program.pack, program.length],
                         placement.head,
                     )
             if config.head == Head.NONE:
-                logits["hidden"] = x, [layout.rows * layout.length, config.hidden_size], placement.head
+                logits["hidden"] = x, [program.rows * program.length, config.hidden_size], placement.head
             if config.predicts_words:
-                shape = [layout.rows * layout.mask_slots, config.vocab_length]
+                shape = [program.rows * program.mask_slots, config.vocab_length]
                 masked = self.transform_words(b.node("Gather", x, b.input("masked_slots", np.int32, shape[:1])))
         if config.predicts_words:
             with self._at(placement.decoder, "MLM"):
                 logits["mlm"] = self.decode_words(masked), shape, placement.decoder
 
         for name, (value, shape, place) in logits.items():
-            if not layout.training or name in watched:
+            if not program.training or name in watched:
                 with self._at(place, "Output"):
                     b.output(name, value, shape)
-        if layout.training:
+        if program.training:
             terms = [self._loss(objective, *logits[objective.name]) for objective in objectives]
             with self._at(placement.decoder if config.predicts_words else placement.head, "Loss"):
                 b.output(LOSS, b.node("Sum", *terms), [], np.float32)
@@ -168,13 +168,13 @@ class PopartGraph(Layers):
 
     def _by_sequence(self, scores: str, sequence_ids: str) -> str:
         """[rows x pack, length]: a row's scores once for each of its sequences, with the other tokens masked."""
-        b, rows, pack, length = self.b, self.layout.rows, self.layout.pack, self.layout.length
+        b, rows, pack, length = self.b, self.program.rows, self.program.pack, self.program.length
         in_sequence = b.node(
             "Equal", b.reshape(sequence_ids, rows, 1, length), b.constant(np.arange(1, pack + 1)[:, None], np.int32)
         )
         return b.reshape(b.node("Add", b.reshape(scores, rows, 1, length), self.mask(in_sequence)), rows * pack, length)
 
-    def _loss(self, objective: Objective, logits: str, shape: list[int], place: Place) -> str:
+    def _loss(self, objective: Objective, logits: str, shape: list[int], place: Location) -> str:
         """The weighted sum. The host sets the weights, so it is this micro-batch's share of the whole update's loss."""
         b, name, slots = self.b, objective.name, shape[:1]
         with self._at(place, "Loss"):

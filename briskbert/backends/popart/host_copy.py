@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from briskbert.backends.popart.state import DeviceState, Wanted
-from briskbert.backends.session import Blueprint, OptimizerState
+from briskbert.backends.session import OptimizerState, RunSpec
 from briskbert.base.errors import RunError
 from briskbert.base.randomness import Stream, random_key
 from briskbert.data.examples import Array
@@ -22,9 +22,9 @@ Call = Callable[..., tuple[dict[str, Any], dict[str, Array]]]  # of the worker
 
 
 class HostCopy:
-    def __init__(self, blueprint: Blueprint, dtype: Any, call: Call) -> None:
-        self._options, self._trained, self._dtype, self._call = blueprint.options, blueprint.trained, dtype, call
-        self.weights = blueprint.weights
+    def __init__(self, run_spec: RunSpec, dtype: Any, call: Call) -> None:
+        self._options, self._trained, self._dtype, self._call = run_spec.options, run_spec.trained, dtype, call
+        self.weights = run_spec.weights
         self.state = OptimizerState({}, 0)  # without tensors until some are restored or read
         self.has_lost_state = False
         self._on_device: DeviceState | None = None  # of the latest training program

@@ -7,8 +7,8 @@ import numpy as np
 
 from briskbert.backends.popart.settings import enum
 from briskbert.base.errors import InputError
+from briskbert.checkpoint.legacy.popart_names import popart_name
 from briskbert.config.options import Options
-from briskbert.graph.names import popart_name
 from briskbert.optim.groups import TensorSettings
 
 _LEAST_LOSS_SCALE, _MOST_LOSS_SCALE = 128, 8192  # a larger one could overflow the FLOAT16 accumulators

@@ -6,8 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 
-from briskbert.backends.popart.layout import Layout
-from briskbert.config.placement import Place
+from briskbert.backends.popart.program import Program
+from briskbert.config.placement import Location
 from briskbert.model.weights import WORD_TABLE, weight_shapes
 
 log = logging.getLogger(__name__)
@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 _ROOM = 0.8  # of an IPU's memory. Code and exchange buffers, which are not estimated, need the rest
 
 
-def memory_bytes(layout: Layout, trained: Collection[str]) -> list[int]:
+def memory_bytes(program: Program, trained: Collection[str]) -> list[int]:
     """For each IPU of a replica: what it holds throughout, and the larger of a pass's and the update's own tensors."""
-    placement, phased = layout.placement, layout.placement.mode == "PHASED"
-    activations = _activation_bytes(layout)
-    sizes: dict[Place, dict[str, int]] = defaultdict(dict)
-    for name, shape in weight_shapes(layout.config).items():
+    placement, phased = program.placement, program.placement.mode == "PHASED"
+    activations = _activation_bytes(program)
+    sizes: dict[Location, dict[str, int]] = defaultdict(dict)
+    for name, shape in weight_shapes(program.config).items():
         sizes[placement.place_of(name)][name] = math.prod(shape)
     totals = [0] * placement.ipus
     # Under PHASED an IPU holds one phase at a time; otherwise all of its stages.
@@ -28,97 +28,97 @@ def memory_bytes(layout: Layout, trained: Collection[str]) -> list[int]:
     for places in groups:
         resident = {name: size for place in places for name, size in sizes[place].items()}
         held, update = _tensor_bytes(
-            layout, resident, [name for name in resident if name in trained and layout.training]
+            program, resident, [name for name in resident if name in trained and program.training]
         )
         total = held + max(update, sum(activations[place] for place in places))
         totals[places[0].ipu] = max(totals[places[0].ipu], total)
     return totals
 
 
-def _by_ipu(places: list[Place]) -> list[list[Place]]:
+def _by_ipu(places: list[Location]) -> list[list[Location]]:
     return [[place for place in set(places) if place.ipu == ipu] for ipu in {place.ipu for place in places}]
 
 
-def _tensor_bytes(layout: Layout, sizes: dict[str, int], trained: list[str]) -> tuple[int, int]:
+def _tensor_bytes(program: Program, sizes: dict[str, int], trained: list[str]) -> tuple[int, int]:
     """Of weights, accumulators and state: those that stay, and those that the update needs as well."""
-    options, optim, width = layout.options, layout.options.optim, 2 if layout.half else 4
+    options, optim, width = program.options, program.options.optim, 2 if program.half else 4
     values = sum(sizes[name] for name in trained)
     held = width * sum(sizes.values())
     if optim.optimizer == "SGD":  # whose velocity is also its accumulator
         return held + width * values, 0
-    if layout.accumulation > 1:
+    if program.accumulation > 1:
         held += width * values
     shards = options.run.replication_factor if options.parallel.replicated_weight_sharding else 1
-    table_slices = layout.slices("decoder")[1] if layout.config.predicts_words and layout.accumulation > 1 else 1
+    table_slices = program.slices("decoder")[1] if program.config.predicts_words and program.accumulation > 1 else 1
     largest = max((sizes[name] // (table_slices if name == WORD_TABLE else 1) for name in trained), default=0)
     # The update casts a gradient to FLOAT. One norm over all of them keeps them all.
     gradients = 4 * (values if optim.max_grad_norm else max((sizes[name] for name in trained), default=0))
-    if options.placement.optimizer_state_offchip or layout.placement.mode == "PHASED":
+    if options.placement.optimizer_state_offchip or program.placement.mode == "PHASED":
         return held, gradients + 8 * largest // shards
     return held + 8 * values // shards, gradients
 
 
-def _activation_bytes(layout: Layout) -> dict[Place, int]:
+def _activation_bytes(program: Program) -> dict[Location, int]:
     """Training keeps a stage's activations for its backward pass, and in a pipeline its inputs until that comes."""
-    config, placement, width = layout.config, layout.placement, 2 if layout.half else 4
-    rows = layout.rows // ((layout.options.placement.batch_serialize or 1) if placement.mode == "PHASED" else 1)
-    tokens, hidden = rows * layout.length, config.hidden_size
+    config, placement, width = program.config, program.placement, 2 if program.half else 4
+    rows = program.rows // ((program.options.placement.batch_serialize or 1) if placement.mode == "PHASED" else 1)
+    tokens, hidden = rows * program.length, config.hidden_size
     parts = [(placement.embeddings, tokens * 3 * hidden)]
     for attention, feed_forward in placement.layers:
-        parts.append((attention, tokens * (6 * hidden + 3 * config.attention_heads * layout.length)))
+        parts.append((attention, tokens * (6 * hidden + 3 * config.attention_heads * program.length)))
         parts.append((feed_forward, tokens * (2 * hidden + 2 * config.ff_size)))
     if config.predicts_words:
-        parts.append((placement.decoder, 3 * rows * layout.mask_slots * config.vocab_length))
-    values: dict[Place, int] = defaultdict(int)
+        parts.append((placement.decoder, 3 * rows * program.mask_slots * config.vocab_length))
+    values: dict[Location, int] = defaultdict(int)
     for place, count in parts:
-        values[place] = values[place] + count if layout.training else max(values[place], count)
-    if layout.training and placement.mode == "PIPELINE":
+        values[place] = values[place] + count if program.training else max(values[place], count)
+    if program.training and placement.mode == "PIPELINE":
         stages = [next(stage) for _, stage in itertools.groupby(placement.places, lambda place: place.ipu)]
         for later, place in enumerate(reversed(stages)):
             values[place] += (2 * later + 1) * tokens * hidden
     return defaultdict(int, {place: width * count for place, count in values.items()})
 
 
-def busy_shares(layout: Layout) -> list[float]:
+def busy_shares(program: Program) -> list[float]:
     """For each IPU, from its products and from the time that a pipeline takes to fill and drain."""
-    config, placement = layout.config, layout.placement
+    config, placement = program.config, program.placement
     work = [0] * placement.ipus  # multiplications for a row
     for attention, feed_forward in placement.layers:
-        work[attention.ipu] += layout.length * (4 * config.hidden_size + 2 * layout.length) * config.hidden_size
-        work[feed_forward.ipu] += layout.length * 2 * config.hidden_size * config.ff_size
+        work[attention.ipu] += program.length * (4 * config.hidden_size + 2 * program.length) * config.hidden_size
+        work[feed_forward.ipu] += program.length * 2 * config.hidden_size * config.ff_size
     if config.predicts_words:
-        work[placement.decoder.ipu] += layout.mask_slots * config.hidden_size * config.vocab_length
-    slowest = max(work) / _full_share(layout) if placement.mode == "PIPELINE" else sum(work)
+        work[placement.decoder.ipu] += program.mask_slots * config.hidden_size * config.vocab_length
+    slowest = max(work) / _full_share(program) if placement.mode == "PIPELINE" else sum(work)
     return [products / slowest for products in work]
 
 
-def _full_share(layout: Layout) -> float:
-    micro_batches = layout.accumulation if layout.accumulation > 1 else layout.batches
-    return micro_batches / (micro_batches + layout.pipeline_depth - 1)
+def _full_share(program: Program) -> float:
+    micro_batches = program.accumulation if program.accumulation > 1 else program.batches
+    return micro_batches / (micro_batches + program.pipeline_depth - 1)
 
 
-def report_plan(layout: Layout, trained: Collection[str]) -> None:
-    placement = layout.placement
-    parts: list[tuple[Place, str]] = [(placement.words, "word lookup"), (placement.embeddings, "embeddings")]
+def report_plan(program: Program, trained: Collection[str]) -> None:
+    placement = program.placement
+    parts: list[tuple[Location, str]] = [(placement.words, "word lookup"), (placement.embeddings, "embeddings")]
     for index, (attention, feed_forward) in enumerate(placement.layers):
         halves = [(attention, f"attention {index}"), (feed_forward, f"feed-forward {index}")]
         parts += [(attention, f"layer {index}")] if attention == feed_forward else halves
     parts.append((placement.head, "head"))
-    if layout.config.predicts_words:
+    if program.config.predicts_words:
         parts.append((placement.decoder, "decoder"))
     unit = {"PIPELINE": "stage", "PHASED": "phase"}.get(placement.mode)
     log.info(
-        f"Placement for {'training' if layout.training else 'inference'}: {placement.mode} on {layout.ipus} IPUs, "
-        f"{placement.ipus} for each of {layout.options.run.replication_factor} replicas. "
-        f"A micro-batch is {layout.rows} x {layout.length} tokens, with accumulation {layout.accumulation}."
+        f"Placement for {'training' if program.training else 'inference'}: {placement.mode} on {program.ipus} IPUs, "
+        f"{placement.ipus} for each of {program.options.run.replication_factor} replicas. "
+        f"A micro-batch is {program.rows} x {program.length} tokens, with accumulation {program.accumulation}."
     )
     for place, named in itertools.groupby(parts, key=lambda part: part[0]):
         log.info(f"  IPU {place.ipu}{f', {unit} {place.stage}' if unit else ''}: {', '.join(n for _, n in named)}")
 
-    capacity, memory = math.prod(layout.chip), memory_bytes(layout, trained)
-    full = f" The pipeline is about {_full_share(layout):.0%} busy." if placement.mode == "PIPELINE" else ""
+    capacity, memory = math.prod(program.chip), memory_bytes(program, trained)
+    full = f" The pipeline is about {_full_share(program):.0%} busy." if placement.mode == "PIPELINE" else ""
     log.info(f"These are estimates, without code and exchange buffers. An IPU has {capacity / 1e6:,.0f} MB.{full}")
-    for ipu, (size, busy) in enumerate(zip(memory, busy_shares(layout), strict=True)):
+    for ipu, (size, busy) in enumerate(zip(memory, busy_shares(program), strict=True)):
         log.info(f"  IPU {ipu}: about {size / 1e6:,.0f} MB, busy {busy:.0%} of the time")
     if max(memory) > _ROOM * capacity:
         log.warning(

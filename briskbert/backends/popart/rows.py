@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from briskbert.backends.popart.layout import Layout
+from briskbert.backends.popart.program import Program
 from briskbert.base.errors import InputError
 from briskbert.data.examples import IGNORED, Array, Example
 from briskbert.tasks.objectives import Kind, Objective
@@ -19,30 +19,32 @@ class Row:
     masks: int = 0
 
 
-def pack_rows(examples: Sequence[Example], layout: Layout) -> list[Row]:
+def pack_rows(examples: Sequence[Example], program: Program) -> list[Row]:
     """Best fit, the longest first."""
     for example in examples:
-        if len(example) > layout.length or len(example.masked) > layout.mask_slots:
+        if len(example) > program.length or len(example.masked) > program.mask_slots:
             raise InputError(
                 f"An example has {len(example)} tokens, {len(example.masked)} of them masked, but an IPU's rows take "
-                f"{layout.length} and {layout.mask_slots}. Raise --sequence-length or --mask-tokens."
+                f"{program.length} and {program.mask_slots}. Raise --sequence-length or --mask-tokens."
             )
-    if layout.pack == 1:
+    if program.pack == 1:
         return [Row([index], len(example.masked)) for index, example in enumerate(examples)]
     rows: list[Row] = []
     by_room: dict[int, list[Row]] = defaultdict(list)
     for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
         length, masks = len(examples[index]), len(examples[index].masked)
         fits = (
-            r for r in range(length, layout.length) if by_room[r] and by_room[r][-1].masks + masks <= layout.mask_slots
+            r
+            for r in range(length, program.length)
+            if by_room[r] and by_room[r][-1].masks + masks <= program.mask_slots
         )
-        room = next(fits, layout.length)
-        if room == layout.length:
+        room = next(fits, program.length)
+        if room == program.length:
             rows.append(Row())
-        row = rows[-1] if room == layout.length else by_room[room].pop()
+        row = rows[-1] if room == program.length else by_room[room].pop()
         row.members.append(index)
         row.masks += masks
-        if len(row.members) < layout.pack:
+        if len(row.members) < program.pack:
             by_room[room - length].append(row)
     return rows
 
@@ -50,23 +52,23 @@ def pack_rows(examples: Sequence[Example], layout: Layout) -> list[Row]:
 class Packed:
     """One update or inference batch. Each array covers all its micro-batches, and unused slots have no weight."""
 
-    def __init__(self, examples: Sequence[Example], rows: Sequence[Row], layout: Layout) -> None:
-        self._examples, self._layout = examples, layout
-        self._rows = count = layout.micro_batches * layout.rows
+    def __init__(self, examples: Sequence[Example], rows: Sequence[Row], program: Program) -> None:
+        self._examples, self._program = examples, program
+        self._rows = count = program.micro_batches * program.rows
         self.inputs: dict[str, Array] = {
-            name: np.zeros(count * layout.length, np.int32)
+            name: np.zeros(count * program.length, np.int32)
             for name in ("indices", "positions", "segments", "sequence_ids")
         }
-        self.inputs["masked_slots"] = np.zeros(count * layout.mask_slots, np.int32)
-        self.inputs["first_slots"] = np.zeros(count * layout.pack, np.int32)
+        self.inputs["masked_slots"] = np.zeros(count * program.mask_slots, np.int32)
+        self.inputs["first_slots"] = np.zeros(count * program.pack, np.int32)
         # For each example, in their order: where its tokens, its masked words and the sequence itself lie.
         tokens, words, sequences = ([np.empty(0, np.int64)] * len(examples) for _ in range(3))
         for number, row in enumerate(rows):
-            token, word = number * layout.length, number * layout.mask_slots
+            token, word = number * program.length, number * program.mask_slots
             for place, index in enumerate(row.members):
                 example = examples[index]
                 tokens[index], words[index] = token + np.arange(len(example)), word + np.arange(len(example.masked))
-                sequences[index] = np.array([number * layout.pack + place])
+                sequences[index] = np.array([number * program.pack + place])
                 per_token: dict[str, Any] = {
                     "indices": example.ids,
                     "positions": np.arange(len(example)),
@@ -74,12 +76,12 @@ class Packed:
                 }
                 for name, values in (*per_token.items(), ("sequence_ids", place + 1)):
                     self.inputs[name][tokens[index]] = values
-                start = token % (layout.rows * layout.length)  # within its micro-batch
+                start = token % (program.rows * program.length)  # within its micro-batch
                 self.inputs["masked_slots"][words[index]] = start + example.masked
                 self.inputs["first_slots"][sequences[index]] = start
                 token, word = token + len(example), word + len(example.masked)
         self._columns = np.array(
-            [slots[0] % layout.length for slots in tokens], np.int64
+            [slots[0] % program.length for slots in tokens], np.int64
         )  # where each starts in its row
         self._tokens, self._words, self._sequences = (
             np.concatenate([np.empty(0, np.int64), *p]) for p in (tokens, words, sequences)
@@ -88,9 +90,9 @@ class Packed:
     def _slots(self, name: str) -> tuple[Array, int]:
         """Where an objective's labels lie, and how many slots it has."""
         return (
-            (self._words, self._rows * self._layout.mask_slots)
+            (self._words, self._rows * self._program.mask_slots)
             if name == "mlm"
-            else (self._sequences, self._rows * self._layout.pack)
+            else (self._sequences, self._rows * self._program.pack)
         )
 
     def add_labels(self, objective: Objective, reduction: str) -> None:
@@ -108,7 +110,7 @@ class Packed:
     def logits(self, name: str, output: Array) -> Array:
         """In the layout of the other back ends."""
         if name in ("start", "end", "hidden"):
-            values = output.reshape(self._rows * self._layout.length, -1)[self._tokens].astype(np.float32)
+            values = output.reshape(self._rows * self._program.length, -1)[self._tokens].astype(np.float32)
             return values if name == "hidden" else values[:, 0]
         slots, size = self._slots(name)
         return output.reshape(size, -1)[slots].astype(np.float32)

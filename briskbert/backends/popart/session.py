@@ -16,16 +16,24 @@ from typing import Any
 import numpy as np
 
 from briskbert.backends.popart import settings
-from briskbert.backends.popart.checks import check_layout, check_optimizer
+from briskbert.backends.popart.checks import check_optimizer, check_program
 from briskbert.backends.popart.graph import LOSS, PopartGraph
 from briskbert.backends.popart.host_copy import HostCopy
-from briskbert.backends.popart.layout import Layout
 from briskbert.backends.popart.optimizer import PopartOptimizer
 from briskbert.backends.popart.plan import report_plan
 from briskbert.backends.popart.process import MissingSdk, WorkerProcess
+from briskbert.backends.popart.program import Program
 from briskbert.backends.popart.rows import Packed, Row, pack_rows
 from briskbert.backends.popart.state import DeviceState
-from briskbert.backends.session import Anchors, Answer, Blueprint, OptimizerState, Session, Step, TrainingSession
+from briskbert.backends.session import (
+    InferenceResult,
+    OptimizerState,
+    RunSpec,
+    Session,
+    Step,
+    TrainingSession,
+    UpdateResult,
+)
 from briskbert.base.errors import InputError, RunError
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Array, Batch
@@ -38,8 +46,8 @@ _SAMPLED_UPDATES = 16
 _PACKING_MARGIN = 1.03
 
 
-def compile_session(blueprint: Blueprint) -> Session:
-    return PopartSession(blueprint)
+def compile_session(run_spec: RunSpec) -> Session:
+    return PopartSession(run_spec)
 
 
 def finds_ipus(python: str | None) -> bool:
@@ -54,32 +62,32 @@ def finds_ipus(python: str | None) -> bool:
 
 
 class PopartSession(TrainingSession):
-    def __init__(self, blueprint: Blueprint) -> None:
-        options, config = blueprint.options, blueprint.config
+    def __init__(self, run_spec: RunSpec) -> None:
+        options, config = run_spec.options, run_spec.config
         if config.quantization_aware:
             raise InputError("--quantization-aware has no PopART graph. Use --backend pytorch.")
         if options.hardware.dtype == "BFLOAT16":
             log.warning("An IPU has no BFLOAT16, so the run uses FLOAT16.")
         dtype = "FLOAT" if options.hardware.dtype == "FLOAT" else "FLOAT16"
-        self._blueprint, self._dtype = blueprint, np.float32 if dtype == "FLOAT" else np.float16
-        self._host = HostCopy(blueprint, self._dtype, self._call)
-        self._optimizer = PopartOptimizer(options, blueprint.trained, self._dtype, config.predicts_words)
+        self._run_spec, self._dtype = run_spec, np.float32 if dtype == "FLOAT" else np.float16
+        self._host = HostCopy(run_spec, self._dtype, self._call)
+        self._optimizer = PopartOptimizer(options, run_spec.trained, self._dtype, config.predicts_words)
         self._loss_scale = self._optimizer.automatic_loss_scale()
 
         scoring = options if options.run.inference else options.for_validation()
-        self._inference = Layout(scoring, config, False, scoring.run.batches_per_step)
-        if blueprint.trained or not options.as_in_2020:  # empty batches fill the pipeline of a short step
+        self._inference = Program(scoring, config, False, scoring.run.batches_per_step)
+        if run_spec.trained or not options.as_in_2020:  # empty batches fill the pipeline of a short step
             self._inference = dataclasses.replace(
                 self._inference, batches=max(self._inference.batches, self._inference.pipeline_depth)
             )
-        self._training = self._training_layout() if blueprint.trained else None
+        self._training = self._training_program() if run_spec.trained else None
         first = self._training or self._inference
-        check_layout(first)
+        check_program(first)
         if self._training:
-            check_optimizer(self._training, blueprint.trained)
+            check_optimizer(self._training, run_spec.trained)
         if self._training and not options.validation.no_validation:
-            check_layout(self._inference)
-        report_plan(first, blueprint.trained)
+            check_program(self._inference)
+        report_plan(first, run_spec.trained)
         if self._training and self._loss_scale != 1:
             log.info(f"The loss is scaled by {self._loss_scale:,.0f} for FLOAT16. --loss-scaling sets another scale.")
         if options.data.synthetic_data:
@@ -102,57 +110,57 @@ class PopartSession(TrainingSession):
         self._turn = threading.Lock()
         self._worker = None if options.popart.compile_only else WorkerProcess(options.popart.popart_python)
 
-    def _training_layout(self) -> Layout:
-        options, plan, dataset = self._blueprint.options, self._blueprint.plan, self._blueprint.dataset
-        layout = Layout(
+    def _training_program(self) -> Program:
+        options, plan, dataset = self._run_spec.options, self._run_spec.plan, self._run_spec.dataset
+        program = Program(
             options,
-            self._blueprint.config,
+            self._run_spec.config,
             True,
             options.run.batches_per_step,
             options.run.gradient_accumulation_factor,
         )
         if plan is None or dataset is None:
-            return layout
-        if layout.pack > 1:  # an update keeps its examples, and so needs fewer rows
+            return program
+        if program.pack > 1:  # an update keeps its examples, and so needs fewer rows
             updates = (update for step in range(plan.steps) for update in plan.updates(dataset, step))
             rows = max(
-                (len(pack_rows(update, layout)) for update in itertools.islice(updates, _SAMPLED_UPDATES)), default=1
+                (len(pack_rows(update, program)) for update in itertools.islice(updates, _SAMPLED_UPDATES)), default=1
             )
-            layout = self._with_rows(layout, rows)
+            program = self._with_rows(program, rows)
         # A program makes a fixed number of updates, which must divide an epoch's last, shorter step too.
         last = plan.updates_before(plan.steps_per_epoch) - plan.updates_before(plan.steps_per_epoch - 1)
-        batches = math.gcd(layout.batches, last)
-        if layout.accumulation > 1 or batches >= layout.pipeline_depth or batches == layout.batches:
-            return dataclasses.replace(layout, batches=batches)
+        batches = math.gcd(program.batches, last)
+        if program.accumulation > 1 or batches >= program.pipeline_depth or batches == program.batches:
+            return dataclasses.replace(program, batches=batches)
         log.warning(
             "A pipeline without accumulation cannot run a short step, "
             f"so an epoch's last {last} updates repeat to fill it."
         )
-        return layout
+        return program
 
-    def _with_rows(self, layout: Layout, rows: int) -> Layout:
-        run = layout.options.run
+    def _with_rows(self, program: Program, rows: int) -> Program:
+        run = program.options.run
         needed = math.ceil(rows * _PACKING_MARGIN / (run.batch_size * run.replication_factor))
         return dataclasses.replace(
-            layout, accumulation=min(run.gradient_accumulation_factor, max(needed, layout.pipeline_depth, 2))
+            program, accumulation=min(run.gradient_accumulation_factor, max(needed, program.pipeline_depth, 2))
         )
 
-    def _write_graph(self, layout: Layout, path: Path) -> tuple[PopartGraph, dict[str, Any]]:
+    def _write_graph(self, program: Program, path: Path) -> tuple[PopartGraph, dict[str, Any]]:
         """Also what the worker needs to compile it."""
-        blueprint, weights = self._blueprint, self._host.weights
-        graph = PopartGraph(layout, weights, blueprint.trained if layout.training else weights, self._dtype)
-        anchors = graph.build(blueprint.objectives, blueprint.watched)
+        run_spec, weights = self._run_spec, self._host.weights
+        graph = PopartGraph(program, weights, run_spec.trained if program.training else weights, self._dtype)
+        anchors = graph.build(run_spec.objectives, run_spec.watched)
         graph.b.save(path, {})
         graph.b.initializers.clear()
         request = {
             "graph": str(path),
-            "device": settings.device_request(layout),
-            "options": settings.session_options(layout, graph.constants_digest()),
-            "patterns": settings.patterns(layout),
+            "device": settings.device_request(program),
+            "options": settings.session_options(program, graph.constants_digest()),
+            "patterns": settings.patterns(program),
             "anchors": anchors,
-            "batches": layout.batches,
-            "loss": LOSS if layout.training else None,
-            "optimizer": self._optimizer.describe(0.0, 1.0) if layout.training else None,
+            "batches": program.batches,
+            "loss": LOSS if program.training else None,
+            "optimizer": self._optimizer.describe(0.0, 1.0) if program.training else None,
         }
         return graph, request
 
@@ -160,7 +168,7 @@ class PopartSession(TrainingSession):
         _, request = self._write_graph(self._training or self._inference, folder / "graph.onnx")
         log.info(f"The graph is in {request['graph']}.")
         try:
-            self._worker = WorkerProcess(self._blueprint.options.popart.popart_python)
+            self._worker = WorkerProcess(self._run_spec.options.popart.popart_python)
         except MissingSdk:
             log.warning("It passed briskbert's own checks, but was not compiled: the Poplar SDK is not here.")
             return
@@ -173,14 +181,14 @@ class PopartSession(TrainingSession):
         assert self._worker is not None
         return self._worker.call(name, arrays, **fields)
 
-    def _load(self, layout: Layout) -> PopartGraph:
-        if self._loaded is None or self._loaded.layout != layout:
+    def _load(self, program: Program) -> PopartGraph:
+        if self._loaded is None or self._loaded.program != program:
             self._host.catch_up()
-            log.info(f"Compiling for {'training' if layout.training else 'inference'} on {layout.ipus} IPUs.")
+            log.info(f"Compiling for {'training' if program.training else 'inference'} on {program.ipus} IPUs.")
             with tempfile.TemporaryDirectory() as folder:
-                graph, request = self._write_graph(layout, Path(folder, "graph.onnx"))
+                graph, request = self._write_graph(program, Path(folder, "graph.onnx"))
                 state_ids = self._call("compile", **request)[0]["state_ids"]
-            if layout.training:
+            if program.training:
                 self._host.start_training(DeviceState(self._optimizer, graph.sliced, state_ids))
             else:
                 self._call("start", seed=None)
@@ -188,10 +196,10 @@ class PopartSession(TrainingSession):
         return self._loaded
 
     def _run(
-        self, layout: Layout, parts: Sequence[Packed], optimizer: dict[str, Any] | None
+        self, program: Program, parts: Sequence[Packed], optimizer: dict[str, Any] | None
     ) -> tuple[dict[str, Any], list[dict[str, Array]]]:
         """One run of a program: its figures, and each part's anchors."""
-        graph, options = self._load(layout), layout.options
+        graph, options = self._load(program), program.options
         feeds = [graph.host_inputs(part.inputs) for part in parts]
         inputs = {name: np.stack([feed[name] for feed in feeds]) for name in feeds[0]}
         by_callback = options.run.low_latency_inference and not options.data.synthetic_data
@@ -200,16 +208,16 @@ class PopartSession(TrainingSession):
             inputs,
             optimizer=optimizer,
             cycles=options.popart.report_hw_cycle_count,
-            timed_parts=len(parts) * layout.micro_batches if by_callback else 0,
+            timed_parts=len(parts) * program.micro_batches if by_callback else 0,
         )
         return figures, [
             {name: array.reshape(len(parts), -1)[index] for name, array in anchors.items()}
             for index in range(len(parts))
         ]
 
-    def run(self, step: Step) -> list[Anchors]:
+    def run(self, step: Step) -> list[UpdateResult]:
         assert self._training is not None
-        results: list[Anchors] = []
+        results: list[UpdateResult] = []
         updates = list(step.updates)
         for start in range(0, len(updates), self._training.batches):
             group = updates[start : start + self._training.batches]
@@ -231,15 +239,15 @@ class PopartSession(TrainingSession):
             step.progress(sum(map(len, group)))
         return results
 
-    def _labelled(self, examples: Any, rows: Sequence[Row], layout: Layout) -> Packed:
-        part = Packed(examples, rows, layout)
-        for objective in self._blueprint.objectives:
-            part.add_labels(objective, layout.options.optim.loss_reduction)
+    def _labelled(self, examples: Any, rows: Sequence[Row], program: Program) -> Packed:
+        part = Packed(examples, rows, program)
+        for objective in self._run_spec.objectives:
+            part.add_labels(objective, program.options.optim.loss_reduction)
         return part
 
-    def _anchors(self, part: Packed, outputs: dict[str, Array]) -> Anchors:
+    def _anchors(self, part: Packed, outputs: dict[str, Array]) -> UpdateResult:
         tallies = {}
-        for objective in self._blueprint.objectives:
+        for objective in self._run_spec.objectives:
             name = objective.name
             counted = part.inputs[f"{name}_weights"] > 0
             loss = float(outputs[f"{name}_losses"][counted].sum(dtype=np.float64))
@@ -255,24 +263,26 @@ class PopartSession(TrainingSession):
                 else []
             )
             tallies[name] = objective.tally(loss, int(np.count_nonzero(right)), int(counted.sum()))
-        return Anchors(
-            tallies, None, True, {name: part.logits(name, outputs[name]) for name in self._blueprint.watched}
+        return UpdateResult(
+            tallies, None, True, {name: part.logits(name, outputs[name]) for name in self._run_spec.watched}
         )
 
     def infer(self, batch: Batch) -> Logits:
         return next(self.infer_step([batch])).logits
 
-    def infer_step(self, batches: Iterable[Batch]) -> Iterator[Answer]:
-        layout, real = self._inference, list(batches)
-        parts = [Packed(batch.examples, pack_rows(batch.examples, layout), layout) for batch in real]
+    def infer_step(self, batches: Iterable[Batch]) -> Iterator[InferenceResult]:
+        program, real = self._inference, list(batches)
+        parts = [Packed(batch.examples, pack_rows(batch.examples, program), program) for batch in real]
         with self._turn:
-            figures, outputs = self._run(layout, parts + [Packed([], [], layout)] * (layout.batches - len(parts)), None)
-        latencies = np.reshape(figures["latencies"] or [figures["seconds"]] * layout.batches, (layout.batches, -1)).max(
-            1
-        )
+            figures, outputs = self._run(
+                program, parts + [Packed([], [], program)] * (program.batches - len(parts)), None
+            )
+        latencies = np.reshape(
+            figures["latencies"] or [figures["seconds"]] * program.batches, (program.batches, -1)
+        ).max(1)
         for batch, part, anchors, latency in zip(real, parts, outputs, latencies.tolist(), strict=False):
             logits = {name: part.logits(name, output) for name, output in anchors.items()}
-            yield Answer(batch, logits, latency, figures["seconds"] / len(real), figures["cycles"])
+            yield InferenceResult(batch, logits, latency, figures["seconds"] / len(real), figures["cycles"])
 
     def weights(self) -> Weights:
         self._host.catch_up()

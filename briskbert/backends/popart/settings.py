@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from briskbert.backends.popart.layout import Layout
+from briskbert.backends.popart.program import Program
 from briskbert.base.files import user_path
 
 
@@ -10,41 +10,43 @@ def enum(member: str) -> dict[str, str]:
     return {"enum": member}
 
 
-def device_request(layout: Layout) -> dict[str, Any]:
-    popart = layout.options.popart
+def device_request(program: Program) -> dict[str, Any]:
+    popart = program.options.popart
     version = popart.ipu_model_version or "ipu2"
     return {
         "kind": "offline" if popart.compile_only else "model" if popart.use_ipu_model else "ipu",
-        "ipus": layout.ipus,
-        "settings": {"numIPUs": layout.ipus, "ipuVersion": version, "tilesPerIPU": layout.chip[0]},
-        "sync": "ReplicaAndLadder" if layout.placement.mode == "PHASED" else "Full",
+        "ipus": program.ipus,
+        "settings": {"numIPUs": program.ipus, "ipuVersion": version, "tilesPerIPU": program.chip[0]},
+        "sync": "ReplicaAndLadder" if program.placement.mode == "PHASED" else "Full",
     }
 
 
-def patterns(layout: Layout) -> list[str]:
+def patterns(program: Program) -> list[str]:
     """These let the lookup and the decoder share one table, and add only the looked-up rows to its gradient.
 
     The second cannot find its way past ADAM's L2 term or an off-chip table, and the first alone would cut a gradient.
     """
-    loses_its_way = layout.placement.mode == "PHASED" or (layout.training and layout.options.optim.optimizer == "ADAM")
-    return ["TiedGather", "TiedGatherAccumulate"] if layout.config.predicts_words and not loses_its_way else []
+    loses_its_way = program.placement.mode == "PHASED" or (
+        program.training and program.options.optim.optimizer == "ADAM"
+    )
+    return ["TiedGather", "TiedGatherAccumulate"] if program.config.predicts_words and not loses_its_way else []
 
 
-def session_options(layout: Layout, constants_digest: str) -> dict[str, Any]:
+def session_options(program: Program, constants_digest: str) -> dict[str, Any]:
     """By the dotted path of each field of SessionOptions."""
-    options, popart, mode = layout.options, layout.options.popart, layout.placement.mode
+    options, popart, mode = program.options, program.options.popart, program.placement.mode
     cached = bool(popart.engine_cache) and not popart.gc_profile
-    rounds_at_random = layout.half if popart.stochastic_rounding is None else popart.stochastic_rounding
+    rounds_at_random = program.half if popart.stochastic_rounding is None else popart.stochastic_rounding
     settings: dict[str, Any] = {
         "virtualGraphMode": enum("VirtualGraphMode.ExecutionPhases" if mode == "PHASED" else "VirtualGraphMode.Manual"),
         "enablePipelining": mode == "PIPELINE",
-        "enableGradientAccumulation": layout.accumulation > 1,
-        "accumulationFactor": layout.accumulation,
+        "enableGradientAccumulation": program.accumulation > 1,
+        "accumulationFactor": program.accumulation,
         "enableReplicatedGraphs": options.run.replication_factor > 1,
         "replicatedGraphCount": options.run.replication_factor,
         "disableGradAccumulationTensorStreams": True,
         "enableFloatingPointChecks": popart.floating_point_exceptions,
-        "enableStochasticRounding": layout.training and rounds_at_random,
+        "enableStochasticRounding": program.training and rounds_at_random,
         "enableStableNorm": True,
         "partialsTypeMatMuls": "half" if popart.enable_half_partials else "float",
         "enablePrefetchDatastreams": not options.run.low_latency_inference,
@@ -56,16 +58,16 @@ def session_options(layout: Layout, constants_digest: str) -> dict[str, Any]:
         "groupHostSync": popart.group_host_syncs,
         "instrumentWithHardwareCycleCounter": popart.report_hw_cycle_count,
         "enableEngineCaching": cached,
-        "engineOptions": _engine_options(layout),
+        "engineOptions": _engine_options(program),
     }
     if cached:  # PopART's key leaves out the values of constants, such as frozen weights
         settings["cachePath"] = str(user_path(popart.engine_cache or "") / constants_digest)
-    if layout.training and mode == "PIPELINE" and (options.optim.max_grad_norm or options.optim.clip_value):
+    if program.training and mode == "PIPELINE" and (options.optim.max_grad_norm or options.optim.clip_value):
         # The default, which updates one IPU after another, cannot wait for a norm.
         settings["accumulateOuterFragmentSettings.schedule"] = enum(
             "AccumulateOuterFragmentSchedule.OverlapMemoryOptimized"
         )
-    if not layout.training:  # a cached program with its weights compiled in would ignore the checkpoint
+    if not program.training:  # a cached program with its weights compiled in would ignore the checkpoint
         settings["constantWeights"] = not (popart.variable_weights_inference or cached or mode == "PHASED")
     elif mode != "DEFAULT" or options.parallel.recompute:
         settings["autoRecomputation"] = enum(
@@ -74,12 +76,12 @@ def session_options(layout: Layout, constants_digest: str) -> dict[str, Any]:
     if options.data.synthetic_data:
         zeros = popart.synthetic_data_initializer == "zeros"
         settings["syntheticDataMode"] = enum("SyntheticDataMode.Zeros" if zeros else "SyntheticDataMode.RandomNormal")
-    return settings | _locations(layout) | (_phases(layout) if mode == "PHASED" else {})
+    return settings | _locations(program) | (_phases(program) if mode == "PHASED" else {})
 
 
-def _phases(layout: Layout) -> dict[str, Any]:
-    asked, placement = layout.options.placement, layout.placement
-    last = placement.decoder if layout.config.predicts_words else placement.head
+def _phases(program: Program) -> dict[str, Any]:
+    asked, placement = program.options.placement, program.placement
+    last = placement.decoder if program.config.predicts_words else placement.head
     return {
         "executionPhaseSettings.phases": last.stage + 1,
         "executionPhaseSettings.stages": 2,
@@ -92,10 +94,10 @@ def _phases(layout: Layout) -> dict[str, Any]:
     }
 
 
-def _locations(layout: Layout) -> dict[str, Any]:
-    asked, phased = layout.options.placement, layout.placement.mode == "PHASED"
+def _locations(program: Program) -> dict[str, Any]:
+    asked, phased = program.options.placement, program.placement.mode == "PHASED"
     fields = {"storage": "TensorStorage.OffChip"} if phased or asked.optimizer_state_offchip else {}
-    if layout.options.parallel.replicated_weight_sharding:
+    if program.options.parallel.replicated_weight_sharding:
         fields["replicatedTensorSharding"] = "ReplicatedTensorSharding.On"
     if phased and asked.num_io_tiles:
         fields |= {"loadTileSet": "TileSet.IO", "storageTileSet": "TileSet.IO"}
@@ -107,12 +109,12 @@ def _locations(layout: Layout) -> dict[str, Any]:
     }
 
 
-def _engine_options(layout: Layout) -> dict[str, str]:
-    popart = layout.options.popart
+def _engine_options(program: Program) -> dict[str, str]:
+    popart = program.options.popart
     chosen = {
         "opt.maxCopyMergeSize": popart.max_copy_merge_size >= 0 and str(popart.max_copy_merge_size),
         "opt.internalExchangeOptimisationTarget": popart.internal_exchange_optimisation_target,
-        "target.syncReplicasIndependently": layout.placement.mode == "PHASED" and "false",
+        "target.syncReplicasIndependently": program.placement.mode == "PHASED" and "false",
         "autoReport.outputGraphProfile": (popart.graph_report or popart.execution_report or popart.gc_profile)
         and "true",
         "autoReport.outputExecutionProfile": (popart.execution_report or popart.gc_profile) and "true",

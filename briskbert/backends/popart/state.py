@@ -9,8 +9,8 @@ import torch
 from briskbert.backends.popart.graph import Slices
 from briskbert.backends.popart.optimizer import PopartOptimizer
 from briskbert.backends.session import OptimizerState
+from briskbert.checkpoint.legacy.popart_names import popart_name, swap_layout
 from briskbert.data.examples import Array
-from briskbert.graph.names import popart_name, relaid
 from briskbert.model.weights import Weights
 
 Wanted = dict[str, tuple[list[int], str]]  # the shape and type of each tensor to read
@@ -42,8 +42,8 @@ class DeviceState:
         node, axis, parts = self._sliced[theirs]
         return [f"{node}:MatMulRhsGradOp_Slice:0" + (f"/{part}" if part else "") for part in range(parts)], axis
 
-    def _relaid(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        return relaid(name, tensor, self._optimizer.words_by_column)
+    def _swap_layout(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return swap_layout(name, tensor, self._optimizer.words_by_column)
 
     def _stored_form(self, name: str, weight: torch.Tensor) -> tuple[float, torch.Tensor | float]:
         """PopART stores factor x slot + offset. SGD's velocity has the next update's momentum and decay in it."""
@@ -57,7 +57,7 @@ class DeviceState:
         for name in self._optimizer.trained:
             (parts, axis), (factor, offset) = self._parts(name), self._stored_form(name, weights[name])
             for slot, prefix in self._prefixes(name).items():
-                stored = self._relaid(name, factor * state.tensors[f"{slot}/{name}"].float() + offset).numpy()
+                stored = self._swap_layout(name, factor * state.tensors[f"{slot}/{name}"].float() + offset).numpy()
                 for part, block in zip(parts, np.split(stored, len(parts), axis), strict=True):
                     arrays[prefix + part] = np.ascontiguousarray(block, self._dtype)
             if not self._optimizer.is_sgd:
@@ -66,19 +66,19 @@ class DeviceState:
 
     def weights_to_read(self, weights: Weights) -> Wanted:
         kind = np.dtype(self._optimizer.dtype).str
-        return {popart_name(n): (list(self._relaid(n, weights[n]).shape), kind) for n in self._optimizer.trained}
+        return {popart_name(n): (list(self._swap_layout(n, weights[n]).shape), kind) for n in self._optimizer.trained}
 
     def state_to_read(self, weights: Weights) -> Wanted:
         wanted: Wanted = {}
         for name in self._optimizer.trained:
-            (parts, axis), shape = self._parts(name), list(self._relaid(name, weights[name]).shape)
+            (parts, axis), shape = self._parts(name), list(self._swap_layout(name, weights[name]).shape)
             shape[axis] //= len(parts)
             for prefix in self._prefixes(name).values():
                 wanted |= dict.fromkeys((prefix + part for part in parts), (shape, np.dtype(self._dtype).str))
         return wanted
 
     def _ours(self, name: str, array: Array) -> torch.Tensor:
-        return self._relaid(name, torch.from_numpy(array).float()).contiguous()
+        return self._swap_layout(name, torch.from_numpy(array).float()).contiguous()
 
     def weights_from(self, arrays: dict[str, Array]) -> Weights:
         return {name: self._ours(name, arrays[popart_name(name)]) for name in self._optimizer.trained}

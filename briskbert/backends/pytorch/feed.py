@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from briskbert.base.rounding import divide_up, round_up
 from briskbert.data.examples import IGNORED, Array, Batch, Example, collate
 from briskbert.model.bert import Inputs
 from briskbert.ops.settings import Sequences
@@ -16,7 +17,7 @@ from briskbert.tasks.objectives import Kind, Objective
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is not so aligned
 _LEAST_STEP = 128  # tokens between two sizes of a filled batch
 _INPUTS = ("ids", "segments", "offsets", "positions", "masked", "keys")
-Layout = tuple[tuple[str, torch.dtype, int], ...]  # each array's name, type and bytes
+Fields = tuple[tuple[str, torch.dtype, int], ...]  # each array's name, type and bytes
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Feed:
     """All of a batch's arrays in one buffer, so that one copy brings them."""
 
     buffer: Tensor
-    layout: Layout
+    layout: Fields
     longest: int
 
     @classmethod
@@ -67,7 +68,7 @@ def filler(objectives: Sequence[Objective], length: int = 1, masked: int = 1) ->
 def _bucket(count: int, least_step: int, steps: int) -> int:
     """The next of so many `steps` between two powers of two."""
     step = max(least_step, (1 << count.bit_length()) // (2 * steps))
-    return -(-count // step) * step
+    return round_up(count, step)
 
 
 def filled(examples: Sequence[Example], objectives: Sequence[Objective], longest: int) -> Batch:
@@ -77,7 +78,7 @@ def filled(examples: Sequence[Example], objectives: Sequence[Objective], longest
     """
     tokens, masked = sum(map(len, examples)), sum(len(example.masked) for example in examples)
     most_spare = max(_LEAST_STEP, tokens // 64)
-    count = _bucket(len(examples) + -(-most_spare // max(1, longest - 1)), 1, 8) - len(examples)
+    count = _bucket(len(examples) + divide_up(most_spare, max(1, longest - 1)), 1, 8) - len(examples)
     spare = _bucket(tokens + count, _LEAST_STEP, 128) - tokens
     lengths = [(spare + index) // count for index in range(count)]
     fillers = [filler(objectives, lengths[0], _bucket(masked, 32, 32) - masked)]
@@ -85,3 +86,10 @@ def filled(examples: Sequence[Example], objectives: Sequence[Objective], longest
     if any(example.labels.keys() != fillers[0].labels.keys() for example in examples):
         examples = [dataclasses.replace(e, labels={o.name: e.labels[o.name] for o in objectives}) for e in examples]
     return collate([*examples, *fillers])
+
+
+def without_fillers(logits: dict[str, Tensor], batch: Batch, examples: int) -> dict[str, Tensor]:
+    """The logits of a batch's first so many examples."""
+    masked = sum(len(example.masked) for example in batch.examples[:examples]) if "mlm" in logits else 0
+    rows = {"mlm": masked, "nsp": examples, "label": examples}
+    return {name: tensor[: rows.get(name, batch.offsets[examples])] for name, tensor in logits.items()}

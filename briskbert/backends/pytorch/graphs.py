@@ -12,7 +12,6 @@ from torch import Tensor
 
 from briskbert.backends.pytorch.feed import Feed
 from briskbert.base.errors import first_line
-from briskbert.data.examples import Batch
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +79,3 @@ class Graphs:
 
 def _closed(feed: Feed) -> dict[str, Tensor]:
     raise RuntimeError("the session is closed")
-
-
-def without_fillers(logits: dict[str, Tensor], batch: Batch, examples: int) -> dict[str, Tensor]:
-    """The logits of a batch's first so many examples."""
-    masked = sum(len(example.masked) for example in batch.examples[:examples]) if "mlm" in logits else 0
-    rows = {"mlm": masked, "nsp": examples, "label": examples}
-    return {name: tensor[: rows.get(name, batch.offsets[examples])] for name, tensor in logits.items()}

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from briskbert.backends.gpus import has_usable_gpu, why_gpu_is_unusable
-from briskbert.backends.session import Blueprint
+from briskbert.backends.session import RunSpec
 from briskbert.base.errors import InputError
 from briskbert.config.sections import DeviceOptions
 from briskbert.ops.gpu.flash import CudaOps
@@ -36,8 +36,8 @@ def choose_dtype(asked: str, device: torch.device) -> str:
     return asked if asked in native else native[0]
 
 
-def choose_ops(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> Ops:
-    kernels = blueprint.options.hardware.kernels
+def choose_ops(run_spec: RunSpec, device: torch.device, dtype: torch.dtype) -> Ops:
+    kernels = run_spec.options.hardware.kernels
     if device.type == "cpu":
         return select_ops(kernels, dtype)
     if kernels == "reference":
@@ -47,12 +47,12 @@ def choose_ops(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -
     return select_cuda_ops(dtype, device) if torch.cuda.get_device_capability(device) >= (8, 0) else CudaOps(dtype)
 
 
-def choose_micro_batch_tokens(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> int:
+def choose_micro_batch_tokens(run_spec: RunSpec, device: torch.device, dtype: torch.dtype) -> int:
     """On a CPU, enough rows for matrix products to run at full rate. On a GPU, what half of the free memory holds.
 
     A token of BERT-base keeps 0.6 MB of fp32 activations for the backward pass, so its 2,048 tokens take 1.2 GB.
     """
-    options, config = blueprint.options, blueprint.config
+    options, config = run_spec.options, run_spec.config
     if options.hardware.micro_batch_tokens:
         return options.hardware.micro_batch_tokens
     if device.type == "cpu":
@@ -67,4 +67,4 @@ def choose_micro_batch_tokens(blueprint: Blueprint, device: torch.device, dtype:
         layer, weights = layer + 160 * config.hidden_size // dtype.itemsize, weights + 16 * encoder
     kept = layer + config.num_layers * config.hidden_size if options.recomputes else config.num_layers * layer
     per_token = kept * dtype.itemsize + 2 * config.vocab_length
-    return max(512, (memory - weights // blueprint.world.stages.size) // 2 // per_token // 512 * 512)
+    return max(512, (memory - weights // run_spec.world.stages.size) // 2 // per_token // 512 * 512)

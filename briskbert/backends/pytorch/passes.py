@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from briskbert.backends.pytorch.feed import Feed, filler
-from briskbert.backends.pytorch.graphs import without_fillers
-from briskbert.backends.session import Blueprint
-from briskbert.base.timeline import turn_to
+from briskbert.backends.pytorch.feed import Feed, filler, without_fillers
+from briskbert.backends.session import RunSpec
+from briskbert.base.timeline import begin_activity
 from briskbert.data.examples import Batch, Example, collate, micro_batches
 from briskbert.model.bert import Inputs
 from briskbert.model.weights import build_model
@@ -23,7 +22,7 @@ from briskbert.ops.plain import Ops
 from briskbert.tasks.objectives import Tallies
 from briskbert.tasks.task import Logits
 
-_SUMS = "sums"  # among a micro-batch's anchors, beside the watched logits
+_SUMS = "sums"  # among a micro-batch's outputs, beside the watched logits
 _ALIGNED_FLOATS = 4
 
 
@@ -43,9 +42,9 @@ class Measured:
         self.sums = torch.zeros(objectives, 2, dtype=torch.float64, device=device)  # the loss, and the right labels
         self.watched: list[dict[str, Tensor]] = []
 
-    def add(self, part: Part, anchors: dict[str, Tensor]) -> None:
-        self.sums += anchors[_SUMS]
-        logits = {name: tensor for name, tensor in anchors.items() if name != _SUMS}
+    def add(self, part: Part, outputs: dict[str, Tensor]) -> None:
+        self.sums += outputs[_SUMS]
+        logits = {name: tensor for name, tensor in outputs.items() if name != _SUMS}
         if part.examples and logits:
             kept = without_fillers(logits, part.batch, part.examples)
             self.watched.append({name: tensor.clone() for name, tensor in kept.items()})
@@ -57,23 +56,23 @@ def on_host(parts: Sequence[dict[str, Tensor]]) -> Logits:
 
 
 class Passes:
-    def __init__(self, blueprint: Blueprint, ops: Ops, device: torch.device, most_tokens: int) -> None:
-        self.blueprint, self.world, self.device, self.most_tokens = blueprint, blueprint.world, device, most_tokens
-        weights = {name: tensor.to(device) for name, tensor in blueprint.weights.items() if self.holds(name)}
-        self.model = build_model(ops, blueprint.config, weights).requires_grad_(False)
-        if blueprint.options.recomputes:
+    def __init__(self, run_spec: RunSpec, ops: Ops, device: torch.device, most_tokens: int) -> None:
+        self.run_spec, self.world, self.device, self.most_tokens = run_spec, run_spec.world, device, most_tokens
+        weights = {name: tensor.to(device) for name, tensor in run_spec.weights.items() if self.holds(name)}
+        self.model = build_model(ops, run_spec.config, weights).requires_grad_(False)
+        if run_spec.options.recomputes:
             for layer in self.model.layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self.weights = {name: self.model.get_parameter(name) for name in weights}
-        self.trained = {name: self.weights[name] for name in blueprint.trained if name in weights}
+        self.trained = {name: self.weights[name] for name in run_spec.trained if name in weights}
         for weight in self.trained.values():
             weight.requires_grad_().grad = torch.zeros_like(weight)
         # What one label's loss is multiplied by in this update, for each objective.
-        self.loss_weights = torch.zeros(len(blueprint.objectives), device=device)
+        self.loss_weights = torch.zeros(len(run_spec.objectives), device=device)
         self._ready: tuple[Sequence[Example], Iterator[Part]] | None = None
         self._replicated: DistributedDataParallel | None = None
         self._apart: list[str] = []  # trained tensors whose gradients DDP does not exchange
-        if blueprint.trained:
+        if run_spec.trained:
             self.connect()
 
     def holds(self, name: str) -> bool:
@@ -94,7 +93,7 @@ class Passes:
 
     def _part(self, examples: Sequence[Example], last: bool) -> Part:
         """A process with no example left must still take part."""
-        batch = collate(examples or [filler(self.blueprint.objectives)])
+        batch = collate(examples or [filler(self.run_spec.objectives)])
         return Part(len(examples), batch, Feed.of(batch, self.device), last)
 
     def cut(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
@@ -111,46 +110,46 @@ class Passes:
 
     def accumulate(self, examples: Sequence[Example], done: Callable[[int], object] = lambda count: None) -> Measured:
         """Add the whole update's gradient, over all replicas, to each trained tensor's."""
-        turn_to("data")
+        begin_activity("data")
         measured = Measured(len(self.loss_weights), self.device)
         ready, self._ready = self._ready, None
         for part in ready[1] if ready and ready[0] is examples else self._parts(examples):
             measured.add(part, self._pass(part))
             done(part.examples)
-            turn_to("data")
+            begin_activity("data")
         if self._apart:
-            turn_to("exchange")
+            begin_activity("exchange")
             gradients = [grad for name in self._apart if (grad := self.trained[name].grad) is not None]
-            self.world.replicas.add_up(*(grad.div_(self.world.replicas.size) for grad in gradients))
+            self.world.replicas.all_reduce(*(grad.div_(self.world.replicas.size) for grad in gradients))
         return measured
 
     def _pass(self, part: Part) -> dict[str, Tensor]:
-        turn_to("forward")
+        begin_activity("forward")
         inputs, labels = part.feed.unpacked()
         exchanges = self._replicated is not None and part.last  # once, as its backward pass goes on
         with nullcontext() if exchanges or self._replicated is None else self._replicated.no_sync():
-            loss, anchors = self.loss(inputs, labels, (self._replicated or self.model)(inputs))
-            turn_to("backward")
+            loss, outputs = self.loss(inputs, labels, (self._replicated or self.model)(inputs))
+            begin_activity("backward")
             if exchanges:
                 loss.register_hook(mark_backward)
             (loss * self.world.replicas.size).backward()  # DDP takes the mean
-        return anchors
+        return outputs
 
     def loss(
         self, inputs: Inputs, labels: dict[str, Tensor], logits: dict[str, Tensor]
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A micro-batch's part of the update's loss, and its anchors. The backward pass may overwrite the logits."""
-        watched = {name: logits[name].detach().clone() for name in self.blueprint.watched}
+        """A micro-batch's part of the update's loss, and its outputs. The backward pass may overwrite the logits."""
+        watched = {name: logits[name].detach().clone() for name in self.run_spec.watched}
         measures = [
             objective.measure(self.model.ops, logits[objective.name], labels[objective.name], inputs.sequences)
-            for objective in self.blueprint.objectives
+            for objective in self.run_spec.objectives
         ]
         losses, correct = map(torch.stack, zip(*measures, strict=True))
         sums = torch.stack([losses.detach().double(), correct.double()], 1)
         return (losses * self.loss_weights).sum(), {_SUMS: sums, **watched}
 
     def squared_norms(self) -> Tensor:
-        """Of every gradient of the model, in the order of `blueprint.trained`."""
+        """Of every gradient of the model, in the order of `run_spec.trained`."""
         return self.model.ops.squared_norms(
             [weight.grad for weight in self.trained.values() if weight.grad is not None]
         )
@@ -164,7 +163,7 @@ class Passes:
     @torch.no_grad()
     def tally(self, batch: Batch) -> Tallies:
         """Each micro-batch's logits are reduced where they are. Those of the masked words are 61 KB for each."""
-        objectives = [objective for objective in self.blueprint.objectives if objective.name in batch.labels]
+        objectives = [objective for objective in self.run_spec.objectives if objective.name in batch.labels]
         sums = torch.zeros(len(objectives), 2, dtype=torch.float64, device=self.device)
         for part in map(collate, self.cut(batch.examples)):
             inputs, labels = Feed.of(part, self.device).unpacked()
@@ -174,7 +173,7 @@ class Passes:
                     Ops(), logits[objective.name].float(), labels[objective.name], inputs.sequences
                 )
                 row += torch.stack([value.double() for value in measured])
-        self.world.stages.add_up(sums)
+        self.world.stages.all_reduce(sums)
         pairs = zip(objectives, sums.tolist(), strict=True)
         return {
             objective.name: objective.tally(loss, correct, objective.count(batch.examples))
@@ -191,5 +190,5 @@ class Passes:
 
 def mark_backward(_: Tensor) -> None:
     """A gradient hook. What follows the backward pass is the part of the exchange that the pass did not hide."""
-    turn_to("backward")
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: turn_to("exchange"))
+    begin_activity("backward")
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: begin_activity("exchange"))

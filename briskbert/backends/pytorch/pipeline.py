@@ -11,9 +11,10 @@ from torch import Tensor, distributed, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from briskbert.backends.pytorch.passes import Measured, Passes, mark_backward
-from briskbert.backends.session import Blueprint
+from briskbert.backends.session import RunSpec
 from briskbert.base.errors import InputError
-from briskbert.base.timeline import turn_to
+from briskbert.base.rounding import divide_up
+from briskbert.base.timeline import begin_activity
 from briskbert.data.examples import Batch, Example
 from briskbert.model.bert import Inputs
 from briskbert.model.weights import WORD_TABLE, layer_of
@@ -31,20 +32,20 @@ class _Call(nn.Module):
 
 
 class Stage(Passes):
-    def __init__(self, blueprint: Blueprint, ops: Ops, device: torch.device, most_tokens: int) -> None:
-        self.stages, layers = blueprint.world.stages, blueprint.config.num_layers
+    def __init__(self, run_spec: RunSpec, ops: Ops, device: torch.device, most_tokens: int) -> None:
+        self.stages, layers = run_spec.world.stages, run_spec.config.num_layers
         if self.stages.size > layers:
             raise InputError(f"--pipeline-stages {self.stages.size}: the model has only {layers} layers. Lower it.")
         self.first, self.last = self.stages.leads, self.stages.index == self.stages.size - 1
         self.layers = range(layers)[self.stages.share(layers)]
         self._waiting: Iterator[Sequence[Example]] = iter(())
         self._measured: Measured
-        super().__init__(blueprint, ops, device, most_tokens)
+        super().__init__(run_spec, ops, device, most_tokens)
 
     def holds(self, name: str) -> bool:
         if (layer := layer_of(name)) is not None:
             return layer in self.layers
-        tied = name == WORD_TABLE and self.blueprint.config.predicts_words
+        tied = name == WORD_TABLE and self.run_spec.config.predicts_words
         return self.first or (tied and self.last) if name.startswith("embeddings.") else self.last
 
     def _part_of_forward(self, inputs: Inputs, received: Tensor) -> Tensor:
@@ -55,11 +56,11 @@ class Stage(Passes):
         return torch.empty(rows, self.model.config.hidden_size, dtype=self.model.ops.dtype, device=self.device)
 
     def connect(self) -> None:
-        options, stages = self.blueprint.options, self.stages
+        options, stages = self.run_spec.options, self.stages
         length = options.data.sequence_length
-        examples = -(-options.update_size // self.world.replicas.size)
-        self.most_tokens = max(length, min(self.most_tokens, -(-examples // (2 * stages.size)) * length))
-        self._round = min(max(stages.size, -(-examples * length // self.most_tokens)), _DEPTH * stages.size)
+        examples = divide_up(options.update_size, self.world.replicas.size)
+        self.most_tokens = max(length, min(self.most_tokens, divide_up(examples, 2 * stages.size) * length))
+        self._round = min(max(stages.size, divide_up(examples * length, self.most_tokens)), _DEPTH * stages.size)
         # With both shapes given, the stages need no trial pass, and exchange no pickled shapes.
         passed, nothing = self._activations(self.most_tokens).requires_grad_(), torch.zeros(1, device=self.device)
         shapes = nothing if self.first else passed, nothing.clone().requires_grad_() if self.last else passed
@@ -70,19 +71,19 @@ class Stage(Passes):
 
     def _train_on(self, received: Tensor) -> Tensor:
         """The schedule calls this for each micro-batch, in order."""
-        turn_to("data")
+        begin_activity("data")
         part = self._part(next(self._waiting), last=False)
         inputs, labels = part.feed.unpacked()
-        turn_to("forward")
+        begin_activity("forward")
         x = self._part_of_forward(inputs, received)
         if self.last:
-            loss, anchors = self.loss(inputs, labels, self.model.head(x, inputs))
-            self._measured.add(part, anchors)
+            loss, outputs = self.loss(inputs, labels, self.model.head(x, inputs))
+            self._measured.add(part, outputs)
             result = loss.float().reshape(1)
         else:
             result = nn.functional.pad(x, (0, 0, 0, self.most_tokens - len(x))).requires_grad_()  # it may be frozen
         result.register_hook(mark_backward)
-        turn_to("exchange")
+        begin_activity("exchange")
         return result
 
     def _cut(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
@@ -105,9 +106,9 @@ class Stage(Passes):
             self._schedule.step(*inputs, target=nothing if self.last else None)
             done(sum(map(len, parts[start : start + self._round])))
         gradients = {name: weight.grad for name, weight in self.trained.items() if weight.grad is not None}
-        self.world.replicas.add_up(*gradients.values())
+        self.world.replicas.all_reduce(*gradients.values())
         if WORD_TABLE in gradients and self.model.config.predicts_words:
-            self.world.ends.add_up(gradients[WORD_TABLE])
+            self.world.ends.all_reduce(gradients[WORD_TABLE])
         return self._measured
 
     def squared_norms(self) -> Tensor:
@@ -115,12 +116,12 @@ class Stage(Passes):
         if not self.first:
             local.pop(WORD_TABLE, None)
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
-        norms = torch.stack([local.get(name, zero) for name in self.blueprint.trained])
-        self.stages.add_up(norms)
+        norms = torch.stack([local.get(name, zero) for name in self.run_spec.trained])
+        self.stages.all_reduce(norms)
         return norms
 
     def infer(self, batch: Batch) -> Logits:
-        return self.stages.joined(super().infer(batch))
+        return self.stages.all_gather_arrays(super().infer(batch))
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         received, stages = self._activations(len(inputs.ids)), self.stages

@@ -11,32 +11,32 @@ from torch import Tensor
 from briskbert.backends.pytorch.feed import Feed, filled, filler
 from briskbert.backends.pytorch.graphs import Graphs, Recorder
 from briskbert.backends.pytorch.passes import Part, Passes
-from briskbert.backends.session import Blueprint
-from briskbert.base.timeline import turn_to
+from briskbert.backends.session import RunSpec
+from briskbert.base.timeline import begin_activity
 from briskbert.data.examples import Example
 from briskbert.ops.functions import KernelOps
 
 
 class ReplayedPasses(Passes):
     def __init__(
-        self, blueprint: Blueprint, ops: KernelOps, device: torch.device, most_tokens: int, record: Recorder
+        self, run_spec: RunSpec, ops: KernelOps, device: torch.device, most_tokens: int, record: Recorder
     ) -> None:
-        super().__init__(blueprint, ops, device, most_tokens)
+        super().__init__(run_spec, ops, device, most_tokens)
         self._ops, self._graphs = ops, Graphs(self._train_on, record)
-        self._longest = min(blueprint.options.data.sequence_length, blueprint.config.max_positional_length)
+        self._longest = min(run_spec.options.data.sequence_length, run_spec.config.max_positional_length)
         # Fillers add nothing, so they can serve as the recorder's trial. Smaller shapes then fit in this one's memory.
-        count = max(1, min(blueprint.options.update_size, most_tokens // self._longest))
-        masked = self._longest // 6 if blueprint.config.predicts_words else 0
-        full = filler(blueprint.objectives, self._longest, masked)
+        count = max(1, min(run_spec.options.update_size, most_tokens // self._longest))
+        masked = self._longest // 6 if run_spec.config.predicts_words else 0
+        full = filler(run_spec.objectives, self._longest, masked)
         self._pass(self._part([full] * count, last=True))
 
     def _part(self, examples: Sequence[Example], last: bool) -> Part:
         longest = max([self._longest, *map(len, examples)])
-        batch = filled(examples, self.blueprint.objectives, longest)
+        batch = filled(examples, self.run_spec.objectives, longest)
         return Part(len(examples), batch, Feed.of(batch, self.device, longest), last)
 
     def _pass(self, part: Part) -> dict[str, Tensor]:
-        turn_to("forward")
+        begin_activity("forward")
         self._ops.renew_copies()  # or a graph would do so in every replay, or never
         return self._graphs(part.feed)
 
@@ -45,6 +45,6 @@ class ReplayedPasses(Passes):
 
     def _train_on(self, feed: Feed) -> dict[str, Tensor]:
         inputs, labels = feed.unpacked()
-        loss, anchors = self.loss(inputs, labels, self.model(inputs))
+        loss, outputs = self.loss(inputs, labels, self.model(inputs))
         loss.backward()
-        return anchors
+        return outputs

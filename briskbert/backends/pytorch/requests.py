@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from briskbert.backends.pytorch.feed import Feed, filler
-from briskbert.backends.pytorch.graphs import Graphs, Recorder, without_fillers
+from briskbert.backends.pytorch.feed import Feed, filler, without_fillers
+from briskbert.backends.pytorch.graphs import Graphs, Recorder
 from briskbert.backends.pytorch.passes import Passes
+from briskbert.base.rounding import divide_up, round_up
 from briskbert.data.examples import Batch, Example, collate
 from briskbert.tasks.task import Logits
 
@@ -46,18 +47,18 @@ def buckets_for(batch_size: int, length: int, masked_each: int, most_tokens: int
         if below >= batch_size * length or (below and step > most_tokens):
             break
         longest = min(step, length)
-        fillers = -(-(step - below) // longest) + 1
+        fillers = divide_up(step - below, longest) + 1
         sequences = min(batch_size, step // 2) + fillers
-        buckets.append(Bucket(step + -(-fillers // 8) * 8, sequences, min(step, batch_size * masked_each), longest))
+        buckets.append(Bucket(step + round_up(fillers, 8), sequences, min(step, batch_size * masked_each), longest))
     return buckets
 
 
 class ReplayedInference:
     def __init__(self, passes: Passes, record: Recorder) -> None:
-        options, model = passes.blueprint.options, passes.model.eval()
+        options, model = passes.run_spec.options, passes.model.eval()
         length = min(options.data.sequence_length, model.config.max_positional_length)
         masked_each = options.mask_tokens if model.config.predicts_words else 0
-        batch_size = -(-options.update_size // passes.world.replicas.size)
+        batch_size = divide_up(options.update_size, passes.world.replicas.size)
         self._passes, self._graphs = passes, Graphs(lambda feed: model(feed.unpacked()[0]), record)
         self._turn = threading.Lock()  # a graph has one set of inputs and outputs
         self._buckets: list[Bucket] = []

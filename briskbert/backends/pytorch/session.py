@@ -16,10 +16,10 @@ from briskbert.backends.pytorch.graphs import CudaRecorder, Recorder
 from briskbert.backends.pytorch.passes import Passes, on_host
 from briskbert.backends.pytorch.replayed import ReplayedPasses
 from briskbert.backends.pytorch.requests import ReplayedInference
-from briskbert.backends.session import Anchors, Blueprint, OptimizerState, Session, Step, TrainingSession
+from briskbert.backends.session import OptimizerState, RunSpec, Session, Step, TrainingSession, UpdateResult
 from briskbert.base.machine import thread_count
 from briskbert.base.randomness import random_key
-from briskbert.base.timeline import turn_to
+from briskbert.base.timeline import begin_activity
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Batch, Example
 from briskbert.model.weights import Weights
@@ -35,40 +35,40 @@ from briskbert.tasks.task import Logits
 log = logging.getLogger(__name__)
 
 
-def compile_session(blueprint: Blueprint) -> Session:
-    options = blueprint.options.hardware
+def compile_session(run_spec: RunSpec) -> Session:
+    options = run_spec.options.hardware
     device = hardware.choose_device(options)
-    torch.set_num_threads(thread_count(options.threads, blueprint.world.cores))
+    torch.set_num_threads(thread_count(options.threads, run_spec.world.cores))
     dtype = hardware.DTYPES[hardware.choose_dtype(options.dtype, device)]
     record = CudaRecorder() if device.type == "cuda" else None
-    return PyTorchSession(blueprint, hardware.choose_ops(blueprint, device, dtype), device, record)
+    return PyTorchSession(run_spec, hardware.choose_ops(run_spec, device, dtype), device, record)
 
 
-def _passes(blueprint: Blueprint, ops: Ops, device: torch.device, record: Recorder | None) -> Passes:
-    options, world = blueprint.options, blueprint.world
-    most_tokens = min(world.everyone.gathered(hardware.choose_micro_batch_tokens(blueprint, device, ops.dtype)))
+def _passes(run_spec: RunSpec, ops: Ops, device: torch.device, record: Recorder | None) -> Passes:
+    options, world = run_spec.options, run_spec.world
+    most_tokens = min(world.everyone.all_gather(hardware.choose_micro_batch_tokens(run_spec, device, ops.dtype)))
     if world.stages.size > 1:
         from briskbert.backends.pytorch.pipeline import Stage
 
-        return Stage(blueprint, ops, device, most_tokens)
+        return Stage(run_spec, ops, device, most_tokens)
     # A graph would hide its parts from DDP's hooks and from the profile.
     one_piece = world.everyone.size == 1 and not options.recomputes and not options.report.profile
-    if record and blueprint.trained and one_piece and isinstance(ops, KernelOps):
-        return ReplayedPasses(blueprint, ops, device, most_tokens, record)
-    return Passes(blueprint, ops, device, most_tokens)
+    if record and run_spec.trained and one_piece and isinstance(ops, KernelOps):
+        return ReplayedPasses(run_spec, ops, device, most_tokens, record)
+    return Passes(run_spec, ops, device, most_tokens)
 
 
 class PyTorchSession(TrainingSession):
     tallies_on_device = True
 
-    def __init__(self, blueprint: Blueprint, ops: Ops, device: torch.device, record: Recorder | None = None) -> None:
-        options, world = blueprint.options, blueprint.world
-        self.options, self.objectives, self.watched = options, blueprint.objectives, blueprint.watched
+    def __init__(self, run_spec: RunSpec, ops: Ops, device: torch.device, record: Recorder | None = None) -> None:
+        options, world = run_spec.options, run_spec.world
+        self.options, self.objectives, self.watched = options, run_spec.objectives, run_spec.watched
         self.ops, self.device, self.world, self.replicas = ops, device, world, world.replicas
-        self.passes = _passes(blueprint, ops, device, record)
+        self.passes = _passes(run_spec, ops, device, record)
         self.model, self.trained = self.passes.model, self.passes.trained
-        if blueprint.trained:
-            blueprint.weights.clear()  # frees those of other stages, and the host's copies of a GPU's
+        if run_spec.trained:
+            run_spec.weights.clear()  # frees those of other stages, and the host's copies of a GPU's
         self.description = {
             "backend": "pytorch",
             "device": device.type,
@@ -88,13 +88,13 @@ class PyTorchSession(TrainingSession):
         self.spare_cores = torch.get_num_threads() - 1 if device.type == "cuda" else 0
         self.updates = 0
         self.loss_scale = LossScale() if ops.dtype == torch.float16 else None
-        self._create_optimizer(blueprint)
+        self._create_optimizer(run_spec)
 
-    def _create_optimizer(self, blueprint: Blueprint) -> None:
+    def _create_optimizer(self, run_spec: RunSpec) -> None:
         optim = self.options.optim
         groups = [
             {"params": [self.trained[name]], "name": name, "index": index, "settings": settings}
-            for index, (name, settings) in enumerate(blueprint.trained.items())
+            for index, (name, settings) in enumerate(run_spec.trained.items())
             if name in self.trained
         ]
         kind: Any = FusedAdam if self.ops.queues_work and FusedAdam.serves(optim) else Optimizer
@@ -118,15 +118,15 @@ class PyTorchSession(TrainingSession):
         if self._graphs:
             self._graphs.close()
 
-    def run(self, step: Step) -> list[Anchors]:
+    def run(self, step: Step) -> list[UpdateResult]:
         self.model.train()
         return [self._update(examples, step) for examples in step.updates]
 
-    def _update(self, examples: Sequence[Example], step: Step) -> Anchors:
+    def _update(self, examples: Sequence[Example], step: Step) -> UpdateResult:
         """On a GPU, the host reads nothing back until all of the update's work is queued."""
         objectives, optim = self.objectives, self.options.optim
-        turn_to("exchange")
-        size, *counts = self.replicas.totals([len(examples), *(o.count(examples) for o in objectives)])
+        begin_activity("exchange")
+        size, *counts = self.replicas.all_reduce_counts([len(examples), *(o.count(examples) for o in objectives)])
         scale = step.loss_scale * (self.loss_scale.value if self.loss_scale else 1)
         weights = [scale * o.weight(count, optim.loss_reduction) for o, count in zip(objectives, counts, strict=True)]
         self.passes.loss_weights.copy_(to_device(np.array(weights, np.float32), self.device))
@@ -134,18 +134,18 @@ class PyTorchSession(TrainingSession):
             torch.cuda.manual_seed(random_key(examples[0].key, self.world.stages.index) >> 1)
         measured = self.passes.accumulate(examples, lambda done: step.progress(done * (size // max(1, len(examples)))))
         step.progress(size % max(1, len(examples)))
-        turn_to("exchange")
-        self.world.everyone.add_up(measured.sums)
-        turn_to("optimizer")
+        begin_activity("exchange")
+        self.world.everyone.all_reduce(measured.sums)
+        begin_activity("optimizer")
         squared_norms = self.passes.squared_norms() / scale**2
         figures = torch.cat([measured.sums.flatten(), squared_norms.sum().sqrt()[None]])
         factors = clip_factors(squared_norms, optim) / scale
         self._apply(Update(self.updates + 1, step.learning_rate, factors, figures.isfinite().all()))
-        turn_to("data")
+        begin_activity("data")
         if self.ops.queues_work and (upcoming := step.upcoming()):
             self.passes.get_ready(upcoming)
-        turn_to("other")
-        logits = self.world.everyone.joined(on_host(measured.watched)) if self.watched else {}
+        begin_activity("other")
+        logits = self.world.everyone.all_gather_arrays(on_host(measured.watched)) if self.watched else {}
         return self._conclude(figures.tolist(), counts, scale, logits)
 
     def _apply(self, update: Update) -> None:
@@ -158,7 +158,7 @@ class PyTorchSession(TrainingSession):
                 weight.grad.zero_()
                 increment_version(weight)
 
-    def _conclude(self, figures: list[float], counts: Sequence[int], scale: float, logits: Logits) -> Anchors:
+    def _conclude(self, figures: list[float], counts: Sequence[int], scale: float, logits: Logits) -> UpdateResult:
         *sums, grad_norm = figures
         parts = zip(self.objectives, sums[::2], sums[1::2], counts, strict=True)
         tallies = {o.name: o.tally(loss, correct, count) for o, loss, correct, count in parts}
@@ -168,10 +168,12 @@ class PyTorchSession(TrainingSession):
             self.loss_scale.confirm()
         elif self.loss_scale and all(map(math.isfinite, sums)):
             rescaled = self.loss_scale.lower()
-        return Anchors(tallies, grad_norm, applied, logits, None, scale if self.loss_scale else None, rescaled)
+        return UpdateResult(tallies, grad_norm, applied, logits, None, scale if self.loss_scale else None, rescaled)
 
     def weights(self) -> Weights:
-        return self.world.everyone.collected({name: weight.detach() for name, weight in self.passes.weights.items()})
+        return self.world.everyone.gather_tensors(
+            {name: weight.detach() for name, weight in self.passes.weights.items()}
+        )
 
     def _slots(self) -> Weights:
         return {
@@ -180,7 +182,7 @@ class PyTorchSession(TrainingSession):
 
     def optimizer_state(self) -> OptimizerState:
         scale = dataclasses.asdict(self.loss_scale) if self.loss_scale else None
-        return OptimizerState(self.world.everyone.collected(self._slots()), self.updates, scale)
+        return OptimizerState(self.world.everyone.gather_tensors(self._slots()), self.updates, scale)
 
     @torch.no_grad()
     def restore(self, weights: Weights | None = None, state: OptimizerState | None = None) -> None:

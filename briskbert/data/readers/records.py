@@ -9,7 +9,8 @@ from typing import Any
 from briskbert.base import limits
 from briskbert.base.errors import InputError, first_line, some_of
 from briskbert.base.extras import import_extra
-from briskbert.base.text import Lines, parse_json, whole_lines
+from briskbert.base.json_text import parse_json
+from briskbert.base.text import Lines, whole_lines
 from briskbert.data.readers.cells import KNOWN_NAMES, TEXT_NAMES, folded
 from briskbert.data.readers.formats import Format, Reading
 

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from briskbert.base.rounding import divide_up
 from briskbert.ops.gpu.hashing import VARYING, dropout_arguments, kept_in_rows
-from briskbert.ops.gpu.sums import TILE_COLUMNS, TILE_ROWS, add_parts, divide_up, tile_grid
+from briskbert.ops.gpu.sums import TILE_COLUMNS, TILE_ROWS, add_parts, tile_grid
 from briskbert.ops.settings import Activation, Dropout
 
 

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from briskbert.base.rounding import divide_up
 from briskbert.ops.gpu.hashing import VARYING, dropout_arguments, is_kept, row_keys
-from briskbert.ops.gpu.sums import divide_up
 from briskbert.ops.kernels import Kept
 from briskbert.ops.settings import Dropout, Sequences
 
@@ -21,18 +21,18 @@ _LOG2_E = tl.constexpr(1.4426950409)
 
 
 def _settings(qkv: Tensor, heads: int) -> dict[str, Any]:
-    """A program owns OWN tokens of one head, and goes through the others STEP at a time."""
+    """A program owns BLOCK tokens of one head, and goes through the others STEP at a time."""
     size = qkv.shape[1] // (3 * heads)
     width = max(16, 1 << (size - 1).bit_length())
     bulky = qkv.dtype == torch.float32 or width > 64  # registers and 99 KB of shared memory must be enough
-    tile = {"OWN": 32 if bulky else 64, "STEP": 32, "num_warps": 4, "num_stages": 1 if bulky else 3}
+    tile = {"BLOCK": 32 if bulky else 64, "STEP": 32, "num_warps": 4, "num_stages": 1 if bulky else 3}
     return {"HEADS": heads, "SIZE": size, "WIDTH": width, "SCALE": size**-0.5, **tile}
 
 
 @triton.jit
-def _place(offsets: tl.tensor, blocks: tl.tensor, HEADS: tl.constexpr, OWN: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _place(offsets: tl.tensor, blocks: tl.tensor, HEADS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's head, its sequence's start and length, and its first token in that sequence."""
-    task, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * OWN
+    task, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
     start = tl.load(offsets + task // HEADS)
     return task % HEADS, start, (tl.load(offsets + task // HEADS + 1) - start).to(tl.int32), first
 
@@ -83,39 +83,41 @@ def _attention(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     SCALE: tl.constexpr,
-    OWN: tl.constexpr,
+    BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     HIDDEN: tl.constexpr = HEADS * SIZE
-    head, start, length, first = _place(offsets, blocks, HEADS, OWN)
+    head, start, length, first = _place(offsets, blocks, HEADS, BLOCK)
     if first >= length:
         return
     qkv += start * 3 * HIDDEN + head * SIZE
-    asking = first + tl.arange(0, OWN)
-    query = _load(qkv, asking, length, 3 * HIDDEN, SIZE, WIDTH)
+    query_rows = first + tl.arange(0, BLOCK)
+    query = _load(qkv, query_rows, length, 3 * HIDDEN, SIZE, WIDTH)
     if keys is not None:
-        own_keys = row_keys(tl.load(keys + start + asking, asking < length, 0), site, head)[:, None]
-    peak, total = tl.full((OWN,), -float("inf"), tl.float32), tl.zeros((OWN,), tl.float32)
-    result = tl.zeros((OWN, WIDTH), tl.float32)
+        dropout_keys = row_keys(tl.load(keys + start + query_rows, query_rows < length, 0), site, head)[:, None]
+    peak, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    result = tl.zeros((BLOCK, WIDTH), tl.float32)
     for begin in range(0, length, STEP):
-        asked = begin + tl.arange(0, STEP)
-        scores = _dot(query, tl.trans(_load(qkv + HIDDEN, asked, length, 3 * HIDDEN, SIZE, WIDTH)))
-        scores = scores * (SCALE * _LOG2_E) + tl.where(asked < length, 0.0, -float("inf"))[None, :]
+        key_rows = begin + tl.arange(0, STEP)
+        scores = _dot(query, tl.trans(_load(qkv + HIDDEN, key_rows, length, 3 * HIDDEN, SIZE, WIDTH)))
+        scores = scores * (SCALE * _LOG2_E) + tl.where(key_rows < length, 0.0, -float("inf"))[None, :]
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * shrink + tl.sum(weights, 1)
         if keys is not None:
-            weights = tl.where(is_kept(own_keys, asked[None, :], threshold), weights, 0.0)
-        value = _load(qkv + 2 * HIDDEN, asked, length, 3 * HIDDEN, SIZE, WIDTH)
+            weights = tl.where(is_kept(dropout_keys, key_rows[None, :], threshold), weights, 0.0)
+        value = _load(qkv + 2 * HIDDEN, key_rows, length, 3 * HIDDEN, SIZE, WIDTH)
         result = _dot(weights, value, result * shrink[:, None])
-    _store(context + start * HIDDEN + head * SIZE, asking, length, HIDDEN, SIZE, result * (keep_scale / total)[:, None])
-    tl.store(log_sums + head * rows + start + asking, peak + tl.log2(total), asking < length)
+    _store(
+        context + start * HIDDEN + head * SIZE, query_rows, length, HIDDEN, SIZE, result * (keep_scale / total)[:, None]
+    )
+    tl.store(log_sums + head * rows + start + query_rows, peak + tl.log2(total), query_rows < length)
 
 
 def attention(qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> tuple[Tensor, Kept]:
     context, log_sums = qkv.new_empty(len(qkv), qkv.shape[1] // 3), qkv.new_empty(heads, len(qkv), dtype=torch.float32)
     settings = _settings(qkv, heads)
-    blocks = divide_up(sequences.longest, settings["OWN"])
+    blocks = divide_up(sequences.longest, settings["BLOCK"])
     _attention[((len(sequences.offsets) - 1) * heads * blocks,)](
         qkv, sequences.offsets, context, log_sums, len(qkv), blocks, *dropout_arguments(dropout), **settings
     )
@@ -139,12 +141,12 @@ def _prepare_backward(
 ) -> None:
     """For each head of each query [heads, rows]: the mean gradient of its weights, and its dropout key."""
     head, first, token = tl.program_id(0) % HEADS, (tl.program_id(0) // HEADS * 64).to(tl.int64), tl.arange(0, 64)
-    start, own, left = (first * HEADS + head) * SIZE, head * rows + first + token, rows - first
+    start, at, left = (first * HEADS + head) * SIZE, head * rows + first + token, rows - first
     products = _load(context + start, token, left, HEADS * SIZE, SIZE, WIDTH).to(tl.float32)
     products *= _load(context_grad + start, token, left, HEADS * SIZE, SIZE, WIDTH)
-    tl.store(means + own, tl.sum(products, 1) / keep_scale, token < left)
+    tl.store(means + at, tl.sum(products, 1) / keep_scale, token < left)
     if keys is not None:
-        tl.store(head_keys + own, row_keys(tl.load(keys + first + token, token < left), site, head), token < left)
+        tl.store(head_keys + at, row_keys(tl.load(keys + first + token, token < left), site, head), token < left)
 
 
 @triton.jit(do_not_specialize=["rows", "blocks", "threshold"])
@@ -164,62 +166,62 @@ def _attention_backward(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     SCALE: tl.constexpr,
-    OWN: tl.constexpr,
+    BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     HIDDEN: tl.constexpr = HEADS * SIZE
-    head, start, length, first = _place(offsets, blocks, HEADS, OWN)
+    head, start, length, first = _place(offsets, blocks, HEADS, BLOCK)
     if first >= length:
         return
     context_grad += start * HIDDEN + head * SIZE
     qkv += start * 3 * HIDDEN + head * SIZE
     qkv_grad += start * 3 * HIDDEN + head * SIZE
-    own, row = first + tl.arange(0, OWN), head * rows + start
+    block, row = first + tl.arange(0, BLOCK), head * rows + start
 
-    # As keys, with scores [OWN, STEP] transposed. Past the end, a query has no gradient and a key's is not stored.
-    key = _load(qkv + HIDDEN, own, length, 3 * HIDDEN, SIZE, WIDTH)
-    value = _load(qkv + 2 * HIDDEN, own, length, 3 * HIDDEN, SIZE, WIDTH)
-    key_grad, value_grad = tl.zeros((OWN, WIDTH), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
+    # As keys, with scores [BLOCK, STEP] transposed. Past the end, a query has no gradient and a key's is not stored.
+    key = _load(qkv + HIDDEN, block, length, 3 * HIDDEN, SIZE, WIDTH)
+    value = _load(qkv + 2 * HIDDEN, block, length, 3 * HIDDEN, SIZE, WIDTH)
+    key_grad, value_grad = tl.zeros((BLOCK, WIDTH), tl.float32), tl.zeros((BLOCK, WIDTH), tl.float32)
     for begin in range(0, length, STEP):
         other = begin + tl.arange(0, STEP)
         query = _load(qkv, other, length, 3 * HIDDEN, SIZE, WIDTH)
         incoming = _load(context_grad, other, length, HIDDEN, SIZE, WIDTH)
         log_sum = tl.load(log_sums + row + other, other < length, 0.0)[None, :]
         mean = tl.load(means + row + other, other < length, 0.0)[None, :]
-        chances = tl.exp2(_dot(key, tl.trans(query)) * (SCALE * _LOG2_E) - log_sum)
-        weights = chances
+        probabilities = tl.exp2(_dot(key, tl.trans(query)) * (SCALE * _LOG2_E) - log_sum)
+        weights = probabilities
         if head_keys is not None:
-            kept = is_kept(tl.load(head_keys + row + other, other < length)[None, :], own[:, None], threshold)
-            weights = tl.where(kept, chances, 0.0)
+            kept = is_kept(tl.load(head_keys + row + other, other < length)[None, :], block[:, None], threshold)
+            weights = tl.where(kept, probabilities, 0.0)
         value_grad = _dot(weights, incoming, value_grad)
-        key_grad = _dot(weights * _dot(value, tl.trans(incoming)) - chances * mean, query, key_grad)
-    _store(qkv_grad + HIDDEN, own, length, 3 * HIDDEN, SIZE, key_grad * (SCALE * keep_scale))
-    _store(qkv_grad + 2 * HIDDEN, own, length, 3 * HIDDEN, SIZE, value_grad * keep_scale)
+        key_grad = _dot(weights * _dot(value, tl.trans(incoming)) - probabilities * mean, query, key_grad)
+    _store(qkv_grad + HIDDEN, block, length, 3 * HIDDEN, SIZE, key_grad * (SCALE * keep_scale))
+    _store(qkv_grad + 2 * HIDDEN, block, length, 3 * HIDDEN, SIZE, value_grad * keep_scale)
 
     # As queries.
-    own_query = _load(qkv, own, length, 3 * HIDDEN, SIZE, WIDTH)
-    own_incoming = _load(context_grad, own, length, HIDDEN, SIZE, WIDTH)
-    own_log_sum = tl.load(log_sums + row + own, own < length, 0.0)[:, None]
-    own_mean = tl.load(means + row + own, own < length, 0.0)[:, None]
+    block_query = _load(qkv, block, length, 3 * HIDDEN, SIZE, WIDTH)
+    block_incoming = _load(context_grad, block, length, HIDDEN, SIZE, WIDTH)
+    block_log_sum = tl.load(log_sums + row + block, block < length, 0.0)[:, None]
+    block_mean = tl.load(means + row + block, block < length, 0.0)[:, None]
     if head_keys is not None:
-        own_keys = tl.load(head_keys + row + own, own < length)[:, None]
-    query_grad = tl.zeros((OWN, WIDTH), tl.float32)
+        dropout_keys = tl.load(head_keys + row + block, block < length)[:, None]
+    query_grad = tl.zeros((BLOCK, WIDTH), tl.float32)
     for begin in range(0, length, STEP):
         other = begin + tl.arange(0, STEP)
         other_key = _load(qkv + HIDDEN, other, length, 3 * HIDDEN, SIZE, WIDTH)
-        weight_grad = _dot(own_incoming, tl.trans(_load(qkv + 2 * HIDDEN, other, length, 3 * HIDDEN, SIZE, WIDTH)))
+        weight_grad = _dot(block_incoming, tl.trans(_load(qkv + 2 * HIDDEN, other, length, 3 * HIDDEN, SIZE, WIDTH)))
         if head_keys is not None:
-            weight_grad = tl.where(is_kept(own_keys, other[None, :], threshold), weight_grad, 0.0)
-        # A chance is at most 1. The bound keeps it finite for the zeros past the end, which then add nothing.
-        logs = tl.minimum(_dot(own_query, tl.trans(other_key)) * (SCALE * _LOG2_E) - own_log_sum, 0.0)
-        query_grad = _dot(tl.exp2(logs) * (weight_grad - own_mean), other_key, query_grad)
-    _store(qkv_grad, own, length, 3 * HIDDEN, SIZE, query_grad * (SCALE * keep_scale))
+            weight_grad = tl.where(is_kept(dropout_keys, other[None, :], threshold), weight_grad, 0.0)
+        # A probability is at most 1. The bound keeps it finite for the zeros past the end, which then add nothing.
+        logs = tl.minimum(_dot(block_query, tl.trans(other_key)) * (SCALE * _LOG2_E) - block_log_sum, 0.0)
+        query_grad = _dot(tl.exp2(logs) * (weight_grad - block_mean), other_key, query_grad)
+    _store(qkv_grad, block, length, 3 * HIDDEN, SIZE, query_grad * (SCALE * keep_scale))
 
 
 def attention_backward(grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
     qkv, context, log_sums = kept
     settings, drops = _settings(qkv, heads), dropout_arguments(dropout)
-    qkv_grad, blocks = torch.empty_like(qkv), divide_up(sequences.longest, settings["OWN"])
+    qkv_grad, blocks = torch.empty_like(qkv), divide_up(sequences.longest, settings["BLOCK"])
     prepared = torch.empty_like(log_sums), torch.empty_like(log_sums, dtype=torch.int32) if dropout.threshold else None
     _prepare_backward[(heads * divide_up(len(qkv), 64),)](
         grad, context, *prepared, len(qkv), *drops, heads, settings["SIZE"], settings["WIDTH"]

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from briskbert.ops.gpu.sums import divide_up, row_stride
+from briskbert.base.rounding import divide_up
+from briskbert.ops.gpu.sums import row_stride
 
 _BLOCK = 2048
 

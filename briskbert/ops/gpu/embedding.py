@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from briskbert.ops.gpu.sums import divide_up
+from briskbert.base.rounding import divide_up
 
 _TOKENS, _COLUMNS = 32, 128
 

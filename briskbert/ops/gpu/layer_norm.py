@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from briskbert.base.rounding import divide_up
 from briskbert.ops.gpu.hashing import VARYING, dropout_arguments, kept_in_rows
-from briskbert.ops.gpu.sums import add_parts, divide_up, multiprocessors
+from briskbert.ops.gpu.sums import add_parts, multiprocessors
 from briskbert.ops.kernels import Kept, Totals
 from briskbert.ops.settings import Dropout
 

@@ -11,13 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from briskbert.base.rounding import divide_up
 from briskbert.ops.kernels import Totals
 
 TILE_ROWS, TILE_COLUMNS = 4, 512
-
-
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 @cache
@@ -88,5 +85,5 @@ def add_column_sums(x: Tensor, total: Tensor) -> None:
 
 
 def row_stride(x: Tensor) -> int:
-    """Kernels read rows up to this, and then leave the padding out: a load is only wide if its mask is coarse."""
+    """Library read rows up to this, and then leave the padding out: a load is only wide if its mask is coarse."""
     return x.shape[1] if x.is_contiguous() else x.stride(0)

@@ -22,7 +22,7 @@ from briskbert.tasks.classification.labels import (
 )
 from briskbert.tasks.classification.rows import Rows
 from briskbert.tasks.classification.task import TableTask
-from briskbert.tasks.objectives import Kind, Objective
+from briskbert.tasks.objectives import Kind, Objective, softmax
 from briskbert.tasks.task import Logits, Results, Words
 
 log = logging.getLogger(__name__)
@@ -199,6 +199,6 @@ class Classification(TableTask):
             )
 
     def answer(self, logits: Array, top: int) -> dict[str, Any]:
-        row = scores.softmax(logits)
+        row = softmax(logits)
         best = {self.labels[index]: float(row[index]) for index in np.argsort(-row, kind="stable")[:top]}
         return {"label": next(iter(best)), "probability": float(row.max())} | ({"labels": best} if top > 1 else {})

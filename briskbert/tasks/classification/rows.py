@@ -55,8 +55,8 @@ class Rows:
         return self._ids if len(set(self._ids) - {""}) == len(self.texts) else self._numbers
 
     def place(self, row: int) -> str:
-        table, own_row = self._origins[row]
-        return table.place(own_row)
+        table, table_row = self._origins[row]
+        return table.place(table_row)
 
 
 def _label(table: Table, row: int, column: int) -> str:

@@ -11,13 +11,9 @@ import numpy as np
 
 from briskbert.base.printing import printable
 from briskbert.data.examples import Array
+from briskbert.tasks.objectives import softmax
 
 MOST_RANKED_CLASSES = 1000  # AUC needs every row's logits, and Matthews' correlation a table of every pair of classes
-
-
-def softmax(logits: Array) -> Array:
-    weights = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
 
 
 def auc(scores: Array, positive: Array) -> float | None:

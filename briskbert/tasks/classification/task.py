@@ -246,6 +246,8 @@ def _compared(texts: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class _RowScorer(Scorer):
+    reads_logits = True
+
     def __init__(self, task: TableTask, dataset: TextExamples) -> None:
         self._task, self._dataset = task, dataset
         self._outputs: list[Array] = []

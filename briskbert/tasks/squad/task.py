@@ -164,8 +164,8 @@ class Squad(Task):
         for path in files:
             table = read_table(path, reading=self.reading)
             if not is_nested(table):
-                own_id = next((name for name in ("id", "qid", "question_id") if name in table.names), None)
-                yield from table_requests(table, self.request_columns(table), id_name or own_id)
+                id_field = next((name for name in ("id", "qid", "question_id") if name in table.names), None)
+                yield from table_requests(table, self.request_columns(table), id_name or id_field)
                 continue
             for _, record, place in question_records(table, ()):
                 if id_name and id_name not in record:
@@ -231,6 +231,8 @@ def _describe(windows: _FileWindows, facts: Facts, tokenizer: Tokenizer) -> None
 
 
 class _AnswerScorer(Scorer):
+    reads_logits = True
+
     def __init__(self, windows: _FileWindows, learns_to_abstain: bool) -> None:
         self._questions, self._options = windows.questions, windows.options.fine_tuning
         self._learns_to_abstain = learns_to_abstain

@@ -9,7 +9,8 @@ import torch
 from briskbert.base.errors import InputError
 from briskbert.base.files import atomic, refuse_existing
 from briskbert.base.machine import thread_count
-from briskbert.checkpoint import huggingface, popart_onnx
+from briskbert.checkpoint import huggingface
+from briskbert.checkpoint.legacy import popart_onnx
 from briskbert.config.options import Options
 from briskbert.graph.builder import Builder
 from briskbert.graph.int8 import Int8Layers

@@ -18,13 +18,13 @@ from torch import Tensor
 from briskbert.base.errors import InputError, first_line
 from briskbert.base.files import atomic
 from briskbert.base.hub import ModelFiles
-from briskbert.base.text import parse_json, read_json_object
+from briskbert.base.json_text import parse_json, read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.model_config import OWN_KEY, parse_model_config
+from briskbert.checkpoint.legacy.popart_names import our_name, swap_layout
+from briskbert.checkpoint.model_config import BRISKBERT_KEY, parse_model_config
 from briskbert.config.options import Values, typed_values
 from briskbert.data.tokenizer import Tokenizer, parse_tokenizer
 from briskbert.graph.builder import Builder
-from briskbert.graph.names import our_name, relaid
 from briskbert.model.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,9 @@ _PHASED = (
 
 def write(path: Path, graph: Builder, config_json: dict[str, Any], tokenizer: Tokenizer | None) -> None:
     """The file carries its configuration and its tokenizer, so that it opens by itself."""
-    metadata = {OWN_KEY: json.dumps(config_json)} | ({_TOKENIZER_KEY: tokenizer.backend.to_str()} if tokenizer else {})
+    metadata = {BRISKBERT_KEY: json.dumps(config_json)} | (
+        {_TOKENIZER_KEY: tokenizer.backend.to_str()} if tokenizer else {}
+    )
     metadata |= {_SIDE_KEY: "left"} if tokenizer and tokenizer.cuts_left else {}
     with atomic(path) as scratch:
         graph.save(scratch, metadata)
@@ -83,8 +85,10 @@ def read(path: Path) -> Checkpoint | None:
         else:  # the optimizer's state, or a shape
             checkpoint.left.append(tensor.name)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    if OWN_KEY in metadata:
-        checkpoint.settings, checkpoint.stored_options = parse_model_config(parse_json(metadata[OWN_KEY], path), path)
+    if BRISKBERT_KEY in metadata:
+        checkpoint.settings, checkpoint.stored_options = parse_model_config(
+            parse_json(metadata[BRISKBERT_KEY], path), path
+        )
     else:
         checkpoint.settings = _settings_of_2020_run(path.with_name("config.json")) | _settings_in_graph(model.graph)
         checkpoint.assumed = {"layer_norm_eps": 1e-3}
@@ -219,7 +223,7 @@ def _translate(tensors: Weights, checkpoint: Checkpoint) -> Weights:
     weights = {}
     for name, tensor in tensors.items():
         if ours := our_name(name):
-            weights[ours] = relaid(ours, tensor, by_column)
+            weights[ours] = swap_layout(ours, tensor, by_column)
         else:
             checkpoint.left.append(name)
     found = {"attention_bias": any(name.endswith("qkv.bias") for name in weights)}

@@ -64,7 +64,7 @@ def our_name(name: str) -> str | None:
     )
 
 
-def relaid(name: str, tensor: Tensor, words_by_column: bool) -> Tensor:
+def swap_layout(name: str, tensor: Tensor, words_by_column: bool) -> Tensor:
     """From our layout to PopART's, or back. Pretraining keeps the word table as [H, V], as it is the decoder."""
     transposed = words_by_column if name == WORD_TABLE else tensor.dim() == 2 and not name.startswith("embeddings.")
     return tensor.T if transposed else tensor

@@ -5,13 +5,14 @@ from pathlib import Path
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import natural_order, user_path
 from briskbert.base.hub import is_hub_name
-from briskbert.base.text import read_json_object
+from briskbert.base.json_text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.detect import open_checkpoint, open_if_checkpoint
 from briskbert.checkpoint.names import their_names
 from briskbert.checkpoint.store import Store
 from briskbert.config.options import Options
-from briskbert.data.tokenizer import SPECIAL_TOKENS, Tokenizer, load_tokenizer
+from briskbert.data.tokenizer import Tokenizer, load_tokenizer
+from briskbert.data.tokenizer_files import SPECIAL_TOKENS
 from briskbert.report.console import describe_scores, duration
 from briskbert.report.history import read_history, run_folder
 from briskbert.report.summary import aligned

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from briskbert.base import limits
 from briskbert.base.errors import InputError
-from briskbert.base.text import Lines, parse_json, plain_suffix, well_formed, whole_lines
+from briskbert.base.json_text import parse_json
+from briskbert.base.text import Lines, plain_suffix, well_formed, whole_lines
 from briskbert.config.checks import note_idle_reading
 from briskbert.data.readers.columns import Wanted, id_column, text_columns
 from briskbert.data.readers.formats import Format, file_format, reading_scopes

@@ -11,9 +11,9 @@ from briskbert.base.errors import InputError, first_line
 from briskbert.base.files import natural_order
 from briskbert.base.text import read_text
 from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.checkpoint.legacy.tensor_bundle import TENSOR_TYPES, read_bundle, tensor_from_bytes
 from briskbert.checkpoint.model_config import with_files_beside
 from briskbert.checkpoint.names import from_transformers
-from briskbert.checkpoint.tensor_bundle import TENSOR_TYPES, read_bundle, tensor_from_bytes
 from briskbert.model.weights import Weights
 
 _VARIABLE = re.compile(r"(^|/)(kernel|bias|gamma|beta|output_weights|output_bias|\w+_embeddings)$")

@@ -11,7 +11,7 @@ CHIPS = {"ipu1": (1216, 262_144), "ipu2": (1472, 638_976), "ipu21": (1472, 638_9
 
 
 @dataclass(frozen=True)
-class Layout:
+class Program:
     options: Options
     config: BertConfig
     training: bool

@@ -15,12 +15,12 @@ from briskbert.config.options import Options
 from briskbert.data.examples import Dataset
 from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.popart_rows import guess_shape
+from briskbert.data.readers.tokenised import file_kind
 from briskbert.data.tokenizer import GOOGLE_UNK_ID
 from briskbert.job.file_kinds import likely_task
 from briskbert.job.setup import set_up, starting_checkpoint
 from briskbert.report.summary import aligned
 from briskbert.tasks.classification.labels import SeveralLabels
-from briskbert.tasks.pretraining import file_kind
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,38 @@
+"""The C allocator's settings, for a process that is ours alone."""
+
+import ctypes
+import mmap
+import platform
+import resource
+from functools import cache
+from pathlib import Path
+
+from briskbert.base.machine import memory_gb
+
+
+@cache
+def keep_freed_pages() -> None:
+    """Make glibc's heap an arena: a freed activation's pages serve the next one instead of going back to the kernel.
+
+    Faulting fresh pages in otherwise costs about a seventh of a step. The arena also asks for huge pages, as a matrix's
+    rows lie a small page or more apart. Addresses are only reserved here; memory is taken as it is first used.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    m_trim_threshold, m_mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(m_mmap_max, 0)
+    libc.mallopt(m_trim_threshold, -1)
+    reserves_freely = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY and _overcommits()
+    size = ctypes.c_size_t(int(memory_gb() / 2) << 30)
+    libc.valloc.restype = ctypes.c_void_p
+    if reserves_freely and (start := ctypes.c_void_p(libc.valloc(size))):
+        libc.madvise(start, size, mmap.MADV_HUGEPAGE)
+        libc.free(start)
+
+
+def _overcommits() -> bool:
+    try:
+        return Path("/proc/sys/vm/overcommit_memory").read_text().strip() != "2"
+    except OSError:
+        return False

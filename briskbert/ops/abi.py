@@ -1,0 +1,73 @@
+"""The C interface of custom_ops.so: its structs, and each kernel's arguments."""
+
+import ctypes
+from ctypes import POINTER, c_double, c_int64, c_void_p
+from typing import Any
+
+from briskbert.ops import settings
+
+INTERFACE_VERSION = 4
+
+# A letter for each argument: i is an int64 or an enum, d a double, and p a pointer.
+SIGNATURES = {
+    "adam_step": "iiippppp",
+    "add_column_sums": "iiipp",
+    "add_norm": "iiidppppppppp",
+    "add_norm_backward": "iiipppppppppp",
+    "attention": "ippppp",
+    "attention_backward": "ipppppp",
+    "bias_activation": "iiiidppp",
+    "bias_activation_backward": "iiiidppppp",
+    "cross_entropy": "iiippp",
+    "cross_entropy_backward": "iiidppp",
+    "dropout": "iiippp",
+    "embed": "iiiippp",
+    "embed_backward": "iiippp",
+    "engine_forward": "pp",
+    "linear": "iiipppp",
+    "linear_input_gradient": "iiippp",
+    "linear_weight_gradient": "iiippp",
+    "panel_width": "p",
+    "sgd_step": "ipppp",
+    "squared_norm": "ipp",
+}
+C_TYPES = {"i": c_int64, "d": c_double, "p": c_void_p}
+STRUCTS: list[Any] = []  # whose sizes are compared with the library's on loading
+
+
+def _struct(name: str, *groups: tuple[Any, str]) -> Any:
+    """Each group is a type and the names of the fields that have it, as in a line of C."""
+    fields = [(field, kind) for kind, names in groups for field in names.split()]
+    STRUCTS.append(type(name, (ctypes.Structure,), {"_fields_": fields}))
+    return STRUCTS[-1]
+
+
+Dropout = _struct("Dropout", (c_void_p, "keys"), (c_int64, "site threshold"), (c_double, "scale"))
+Attention = _struct("Attention", (c_int64, "sequences heads head_size"), (c_void_p, "offsets"))
+AdamStep = _struct("AdamStep", (c_double, " ".join(settings.AdamStep._fields[:-1])), (c_int64, "key"))
+SgdStep = _struct("SgdStep", (c_double, " ".join(settings.SgdStep._fields)))
+
+# The engine's, in dense.h and engine.cpp.
+Dense = _struct(
+    "Dense",
+    (c_int64, "inputs outputs precision hardware_dot"),
+    (c_void_p, "packed bias input_factors steps weight_sums"),
+)
+Norm = _struct("Norm", (c_void_p, "gamma beta"))
+Layer = _struct("Layer", (Dense, "qkv attention_out ff_in ff_out"), (Norm, "attention_norm ff_norm"))
+Model = _struct(
+    "Model",
+    (c_int64, "hidden heads layer_count word_rows position_rows segment_rows activation"),
+    (c_double, "leak eps"),
+    (c_void_p, "words positions segments"),
+    (Norm, "embedding_norm"),
+    (POINTER(Layer), "layers"),
+    (Dense, "transform decoder pooler classifier span"),
+    (Norm, "transform_norm"),
+)
+Request = _struct(
+    "Request",
+    (c_int64, "sequences tokens masked_count threads"),
+    (c_void_p, "ids segments offsets masked word_logits sequence_logits token_logits"),
+    (c_int64, "fault culprit"),
+)
