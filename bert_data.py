@@ -14,7 +14,7 @@ from briskbert.config.resolve import make_options
 from briskbert.data.examples import Array, Example, collate
 from briskbert.data.plan import Plan
 from briskbert.data.readers.popart_rows import encode_row
-from briskbert.data.tokenizer import load_tokenizer
+from briskbert.data.tokenizer_files import load_tokenizer
 from briskbert.job.folder import claim_results_folder
 from briskbert.job.setup import set_up
 

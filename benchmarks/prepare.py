@@ -8,7 +8,7 @@ from benchmarks.common import BASE, isolated, print_table
 from briskbert.base.files import shipped
 from briskbert.base.machine import peak_memory_gb
 from briskbert.config.resolve import make_options
-from briskbert.data.tokenizer import load_tokenizer
+from briskbert.data.tokenizer_files import load_tokenizer
 
 MEGABYTES = 100, 1000
 

@@ -19,7 +19,7 @@ import briskbert
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.legacy.tensor_bundle import read_bundle
 from briskbert.data.examples import Example, collate
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
+from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
 from tests.helpers import assert_same_logits, in_transformers, random_examples, small_config, transformers_logits, write
 
 EXAMPLES = random_examples(small_config(vocab_length=90), [9, 20])

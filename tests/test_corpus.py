@@ -18,13 +18,14 @@ from briskbert.data.corpus import prepare_corpus
 from briskbert.data.examples import micro_batches
 from briskbert.data.plan import Plan
 from briskbert.data.readers.documents import Paragraphs
-from briskbert.data.tokenizer import Tokenizer, load_tokenizer
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
+from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
+from briskbert.data.tokenizer_files import load_tokenizer
+from briskbert.data.vocabulary import learned_tokenizer
 from briskbert.job.setup import set_up
 from tests.helpers import SAMPLES, TINY, in_new_process, write, zstd
 
 WORDS = [*SPECIAL_TOKENS, ".", "&", "cafe", "one", "two", "three", "##s", "##x", *(f"w{n}" for n in range(300))]
-TOKENIZER = Tokenizer(WORDS, lower_case=True)
+TOKENIZER = learned_tokenizer(WORDS, lower_case=True)
 CLEAN = "One café. Two & three.\nThrees one.\n\nTwo two.\n"
 DOCUMENTS = [{"text": "One café. Two & three.\n\nThrees one."}, {"text": ""}, {"text": "Two two."}]
 JSON_LINES = "".join(json.dumps(document) + "\n" for document in DOCUMENTS)
@@ -119,7 +120,7 @@ def test_a_whole_runs_memory_stays_level_as_the_corpus_grows():
 def test_the_cache_follows_content_and_casing_and_mends_itself():
     first = corpus_of(write("a.txt", "One two"))
     assert corpus_of(Path("a.txt")).entry.folder == first.entry.folder
-    assert corpus_of(Path("a.txt"), tokenizer=Tokenizer(WORDS, lower_case=False)).tokens[0] == TOKENIZER.unk
+    assert corpus_of(Path("a.txt"), tokenizer=learned_tokenizer(WORDS, lower_case=False)).tokens[0] == TOKENIZER.unk
     (first.entry.folder / "tokens.bin").write_bytes(b"")
     assert corpus_of(Path("a.txt")).tokens.tolist() == [8, 9]
     assert corpus_of(write("a.txt", "Two one")).tokens.tolist() == [9, 8]
@@ -178,7 +179,7 @@ def test_whole_words_are_masked_together():
 def test_each_epoch_has_every_example_once_in_a_new_order():
     class Numbers:
         def example(self, index, epoch):
-            return TOKENIZER.frame(np.array([index]))
+            return TOKENIZER.template.frame(np.array([index]))
 
     plan = Plan.for_training(
         make_options(batch_size=2, gradient_accumulation_factor=2, batches_per_step=2, epochs=2), 19

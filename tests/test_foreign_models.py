@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import briskbert
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
+from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
 from tests.helpers import in_transformers, write
 
 WORDS = [*SPECIAL_TOKENS, "[", "]", "the", "drug", "z", "##ol", "##ix", "helps", "schön", "schon"]
@@ -95,7 +95,10 @@ def test_another_tokenizer_is_refused_by_name(cli):
     own = tokenizers.Tokenizer(tokenizers.models.WordPiece({word: at for at, word in enumerate(WORDS)}))
     own.normalizer, own.pre_tokenizer = tokenizers.normalizers.BertNormalizer(), tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=own).save_pretrained("custom")
-    for folder, words in ("japanese", "BertJapaneseTokenizer"), ("custom", "word splitter is Whitespace"):
+    for folder, words in (
+        ("japanese", "BertJapaneseTokenizer"),
+        ("custom", "does not begin a sequence with a special token"),
+    ):
         for command in "predict drug", "convert --output copy", "--task classification":
             cli.refuses(f"{command} --init-from {folder}", words)
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
+from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
 from tests.helpers import in_transformers, write
 from tests.test_tokenised_files import RECORD, ROW, framed, record_bytes, rows_file
 

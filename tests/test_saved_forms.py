@@ -16,8 +16,8 @@ from briskbert.config.resolve import make_options
 from briskbert.data.readers.documents import Paragraphs
 from briskbert.data.readers.squad import read_questions
 from briskbert.data.readers.table import read_table
-from briskbert.data.tokenizer import load_tokenizer
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
+from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
+from briskbert.data.tokenizer_files import load_tokenizer
 from tests.helpers import SAMPLES, TINY, in_new_process, in_transformers, write
 
 QUESTION = {"id": "q", "question": "Où?", "context": "Au café.", "answers": [{"text": "café", "answer_start": 3}]}

@@ -7,15 +7,15 @@ import pytest
 from briskbert.config.resolve import make_options
 from briskbert.data.examples import collate
 from briskbert.data.readers.squad import Answer, Question, locate, read_questions
-from briskbert.data.tokenizer import Tokenizer
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
+from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
+from briskbert.data.vocabulary import learned_tokenizer
 from briskbert.data.windows import EncodedQuestions, Windows
 from briskbert.tasks.squad.scores import score_answers, search_thresholds
 from briskbert.tasks.squad.spans import SpanCollector, best_spans
 from tests.helpers import SAMPLES, in_transformers, write
 
 WORDS = [*SPECIAL_TOKENS, "東", "京", "cafe", "opens", "in", "roma", *(f"w{n}" for n in range(200))]
-TOKENIZER = Tokenizer(WORDS, lower_case=True)
+TOKENIZER = learned_tokenizer(WORDS, lower_case=True)
 TRAIN = SAMPLES / "squad/train.json"
 FLAT = [
     {
@@ -165,7 +165,7 @@ def test_other_languages_keep_their_answers(cli, shared, language):
     path = shared / f"squad/xquad.{language}.json"
     questions = read_questions([path], 150)
     characters = {character for question in questions for character in question.context}
-    tokenizer = Tokenizer(
+    tokenizer = learned_tokenizer(
         [*SPECIAL_TOKENS, *characters, *(f"##{character}" for character in characters)], lower_case=False
     )
     encoded, facts = EncodedQuestions.of(questions, tokenizer)

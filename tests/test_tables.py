@@ -13,8 +13,8 @@ from briskbert.base.errors import InputError
 from briskbert.config.resolve import make_options
 from briskbert.data.readers.documents import Paragraphs
 from briskbert.data.readers.squad import Answer, Question, read_questions
-from briskbert.data.tokenizer import Tokenizer
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
+from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
+from briskbert.data.vocabulary import learned_tokenizer
 from briskbert.tasks import TASKS
 from briskbert.tasks.classification.labels import parse_numbers
 from tests.helpers import write
@@ -63,7 +63,7 @@ FORMS = {
     "one in a list.jsonl": "\n".join(json.dumps(row | {"label": [row["label"]]}) for row in RECORDS),
     "packed.csv.gz": gzip.compress(CSV.encode()),
 }
-TOKENIZER = Tokenizer([*SPECIAL_TOKENS, "good", "bad"], lower_case=True)
+TOKENIZER = learned_tokenizer([*SPECIAL_TOKENS, "good", "bad"], lower_case=True)
 
 
 def load(path, task="CLASSIFICATION", **values):
@@ -156,7 +156,7 @@ def test_a_pair_is_cut_as_transformers_cuts_it():
     pairs = [("good " * a, "bad " * b) for a in range(1, 12) for b in range(1, 12)]
     path = write("a.tsv", "text1\ttext2\tlabel\n" + "".join(f"{a}\t{b}\t{len(a) % 2}\n" for a, b in pairs))
     dataset = TASKS["CLASSIFICATION"](options).load([path], TOKENIZER, options)
-    reference = Tokenizer(TOKENIZER.tokens, lower_case=True).backend
+    reference = learned_tokenizer(TOKENIZER.tokens, lower_case=True).backend
     reference.enable_truncation(12)
     for index, pair in enumerate(pairs):
         example, encoding = dataset.example(index, 0), reference.encode(*pair)

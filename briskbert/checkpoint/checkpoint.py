@@ -10,8 +10,9 @@ from briskbert.checkpoint.heads import head_of, other_head
 from briskbert.config.bert_config import Head
 from briskbert.config.options import OPTIONS
 from briskbert.data.examples import digest_of
-from briskbert.data.tokenizer import Tokenizer, find_tokenizer
-from briskbert.data.tokenizer_files import OtherTokenizer
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.data.tokenizer_classes import OtherTokenizer
+from briskbert.data.tokenizer_files import find_tokenizer
 from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights, layer_of
 
 
@@ -52,7 +53,7 @@ class Checkpoint:
     def find_tokenizer(self, files: ModelFiles) -> None:
         """One that we cannot reproduce is refused only where it is needed."""
         try:
-            self.tokenizer = find_tokenizer(files, self.stated)
+            self.tokenizer = find_tokenizer(files, self.stated.get("tokenizer_class") or "BertTokenizer")
         except OtherTokenizer as refusal:
             self.other_tokenizer = refusal
 

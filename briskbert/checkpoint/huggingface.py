@@ -135,7 +135,7 @@ def write(
         save_safetensors({name: t for name, t in weights.items() if is_int8_scale(name)}, folder / _SCALES_FILE)
     content, source_config = config_json(config, stored), source_config or {}
     if tokenizer is not None:
-        content["pad_token_id"] = tokenizer.ids.get("[PAD]")
+        content["pad_token_id"] = tokenizer.special_ids.get(tokenizer.settings.get("pad_token"))
         # transformers then cuts a text where training did.
         longest = stored.get("sequence_length") or (source_config and tokenizer.longest) or config.max_positional_length
         tokenizer.cropped(config.vocab_length).save(folder, min(longest, config.max_positional_length))

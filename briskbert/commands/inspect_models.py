@@ -11,8 +11,8 @@ from briskbert.checkpoint.detect import open_checkpoint, open_if_checkpoint
 from briskbert.checkpoint.names import their_names
 from briskbert.checkpoint.store import Store
 from briskbert.config.options import Options
-from briskbert.data.tokenizer import Tokenizer, load_tokenizer
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.data.tokenizer_files import load_tokenizer
 from briskbert.report.console import describe_scores, duration
 from briskbert.report.history import read_history, run_folder
 from briskbert.report.summary import aligned
@@ -36,7 +36,7 @@ def describe_saved(name: str, options: Options) -> list[str]:
 
 
 def _vocabulary(tokenizer: Tokenizer) -> str:
-    special = ", ".join(f"{token} {tokenizer.ids.get(token, 'missing')}" for token in SPECIAL_TOKENS)
+    special = ", ".join(f"{token} {index}" for token, index in tokenizer.special_ids.items())
     return f"{len(tokenizer):,} tokens, {'uncased' if tokenizer.lower_case else 'cased'}; {special}"
 
 

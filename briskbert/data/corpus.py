@@ -88,7 +88,7 @@ def empty_corpus(files: Sequence[Path]) -> InputError:
 def warn_of_unknown_tokens(unknown: int, tokens: int, files: Sequence[Path], tokenizer: Tokenizer) -> None:
     if unknown > 0.05 * tokens:
         log.warning(
-            f"{some_of(files, 3)}: {unknown / tokens:.0%} of the tokens are [UNK]. "
+            f"{some_of(files, 3)}: {unknown / tokens:.0%} of the tokens are {tokenizer.tokens[tokenizer.unk]}. "
             f"Does {tokenizer.source} suit this language and casing?"
         )
 
@@ -100,15 +100,20 @@ class _Block:
 
 
 def _read_blocks(files: Sequence[Path], field: str, language: str, reading: Reading) -> Iterator[_Block]:
-    block, characters, done = _Block([], []), 0, 0
+    block, characters, done, space = _Block([], []), 0, 0, ""
     with progress_bar("Tokenising", sum(file.stat().st_size for file in files), "B", unit_scale=True) as bar:
         for file in files:
             paragraphs = Paragraphs(file, field, reading)
             for paragraph in paragraphs:
                 if paragraph == DOCUMENT_END:
                     block.document_ends.append(len(block.sentences))
+                    space = ""
                 else:
-                    block.sentences += sentencex.segment(language, paragraph)
+                    # A space goes with the word after it, as a byte-level tokenizer would have it in running text.
+                    for sentence in sentencex.segment(language, paragraph):
+                        block.sentences.append(space + (words := sentence.rstrip()))
+                        space = sentence[len(words) :]
+                    space = " "
                 characters += len(paragraph) + 1
                 if characters >= _BLOCK_CHARACTERS:
                     yield block

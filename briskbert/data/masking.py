@@ -1,4 +1,4 @@
-"""Dynamic masking: of the chosen tokens 80% become [MASK], 10% a random word, and 10% stay."""
+"""Dynamic masking: of the chosen tokens 80% become the mask token, 10% a random word, and 10% stay."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from briskbert.data.tokenizer import Tokenizer
 
 class Masker:
     def __init__(self, tokenizer: Tokenizer, share: float, most: int, whole_words: bool) -> None:
-        self._mask = tokenizer.special_id("[MASK]")
+        self._mask = tokenizer.ids[tokenizer.mask_token]
         self._is_word = tokenizer.is_word
         self._words = np.flatnonzero(tokenizer.is_word)
         self._continues_word = tokenizer.continues_word if whole_words else None
@@ -27,7 +27,7 @@ class Masker:
         self._hide(example, np.sort(chosen), rng)
 
     def add(self, example: Example, count: int, rng: np.random.Generator) -> None:
-        """Mask so many more tokens of a masked example: words first, then any but its [CLS]."""
+        """Mask so many more tokens of a masked example: words first, then any but its first."""
         if count > 0:
             others = rng.permutation(np.setdiff1d(np.arange(1, len(example)), example.masked))
             self._hide(example, others[np.argsort(~self._is_word[example.ids[others]], kind="stable")[:count]], rng)

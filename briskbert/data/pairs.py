@@ -29,7 +29,7 @@ class CorpusExamples:
     ) -> None:
         self.corpus = corpus
         self._tokenizer, self._masker, self._paired, self._seed = tokenizer, masker, paired, seed
-        self._room = length - (3 if paired else 2)  # beside [CLS] and each [SEP]
+        self._room = length - tokenizer.template.overhead(paired)
         # Bisecting a memoryview yields Python integers, several times faster than NumPy scalars.
         self._sentences, self._documents = (
             corpus.sentences.data.cast("B").cast("q"),
@@ -45,7 +45,11 @@ class CorpusExamples:
     def example(self, index: int, epoch: int) -> Example:
         rng = generator(self._seed, Stream.EXAMPLE, epoch, index)
         start, end = self._pieces[index : index + 2].tolist()
-        example = self._pair(start, end, rng) if self._paired else self._tokenizer.frame(self.corpus.tokens[start:end])
+        example = (
+            self._pair(start, end, rng)
+            if self._paired
+            else self._tokenizer.template.frame(self.corpus.tokens[start:end])
+        )
         self._masker.apply(example, rng)
         return example
 
@@ -85,7 +89,7 @@ class CorpusExamples:
         second = (
             tokens[split:end] if label == IS_NEXT else self._elsewhere(start, end, self._room - (split - start), rng)
         )
-        example = self._tokenizer.frame(tokens[start:split], second)
+        example = self._tokenizer.template.frame(tokens[start:split], second)
         example.labels["nsp"] = np.array([label])
         return example
 

@@ -3,15 +3,21 @@
 import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tokenizers
 from tokenizers import trainers
 
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
+from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
+from briskbert.data.tokenizer_files import wordpiece
 
 SAMPLE_BYTES = 64 * 2**20  # the word counts of more text would cost memory and hardly change the result
+
+
+def learned_tokenizer(tokens: Sequence[str], lower_case: bool, strip_accents: bool | None = None) -> Tokenizer:
+    settings = {"do_lower_case": lower_case, "strip_accents": strip_accents}
+    return wordpiece(tokens, settings, "the learned vocabulary", learned=True)
 
 
 def learn_tokens(
@@ -23,7 +29,7 @@ def learn_tokens(
 ) -> list[str]:
     """At most `size` tokens, from lines spread evenly over the corpus."""
     sample = list(itertools.islice(texts(), 0, None, corpus_bytes // SAMPLE_BYTES + 1))
-    learner = Tokenizer(SPECIAL_TOKENS, lower_case, strip_accents=strip_accents).backend
+    learner = learned_tokenizer(SPECIAL_TOKENS, lower_case, strip_accents).backend
     # The trainer breaks ties by token id, and numbers characters in the order of a randomly seeded hash table.
     # Handing it every character and every `##` character in advance fixes those ids, and so the result.
     characters = _alphabet(sample, learner, most=min(6000, (size - len(SPECIAL_TOKENS)) // 3))

@@ -36,8 +36,8 @@ class EncodedQuestions:
                 characters.append(np.array(encoding.offsets, np.int32).reshape(-1, 2))
         facts: Facts = {"repaired": [], "lost": [], "missing": []}
         links = [(numbers[q.context], *_answer_tokens(q, characters[numbers[q.context]], facts)) for q in questions]
-        asked = Ragged.of(ids for block in in_blocks([q.text for q in questions]) for ids in tokenizer.encode(block))
-        return cls(asked, Ragged.of(tokens), Ragged.of(characters), Ragged.of(links)), facts
+        texts = Ragged.of(ids for block in in_blocks([q.text for q in questions]) for ids in tokenizer.encode(block))
+        return cls(texts, Ragged.of(tokens), Ragged.of(characters), Ragged.of(links)), facts
 
     @classmethod
     def load(cls, entry: Entry) -> "EncodedQuestions":
@@ -79,14 +79,15 @@ def stride_of(options: Options) -> int | None:
 
 
 class Windows:
-    """[CLS] question [SEP] part of the context [SEP]. A window without the whole answer points at [CLS]."""
+    """A question, and a part of its context. A window without the whole answer points at its first token."""
 
     def __init__(self, encoded: EncodedQuestions, tokenizer: Tokenizer, options: Options) -> None:
         self.encoded, self._tokenizer = encoded, tokenizer
         length, tuning = options.data.sequence_length, options.fine_tuning
-        self.longest_question = min(tuning.max_query_length, length - 3 - max(1, (length - 3) // 4))
+        room = length - tokenizer.template.overhead(paired=True)
+        self.longest_question = min(tuning.max_query_length, room - max(1, room // 4))
         self._links = encoded.links.values.reshape(-1, 3)
-        self._rooms = length - 3 - np.minimum(encoded.questions.lengths, self.longest_question)
+        self._rooms = room - np.minimum(encoded.questions.lengths, self.longest_question)
         stride = stride_of(options)
         # A step never exceeds the room, so no token is skipped.
         self._steps = (
@@ -115,14 +116,15 @@ class Windows:
         context = int(self._links[question, 0])
         first = int((index - self._starts[question]) * self._steps[question])
         count = min(int(self._rooms[question]), len(self.encoded.contexts[context]) - first)
-        return Window(
-            question, context, first, count, 2 + min(len(self.encoded.questions[question]), self.longest_question)
-        )
+        question_length = min(len(self.encoded.questions[question]), self.longest_question)
+        return Window(question, context, first, count, self._tokenizer.template.second_starts_at(question_length))
 
     def example(self, index: int, epoch: int) -> Example:
         window = self.window(index)
         context = self.encoded.contexts[window.context][window.first : window.first + window.count]
-        example = self._tokenizer.frame(self.encoded.questions[window.question][: self.longest_question], context)
+        example = self._tokenizer.template.frame(
+            self.encoded.questions[window.question][: self.longest_question], context
+        )
         first, last = self._links[window.question, 1:].tolist()
         if window.first <= first and last < window.first + window.count:
             start, end = (token - window.first + window.position for token in (first, last))

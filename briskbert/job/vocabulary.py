@@ -17,9 +17,10 @@ from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import empty_corpus
 from briskbert.data.examples import IGNORED, Dataset, Example
 from briskbert.data.readers.formats import reading_key
-from briskbert.data.tokenizer import GOOGLE_UNK_ID, Tokenizer, load_tokenizer
-from briskbert.data.tokenizer_files import SPECIAL_TOKENS
-from briskbert.data.vocabulary import learn_tokens, share_of_marks
+from briskbert.data.tokenizer import GOOGLE_UNK_ID, Tokenizer
+from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
+from briskbert.data.tokenizer_files import load_tokenizer
+from briskbert.data.vocabulary import learn_tokens, learned_tokenizer, share_of_marks
 from briskbert.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def given_tokenizer(options: Options, checkpoint: Checkpoint | None) -> Tokenize
     if tokenizer is None:
         return None
     tokenizer = tokenizer.with_casing(options.data.do_lower_case).with_accents(options.data.strip_accents)
-    if tokenizer.strips_accents and options.data.strip_accents is None:
+    if tokenizer.is_wordpiece and tokenizer.strips_accents and options.data.strip_accents is None:
         marked = [token for token in tokenizer.tokens if not token.isascii() and share_of_marks([token])]
         if len(marked) > len(tokenizer) / 100:
             log.warning(
@@ -102,7 +103,7 @@ def _learned(task: Task, files: Sequence[Path]) -> Tokenizer:
     unused = [f"[unused{index}]" for index in range((exact_size or 0) - len(tokens))]
     filling = f", and {len(unused):,} unused ones" if unused else ""
     log.info(f"The learned vocabulary has {len(tokens):,} tokens{filling}.")
-    return Tokenizer(tokens + unused, lower_case, "the learned vocabulary", strip_accents=strips)
+    return learned_tokenizer(tokens + unused, lower_case, strips)
 
 
 def word_table_rows(options: Options, tokenizer: Tokenizer | None, checkpoint: Checkpoint | None) -> int:
@@ -119,8 +120,7 @@ def word_table_rows(options: Options, tokenizer: Tokenizer | None, checkpoint: C
             "or resize the table with --vocab-length."
         )
     if len(tokenizer) > rows:
-        if max(tokenizer.ids.get(token, 0) for token in SPECIAL_TOKENS) >= rows:
-            raise InputError(f"--vocab-length {rows} cuts off special tokens of {tokenizer.source}. Leave it out.")
+        tokenizer.cropped(rows)  # which refuses what cannot be cut
         log.warning(f"The word table has {rows:,} rows, so the last {len(tokenizer) - rows:,} tokens become [UNK].")
     return rows
 

@@ -122,7 +122,12 @@ class Pretraining(Task):
         settings = dataclasses.replace(options.pretraining, text_field=_text_field(options))
         masker = Masker(tokenizer, settings.mlm_prob, options.mask_tokens, settings.whole_word_masking)
         corpus = prepare_corpus(files, tokenizer, settings, self.cache, Reading.of(options, [settings.text_field]))
-        if settings.whole_word_masking and options.trains and _mostly_chinese(corpus, tokenizer):
+        if (
+            settings.whole_word_masking
+            and options.trains
+            and tokenizer.is_wordpiece
+            and _mostly_chinese(corpus, tokenizer)
+        ):
             log.warning(
                 "No effect here: --whole-word-masking (BERT's tokenizer takes each Chinese character as a word)."
             )
@@ -178,20 +183,23 @@ class Pretraining(Task):
         rows = (row[: len(tokenizer)] for _, logits in forward(examples) for row in logits["mlm"])
         answers = []
         for request, example in zip(requests, examples.examples, strict=True):
-            text, masks = "\t".join(request.texts), []
+            text, masks = "\t".join(request.texts), list[dict[str, float]]()
             for probabilities in (softmax(next(rows)) for _ in example.masked):
                 best = np.argsort(-probabilities, kind="stable")[:top]
-                masks.append({tokenizer.tokens[token]: float(probabilities[token]) for token in best})
-                text = text.replace("[MASK]", tokenizer.tokens[best[0]], 1)
+                masks.append({})
+                for token in best.tolist():  # of two that read alike, such as `▁the` and `the`, the likelier
+                    masks[-1].setdefault(tokenizer.text_of(token), float(probabilities[token]))
+                text = text.replace(tokenizer.mask_token, tokenizer.text_of(int(best[0])).strip(), 1)
             answers.append({"text": text, "masks": masks})
         return answers
 
     def _with_masks(self, request: Request, tokenizer: Tokenizer) -> Example:
-        example = tokenizer.frame(*(np.array(ids) for ids in tokenizer.encode(request.texts[:2])))
-        example.masked = np.flatnonzero(example.ids == tokenizer.special_id("[MASK]"))
+        example = tokenizer.template.frame(*(np.array(ids) for ids in tokenizer.encode(request.texts[:2])))
+        mask = tokenizer.mask_token
+        example.masked = np.flatnonzero(example.ids == tokenizer.ids[mask])
         longest = self.options.model.max_positional_length
         if not len(example.masked):
-            raise InputError(f"{request.name}: it has no [MASK] to fill. Put [MASK] in the place of a word.")
+            raise InputError(f"{request.name}: it has no {mask} to fill. Put {mask} in the place of a word.")
         if len(example) > longest:
             raise InputError(f"{request.name}: {len(example):,} tokens, but the model takes {longest}. Shorten it.")
         return example

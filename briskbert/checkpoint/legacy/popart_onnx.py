@@ -23,13 +23,14 @@ from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.legacy.popart_names import our_name, swap_layout
 from briskbert.checkpoint.model_config import BRISKBERT_KEY, parse_model_config
 from briskbert.config.options import Values, typed_values
-from briskbert.data.tokenizer import Tokenizer, parse_tokenizer
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.data.tokenizer_files import parse_tokenizer
 from briskbert.graph.builder import Builder
 from briskbert.model.weights import Weights
 
 log = logging.getLogger(__name__)
 
-_TOKENIZER_KEY, _SIDE_KEY = "tokenizer.json", "truncation_side"
+_TOKENIZER_KEY, _SETTINGS_KEY = "tokenizer.json", "tokenizer_config.json"
 _FLOATS: dict[int, str] = {
     onnx.TensorProto.FLOAT: "<f4",
     onnx.TensorProto.FLOAT16: "<f2",
@@ -58,7 +59,7 @@ def write(path: Path, graph: Builder, config_json: dict[str, Any], tokenizer: To
     metadata = {BRISKBERT_KEY: json.dumps(config_json)} | (
         {_TOKENIZER_KEY: tokenizer.backend.to_str()} if tokenizer else {}
     )
-    metadata |= {_SIDE_KEY: "left"} if tokenizer and tokenizer.cuts_left else {}
+    metadata |= {_SETTINGS_KEY: json.dumps(tokenizer.settings)} if tokenizer else {}
     with atomic(path) as scratch:
         graph.save(scratch, metadata)
 
@@ -87,17 +88,24 @@ def read(path: Path) -> Checkpoint | None:
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if BRISKBERT_KEY in metadata:
         checkpoint.settings, checkpoint.stored_options = parse_model_config(
-            parse_json(metadata[BRISKBERT_KEY], path), path
+            _json_object(metadata[BRISKBERT_KEY], path), path
         )
     else:
         checkpoint.settings = _settings_of_2020_run(path.with_name("config.json")) | _settings_in_graph(model.graph)
         checkpoint.assumed = {"layer_norm_eps": 1e-3}
     stored = metadata.get(_TOKENIZER_KEY)
     if stored:
-        checkpoint.tokenizer = parse_tokenizer(stored, path, {_SIDE_KEY: metadata.get(_SIDE_KEY)})
+        checkpoint.tokenizer = parse_tokenizer(stored, path, _json_object(metadata.get(_SETTINGS_KEY, "{}"), path))
     else:
         checkpoint.find_tokenizer(ModelFiles(path.parent))
     return checkpoint
+
+
+def _json_object(text: str, path: Path) -> dict[str, Any]:
+    content = parse_json(text, path)
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: its metadata is damaged. Copy or download it again.")
+    return content
 
 
 def _check_sharing(graph: onnx.GraphProto, path: Path) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -91,10 +92,15 @@ class TextExamples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @cached_property
+    def room(self) -> int:
+        """For the texts' tokens."""
+        return self.length - self.tokenizer.template.overhead(self.paired)
+
     @property
     def is_cut(self) -> Array:
         """[examples] bool"""
-        return self.tokens.lengths.reshape(-1, 2)[self.rows].sum(1) > self.length - 2 - self.paired
+        return self.tokens.lengths.reshape(-1, 2)[self.rows].sum(1) > self.room
 
     @property
     def truncated(self) -> int:
@@ -107,14 +113,13 @@ class TextExamples:
         return digest_of(tokens, self.tokens.lengths[used], labels, self.length, self.tokenizer.cuts_left)
 
     def example(self, index: int, epoch: int) -> Example:
-        row, cut = self.rows[index], self.tokenizer.cut
+        row, cut, room = self.rows[index], self.tokenizer.cut, self.room
         first, second = self.tokens[2 * row], self.tokens[2 * row + 1]
         if self.paired:  # the longer text gives way first
-            room = self.length - 3
             kept = min(len(first), max(room - len(second), (room + (len(first) > len(second))) // 2))
-            example = self.tokenizer.frame(cut(first, kept), cut(second, room - kept))
+            example = self.tokenizer.template.frame(cut(first, kept), cut(second, room - kept))
         else:
-            example = self.tokenizer.frame(cut(first, self.length - 2))
+            example = self.tokenizer.template.frame(cut(first, room))
         if self.labels is not None:
             example.labels["label"] = self.labels[row : row + 1]
         return example

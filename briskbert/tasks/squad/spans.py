@@ -31,7 +31,7 @@ class Span:
 
 @dataclass
 class Candidates:
-    """One question's best spans, the best first, and the score of [CLS] in the window that is surest of an answer."""
+    """One question's best spans, the best first, and the lowest score that a window gives to the null answer."""
 
     spans: list[Span] = field(default_factory=list)
     null: Span = field(default_factory=lambda: Span("", math.inf, math.inf))
@@ -95,8 +95,10 @@ class SpanCollector:
             characters = self._windows.encoded.characters[window.context].reshape(-1, 2)[window.first :]
             context, spans = self._questions[window.question].context, list(found.spans)
             for first, last in best_spans(start, end, self._options.max_answer_length, self._options.n_best_size):
-                begin = int(characters[first, 0])
-                spans.append(Span(context[begin : characters[last, 1]], float(start[first]), float(end[last]), begin))
+                text = context[characters[first, 0] : characters[last, 1]]  # a token may be or hold a space
+                begin = int(characters[first, 0]) + len(text) - len(text.lstrip())
+                if text.strip():
+                    spans.append(Span(text.strip(), float(start[first]), float(end[last]), begin))
             by_text: dict[str, Span] = {}
             for span in sorted(spans, key=lambda span: -span.score):
                 by_text.setdefault(span.text, span)
