@@ -12,10 +12,10 @@ from briskbert.base.ownership import write_owned_json
 from briskbert.config.options import Options
 from briskbert.config.resolve import make_options
 from briskbert.data.examples import Array, Example, collate
-from briskbert.data.plan import Plan
 from briskbert.data.readers.popart_rows import encode_row
 from briskbert.data.tokenizer_files import load_tokenizer
 from briskbert.job.folder import claim_results_folder
+from briskbert.job.resolve import inference_plan, training_plan
 from briskbert.job.setup import set_up
 
 Shapes = Sequence[tuple[str, Sequence[int]]]  # each input's name, and its shape in one micro-batch
@@ -49,7 +49,7 @@ class DataSet:
         examples = job.training or job.evaluation
         assert examples is not None
         self._examples = examples
-        self._plan = (Plan.for_training if options.trains else Plan.for_inference)(job.options, len(self._examples))
+        self._plan = (training_plan if options.trains else inference_plan)(job.options, len(self._examples))
         self._real: list[Example] = []
 
     def __len__(self) -> int:

@@ -8,18 +8,19 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from briskbert.backends.popart.fixed_graph import POPART_OPSET, FixedOps
+from briskbert.backends.popart.placement import Placement
 from briskbert.checkpoint.legacy.popart_names import popart_name, swap_layout
-from briskbert.config import bert_config
+from briskbert.config.catalog import OPTIONS
 from briskbert.config.defaults import default_values
-from briskbert.config.options import OPTIONS
-from briskbert.config.placement import Placement
 from briskbert.config.resolve import make_options
 from briskbert.data.examples import Array
 from briskbert.graph.builder import Builder
-from briskbert.graph.layers import Layers
-from briskbert.graph.models import POPART_OPSET
-from briskbert.model.weights import WORD_TABLE, initial_weights
-from briskbert.tasks import TASKS
+from briskbert.job.resolve import model_spec, task_of
+from briskbert.model.encoder import Inputs
+from briskbert.model.weights import initial_weights
+from briskbert.spec.heads import NEXT_SENTENCE, START_AND_END, WORDS
+from briskbert.spec.tensors import WORD_TABLE
 
 
 class ExecutionMode(StrEnum):
@@ -68,26 +69,28 @@ class Bert:
         self.config, self.execution_mode = config, ExecutionMode(execution_mode)
         self.builder = builder or Builder(POPART_OPSET, config.dtype)
         options = make_options(defaults="2020", **config._asdict() | {"execution_mode": self.execution_mode.value})
-        native_config = bert_config.BertConfig.from_options(options.model, TASKS[options.run.task](options).head)
-        self.weights = initial_weights(native_config, options.run.seed)
+        spec = model_spec(options, task_of(options).head)
+        self.weights = initial_weights(spec, options.run.seed)
         for name, fresh in self.weights.items():
             if (given := (initializers or {}).get(popart_name(name))) is not None:
                 by_column = name == WORD_TABLE and given.shape != fresh.shape
                 self.weights[name] = swap_layout(name, torch.tensor(given, dtype=torch.float32), by_column)
                 if self.weights[name].shape != fresh.shape:
                     raise ValueError(f"{popart_name(name)} has the shape {given.shape}, which does not fit the config.")
-        self._layers = Layers(self.builder, native_config, self.weights, (config.batch_size, config.sequence_length))
-        placement = Placement.of(options.placement, native_config, training=not config.inference)
+        self._ops = FixedOps(self.builder, spec, self.weights, config.batch_size, config.sequence_length)
+        placement = Placement.of(options.placement, spec, training=not config.inference)
         self.total_ipus, self.tensors = placement.ipus, defaultdict(list)
-        for name in self.weights:
-            self.tensors[placement.stage_of(name) if self.execution_mode == "PIPELINE" else 0].append(popart_name(name))
+        for name, tensor in spec.tensors.items():
+            self.tensors[placement.stage_of(tensor) if self.execution_mode == "PIPELINE" else 0].append(
+                popart_name(name)
+            )
 
     def build_graph(
         self, indices: str, positions: str, segments: str, masks: Sequence[str] | None = None
     ) -> tuple[str, ...]:
         """Over 2020's rows. Gives MLM logits [batch, mask tokens, vocabulary] and NSP's, or start and end logits."""
-        b, layers, rows, length = self.builder, self._layers, self.config.batch_size, self.config.sequence_length
-        pretraining, slots = layers.config.predicts_words, self.config.mask_tokens
+        b, ops, rows, length = self.builder, self._ops, self.config.batch_size, self.config.sequence_length
+        pretraining, slots = ops.spec.predicts_words, self.config.mask_tokens
         attended = b.constant(np.ones((rows, length)), bool)
         if masks:
             before = [b.node("Less", b.constant(np.arange(length), np.int32), b.cast(mask, np.int32)) for mask in masks]
@@ -97,13 +100,15 @@ class Bert:
                     "And", attended, b.node("Or", before[0], b.constant(np.arange(length) >= slots, bool))
                 )
         indices, positions, segments = (b.cast(name, np.int32) for name in (indices, positions, segments))
-        x = layers.encoder(indices, positions, segments, layers.mask(b.reshape(attended, rows, 1, 1, length)))
+        x = ops.encode(Inputs(indices, segments, positions, ops.mask(b.reshape(attended, rows, 1, 1, length))))
+        logits = ops.encoder().logits
         if not pretraining:
-            return tuple(layers.span(x))
+            return tuple(logits(START_AND_END, x).values())
         starts = np.arange(rows)[:, None] * length
         predicted = b.node("Gather", x, b.constant((starts + np.arange(slots)).ravel(), np.int32))
-        words = b.reshape(layers.decode_words(layers.transform_words(predicted)), rows, slots, self.config.vocab_length)
-        return words, layers.classify(b.node("Gather", x, b.constant(starts[:, 0] + slots, np.int32)))
+        first = b.node("Gather", x, b.constant(starts[:, 0] + slots, np.int32))
+        words = b.reshape(logits(WORDS, predicted)["mlm"], rows, slots, self.config.vocab_length)
+        return words, logits(NEXT_SENTENCE, first)["nsp"]
 
     __call__ = build_graph
 

@@ -12,12 +12,9 @@ import numpy as np
 
 from briskbert.backends.popart.optimizer import PopartOptimizer
 from briskbert.checkpoint.legacy.popart_names import popart_name
-from briskbert.checkpoint.names import their_names
-from briskbert.config.bert_config import BertConfig
-from briskbert.config.options import OPTIONS
-from briskbert.optim.groups import tensor_settings
+from briskbert.config.catalog import OPTIONS
+from briskbert.job.resolve import model_spec, runtime_of, task_of, trained_tensors
 from briskbert.optim.schedules import held_value
-from briskbert.tasks import TASKS
 from utils import to_options
 
 
@@ -55,15 +52,15 @@ class BaseOptimizerFactory:
 
     def __init__(self, args: Namespace, iteration: Any, tensors: dict[int, list[str]] | None = None) -> None:
         self.options, self.iteration = to_options(args), iteration
-        config = BertConfig.from_options(self.options.model, TASKS[self.options.run.task](self.options).head)
-        trained = tensor_settings(self.options, config, their_names)
+        spec = model_spec(self.options, task_of(self.options).head)
+        trained = trained_tensors(self.options, spec)
         if tensors:
             trained = {
                 name: settings
                 for name, settings in trained.items()
                 if any(popart_name(name) in names for names in tensors.values())
             }
-        self._optimizer = PopartOptimizer(self.options, trained, np.float32, config.predicts_words)
+        self._optimizer = PopartOptimizer(runtime_of(self.options), trained, np.float32, spec.predicts_words)
         self.option_values = {"defaultLearningRate": args.learning_rate, "lossScaling": args.loss_scaling}
         self._schedules: list[Schedule] = []
 

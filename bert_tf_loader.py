@@ -8,10 +8,10 @@ import numpy as np
 from bert_model import Bert, BertConfig
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.legacy.popart_names import popart_name
-from briskbert.checkpoint.names import their_names
 from briskbert.data.examples import Array
+from briskbert.families.bert import BERT
 from briskbert.graph.builder import Builder
-from briskbert.model.weights import WORD_TABLE
+from briskbert.spec.tensors import WORD_TABLE
 from utils import as_initializers
 
 _TO_GOOGLES = (  # from transformers' names
@@ -31,7 +31,7 @@ def get_tf_mapping(config: BertConfig, task: str = "PRETRAINING") -> dict[str, s
     """From Google's variable names to PopART's. Query, key and value all map to QKV."""
     mapping = {}
     for name in Bert(config._replace(task=task, hidden_size=config.attention_heads, ff_size__=1)).weights:
-        for theirs in their_names(name):
+        for theirs in BERT.their_names(name):
             for pattern, replacement in _TO_GOOGLES:
                 theirs = re.sub(pattern, replacement, theirs)
             mapping[theirs] = popart_name(name)

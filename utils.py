@@ -5,11 +5,13 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from briskbert.base.errors import InputError
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.legacy.popart_names import popart_name, swap_layout
+from briskbert.config.catalog import OPTIONS, typed_values
 from briskbert.config.flags import Parser, options_from
-from briskbert.config.options import OPTIONS, Options, typed_values
+from briskbert.config.options import Options
 from briskbert.data.examples import Array
 from briskbert.report.tensorboard import write_weight_statistics
 
@@ -47,6 +49,8 @@ def get_validation_args(args: Namespace) -> Namespace:
 
 def as_initializers(checkpoint: Checkpoint, words_by_column: bool) -> dict[str, Array]:
     """Under PopART's names and in its layout."""
+    if not checkpoint.family.is_original:
+        raise InputError(f"{checkpoint.source}: PopART has names for the original BERT's tensors alone. Choose a BERT.")
     return {
         popart_name(name): swap_layout(name, t, words_by_column).contiguous().numpy()
         for name, t in checkpoint.weights.items()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import BASE, briskbert, isolated, print_table
+from briskbert.job.resolve import training_plan
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 CASES = {  # the model, task and file; the batch size, and how many examples
@@ -27,7 +28,6 @@ def hugging_face(values: dict[str, Any]) -> float:
     from torch.nn.utils.rnn import pad_sequence
 
     from briskbert.config.resolve import make_options
-    from briskbert.data.plan import Plan
     from briskbert.job.setup import set_up, starting_checkpoint
 
     transformers.logging.set_verbosity_error()
@@ -39,7 +39,7 @@ def hugging_face(values: dict[str, Any]) -> float:
     model = getattr(transformers, kind).from_pretrained(values["init_from"]).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, lr=5e-5)
     names = {"start": "start_positions", "end": "end_positions", "label": "labels"}
-    plan, tokens, started = Plan.for_training(options, len(dataset)), 0, time.perf_counter()
+    plan, tokens, started = training_plan(options, len(dataset)), 0, time.perf_counter()
     for step in range(plan.steps):
         (examples,) = plan.updates(dataset, step)
         ids = [torch.from_numpy(example.ids) for example in examples]

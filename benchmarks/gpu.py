@@ -15,12 +15,16 @@ import torch
 
 from benchmarks.common import briskbert, isolated, print_table
 from benchmarks.training import hugging_face_updates
-from briskbert.config.bert_config import BertConfig
+from briskbert.families.bert import BERT
 from briskbert.report.profile import model_flops
+from briskbert.spec.model import ModelSpec
 
 DEVICE, UPDATES, REQUESTS = "cuda", 60, 300
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bf16, by data sheet
-MODELS = {"base": BertConfig(), "large": BertConfig(hidden_size=1024, ff_size=4096, num_layers=24, attention_heads=16)}
+MODELS = {
+    "base": ModelSpec(BERT),
+    "large": ModelSpec(BERT, hidden_size=1024, ff_size=4096, num_layers=24, attention_heads=16),
+}
 CASES = ("base", 256, 128), ("base", 64, 512), ("large", 256, 128)
 HEADER = "", "transformers", "With torch.compile", "briskbert", "Against the better", "Share of the peak"
 

@@ -15,9 +15,10 @@ from matplotlib.figure import Figure
 from benchmarks.common import BASE, ROOT, briskbert, command, cpu_name, isolated, print_table
 from briskbert.base.allocator import keep_freed_pages
 from briskbert.base.machine import peak_memory_gb, usable_cores
-from briskbert.config.bert_config import BertConfig
+from briskbert.families.bert import BERT
 from briskbert.report.plots import save_figure
 from briskbert.report.profile import model_flops
+from briskbert.spec.model import ModelSpec
 
 SHAPES, UPDATES = ((32, 128), (8, 512)), 3
 HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
@@ -37,7 +38,7 @@ def best_product_rate() -> float:
 
 
 def hugging_face_updates(
-    config: BertConfig, batch: int, length: int, device: str, updates: int, autocast: bool, compiled: bool = False
+    config: ModelSpec, batch: int, length: int, device: str, updates: int, autocast: bool, compiled: bool = False
 ) -> Iterator[None]:
     """Yields after each update."""
     import transformers
@@ -65,7 +66,9 @@ def hugging_face_updates(
 
 
 def hugging_face(batch: int, length: int, autocast: bool) -> tuple[float, float]:
-    marks = [time.perf_counter() for _ in hugging_face_updates(BertConfig(), batch, length, "cpu", UPDATES, autocast)]
+    marks = [
+        time.perf_counter() for _ in hugging_face_updates(ModelSpec(BERT), batch, length, "cpu", UPDATES, autocast)
+    ]
     return batch / statistics.median(b - a for a, b in itertools.pairwise(marks)), peak_memory_gb()
 
 
@@ -73,7 +76,7 @@ def _shape_rows(chart: dict[str, dict[str, float]]) -> Iterator[list[str]]:
     for batch, length in SHAPES:
         # Without BF16, autocast is several times slower than fp32.
         peer, peer_memory = max(isolated(hugging_face, batch, length, cast) for cast in {False, HAS_BF16})
-        limit = isolated(best_product_rate) / model_flops(BertConfig(), 1, length, 20 * length // 128)
+        limit = isolated(best_product_rate) / model_flops(ModelSpec(BERT), 1, length, 20 * length // 128)
         ours = briskbert(*RECIPE, "--generated-data", "--batch-size", batch, "--sequence-length", length)
         rate = ours["samples_per_s"]
         chart[f"{batch} x {length}"] = {"transformers": peer / limit, "briskbert": rate / limit}

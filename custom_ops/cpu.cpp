@@ -5,7 +5,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raised whenever a signature changes, so that Python refuses a stale build. See briskbert/ops/abi.py.
-EXPORT int64_t briskbert_interface_version() { return 4; }
+EXPORT int64_t briskbert_interface_version() { return 5; }
 
 // Bit 0: AVX2. Bit 1: AVX-512. Bit 2: its VNNI extension. Bit 3: its BF16 extension. Bit 4: made by Intel.
 EXPORT int64_t briskbert_cpu_features() {

@@ -1,5 +1,5 @@
-// BERT's whole forward pass in one parallel region: the threads meet at barriers and never go back to sleep.
-// The structs mirror those of briskbert/backends/engine/.
+// An encoder's whole forward pass in one parallel region: the threads meet at barriers and never go back to sleep.
+// The structs mirror those of briskbert/ops/abi.py.
 
 #include "activation.h"
 #include "attention.h"
@@ -17,23 +17,40 @@ struct Layer {
   Norm attention_norm, ff_norm;
 };
 
-// A head's layer that the model lacks has no outputs.
+// layer_norm(activation(x * weights + bias)), in fp32. It has no norm if `gamma` is null.
+struct HeadStep {
+  Dense dense;
+  int64_t activation;  // an ActivationKind, or one of these
+  Norm norm;
+};
+constexpr int64_t kIdentity = -1, kTanh = -2;
+
+// In the order of Rows in briskbert/spec/heads.py. Either every output of a head reads all tokens, or none does.
+enum Rows : int64_t { kTokens, kMaskedTokens, kFirstTokens };
+
+struct HeadOutput {
+  Rows rows;
+  Index step_count;
+  const HeadStep* steps;
+};
+
 struct Model {
-  Index hidden, heads, layer_count, word_rows, position_rows, segment_rows;
+  Index hidden, embedding_width, widest, heads, layer_count, output_count;  // no step but a last one is wider
+  Index word_rows, longest, segment_rows;
+  Index padding_id;  // positions count from the next row, and pass over tokens with this id. BERT's is -1.
   ActivationKind activation;
   double leak, eps;
   const float *words, *positions, *segments;
   Norm embedding_norm;
+  Dense projection;  // without outputs, unless the embeddings have a width of their own
   const Layer* layers;
-  Dense transform, decoder, pooler, classifier, span;
-  Norm transform_norm;
+  const HeadOutput* outputs;
 };
 
 struct Request {
   Index sequences, tokens, masked_count, threads;
   const int64_t *ids, *segments, *offsets, *masked;
-  // [masked, words], [sequences, labels], and [tokens, 2] or, without a head, [tokens, hidden].
-  float *word_logits, *sequence_logits, *token_logits;
+  float* const* results;  // for each output: [its rows, its last step's outputs], or [tokens, hidden] without steps
   int64_t fault, culprit;
 };
 
@@ -52,7 +69,7 @@ bool is_sound(const Model& model, Request& request) {
   }
   for (Index sequence = 0; sequence < request.sequences; ++sequence) {
     const Index length = request.offsets[sequence + 1] - request.offsets[sequence];
-    if (length < 1 || length > model.position_rows) return refuse(length < 1 ? kEmpty : kTooLong, length);
+    if (length < 1 || length > model.longest) return refuse(length < 1 ? kEmpty : kTooLong, length);
   }
   for (Index token = 0; token < request.tokens; ++token) {
     const int64_t id = request.ids[token], segment = request.segments[token];
@@ -79,17 +96,18 @@ class Pass {
         hidden_(model.hidden),
         inner_size_(model.layers[0].ff_in.outputs),
         words_(divide_up(max(hidden_, inner_size_), model.layers[0].qkv.precision)),
-        masked_(model.decoder.outputs ? request.masked_count : 0),
-        pooled_(model.pooler.outputs ? request.sequences : 0) {
+        reads_tokens_(model.outputs[0].rows == kTokens) {
     static thread_local Scratch scratch, for_cursors;  // the caller's, so that callers do not share memory
     cursors_ = for_cursors.get<Cursor>(2 * request.threads);
     std::memset(cursors_, 0, 2 * request.threads * sizeof(Cursor));
-    const Index rows = round_up(max(request.tokens, masked_ + pooled_) + request.threads, 16);
-    x_ = scratch.get(rows * (6 * hidden_ + inner_size_ + words_ + 2) + kPanel);
-    context_ = x_ + rows * hidden_;
-    summed_ = context_ + rows * hidden_;
-    qkv_ = summed_ + rows * hidden_;
-    inner_ = qkv_ + rows * 3 * hidden_;
+    Index rows_read = 0;
+    for (Index index = 0; index < model.output_count; ++index) rows_read += row_count(model.outputs[index]);
+    const Index rows = round_up(max(request.tokens, rows_read) + request.threads, 16), widest = model.widest;
+    x_ = scratch.get(rows * (6 * widest + inner_size_ + words_ + 2) + kPanel);
+    context_ = x_ + rows * widest;
+    summed_ = context_ + rows * widest;
+    qkv_ = summed_ + rows * widest;
+    inner_ = qkv_ + rows * 3 * widest;
     operand_.words = inner_ + rows * inner_size_;
     operand_.lows = operand_.words + rows * words_;
     operand_.steps = operand_.lows + rows;
@@ -99,13 +117,12 @@ class Pass {
     team_ = Team::everyone();
     embed();
     for (Index index = 0; index < model_.layer_count; ++index) layer(index);
-    if (model_.span.outputs) {
-      project(model_.span, request_.tokens, x_, request_.token_logits);
-    } else if (request_.token_logits) {
-      each_row(request_.tokens, [&](Index row) { copy_row(x_, row, request_.token_logits, row); });
+    const float* x = x_;
+    for (Index index = 0; index < model_.output_count; ++index) {
+      const HeadOutput& output = model_.outputs[index];
+      apply_steps(output, x, request_.results[index]);
+      if (!reads_tokens_) x += row_count(output) * hidden_;
     }
-    if (pooled_) classify(x_ + masked_ * hidden_);
-    if (masked_) predict_words();
   }
 
  private:
@@ -120,14 +137,23 @@ class Pass {
     std::memcpy(to + to_row * hidden_, from + from_row * hidden_, hidden_ * sizeof(float));
   }
 
+  Index row_count(const HeadOutput& output) const {
+    if (output.rows == kTokens) return request_.tokens;
+    return output.rows == kMaskedTokens ? request_.masked_count : request_.sequences;
+  }
+
+  template <class Input>
+  void norm_into(float* to, Index width, const Norm& norm, Input input) const {
+    normalise(to, width, model_.eps, input, [=](Index at, int count, Floats value) LAMBDA_INLINE {
+      store(to + at, value * load(norm.gamma + at, count) + load(norm.beta + at, count), count);
+    });
+  }
+
   // x[row] = layer_norm(input), and the same as the operand of the layer that reads it next.
   template <class Input>
   void norm_row(const Norm& norm, Index row, const Dense* next, Input input) const {
-    float* const to = x_ + row * hidden_;
-    normalise(to, hidden_, model_.eps, input, [=](Index at, int count, Floats value) LAMBDA_INLINE {
-      store(to + at, value * load(norm.gamma + at, count) + load(norm.beta + at, count), count);
-    });
-    if (next) prepare_row(*next, to, row, operand_);
+    norm_into(x_ + row * hidden_, hidden_, norm, input);
+    if (next) prepare_row(*next, x_ + row * hidden_, row, operand_);
   }
 
   void prepare(const Dense& dense, Index rows, const float* x) const {
@@ -138,8 +164,8 @@ class Pass {
   // y = function(x * weights + bias), where `x` is prepared.
   template <class Function>
   void project(const Dense& dense, Index rows, const float* x, float* y, Function function) const {
-    Cursor own{};
-    Cursor* cursors = &own;
+    Cursor alone{};
+    Cursor* cursors = &alone;
     if (team_.size > 1) {  // two sets take turns, so that one can be cleared while the other is in use
       cursors = cursors_ + products_ % 2 * team_.size;
       cursors_[++products_ % 2 * team_.size + team_.member].taken = 0;
@@ -152,8 +178,12 @@ class Pass {
     project(dense, rows, x, y, [](Floats value) LAMBDA_INLINE { return value; });
   }
 
-  void activate(const Dense& dense, Index rows, const float* x, float* y) const {
-    with_activation(model_.activation, model_.leak, [&](auto function) {
+  void activate(const Dense& dense, int64_t kind, Index rows, const float* x, float* y) const {
+    if (kind == kIdentity) return project(dense, rows, x, y);
+    if (kind == kTanh) {
+      return project(dense, rows, x, y, [](Floats value) LAMBDA_INLINE { return 1 - 2 / (1 + exp(2 * value)); });
+    }
+    with_activation(static_cast<ActivationKind>(kind), kind == kLRelu ? model_.leak : 0, [&](auto function) {
       project(dense, rows, x, y, [=](Floats value) LAMBDA_INLINE { return function.value(value); });
     });
   }
@@ -170,17 +200,29 @@ class Pass {
   }
 
   void embed() const {
-    Index sequence = 0;
+    const Index width = model_.embedding_width, padding = model_.padding_id;
+    const Dense& first = model_.layers[0].qkv;
+    Index sequence = 0, seen = 0, counted = 0;
     each_row(request_.tokens, [&](Index token) {
-      while (request_.offsets[sequence + 1] <= token) ++sequence;
-      const float* word = model_.words + request_.ids[token] * hidden_;
-      const float* position = model_.positions + (token - request_.offsets[sequence]) * hidden_;
-      const float* segment = model_.segments + request_.segments[token] * hidden_;
-      norm_row(model_.embedding_norm, token, &model_.layers[0].qkv, [=](Index at, int count) LAMBDA_INLINE {
+      while (request_.offsets[sequence + 1] <= token) seen = request_.offsets[++sequence], counted = 0;
+      for (; seen <= token; ++seen) counted += request_.ids[seen] != padding;
+      const float* word = model_.words + request_.ids[token] * width;
+      const float* position = model_.positions + (request_.ids[token] == padding ? padding : padding + counted) * width;
+      const float* segment = model_.segments + request_.segments[token] * width;
+      const auto sum = [=](Index at, int count) LAMBDA_INLINE {
         return load(word + at, count) + load(position + at, count) + load(segment + at, count);
-      });
+      };
+      if (model_.projection.outputs) {
+        norm_into(summed_ + token * width, width, model_.embedding_norm, sum);
+      } else {
+        norm_row(model_.embedding_norm, token, &first, sum);
+      }
     });
-    project(model_.layers[0].qkv, request_.tokens, x_, qkv_);
+    if (model_.projection.outputs) {
+      project(model_.projection, request_.tokens, summed_, x_);
+      prepare(first, request_.tokens, x_);
+    }
+    project(first, request_.tokens, x_, qkv_);
   }
 
   void layer(Index index) {
@@ -190,25 +232,25 @@ class Pass {
       attend(shape, task, Dropout{}, qkv_, context_, nullptr);
     }
     const bool last = index + 1 == model_.layer_count;
-    const Index rows = last && !request_.token_logits ? keep_rows_read() : request_.tokens;
-    const Layer& own = model_.layers[index];
+    const Index rows = last && !reads_tokens_ ? keep_rows_read() : request_.tokens;
+    const Layer& weights = model_.layers[index];
     const Dense* next = last ? nullptr : &model_.layers[index + 1].qkv;
-    const bool quick = own.qkv.hardware_dot || own.qkv.precision == kBFloat16Words;
-    if (!quick || rows < kLeastOwnRows * team_.size) return after_attention(own, rows, next);
+    const bool quick = weights.qkv.hardware_dot || weights.qkv.precision == kBFloat16Words;
+    if (!quick || rows < kLeastOwnRows * team_.size) return after_attention(weights, rows, next);
 
     const Index parts = round_up(divide_up(rows, kMostOwnRows), team_.size);
 #pragma omp for schedule(dynamic)
     for (Index part = 0; part < parts; ++part) {
       const Range share = Team{part, parts}.share(rows);
-      alone(share.begin, team_.member * divide_up(rows, parts)).after_attention(own, share.end - share.begin, next);
+      alone(share.begin, team_.member * divide_up(rows, parts)).after_attention(weights, share.end - share.begin, next);
     }
   }
 
   // Up to the next layer's queries, keys and values, no row depends on another.
-  void after_attention(const Layer& own, Index rows, const Dense* next) const {
-    add_norm(own.attention_out, own.attention_norm, rows, context_, &own.ff_in);
-    activate(own.ff_in, rows, x_, inner_);
-    add_norm(own.ff_out, own.ff_norm, rows, inner_, next);
+  void after_attention(const Layer& weights, Index rows, const Dense* next) const {
+    add_norm(weights.attention_out, weights.attention_norm, rows, context_, &weights.ff_in);
+    activate(weights.ff_in, model_.activation, rows, x_, inner_);
+    add_norm(weights.ff_out, weights.ff_norm, rows, inner_, next);
     if (next) project(*next, rows, x_, qkv_);
   }
 
@@ -225,46 +267,53 @@ class Pass {
     return part;
   }
 
-  // Go on with just the masked tokens and each [CLS], copied into two buffers that the last attention has freed.
+  // Go on with just the rows that the head reads, copied into two buffers that the last attention has freed.
   Index keep_rows_read() {
-    each_row(masked_ + pooled_, [&](Index row) {
-      const Index token = row < masked_ ? request_.masked[row] : request_.offsets[row - masked_];
-      copy_row(context_, token, qkv_, row);
-      copy_row(x_, token, summed_, row);
-    });
+    Index kept = 0;
+    for (Index index = 0; index < model_.output_count; ++index) {
+      const HeadOutput& output = model_.outputs[index];
+      const int64_t* tokens = output.rows == kMaskedTokens ? request_.masked : request_.offsets;
+      each_row(row_count(output), [&](Index row) {
+        copy_row(context_, tokens[row], qkv_, kept + row);
+        copy_row(x_, tokens[row], summed_, kept + row);
+      });
+      kept += row_count(output);
+    }
     float* const freed = x_;
     x_ = summed_;
     summed_ = freed;
     context_ = qkv_;
-    return masked_ + pooled_;
+    return kept;
   }
 
-  // The heads are fp32 in every engine, so their inputs need no preparing.
-  void classify(const float* first_tokens) const {
-    project(model_.pooler, pooled_, first_tokens, context_,
-            [](Floats value) LAMBDA_INLINE { return 1 - 2 / (1 + exp(2 * value)); });  // tanh
-    project(model_.classifier, pooled_, context_, request_.sequence_logits);
-  }
-
-  void predict_words() const {
-    if (model_.transform.outputs) {
-      activate(model_.transform, masked_, x_, summed_);
-      each_row(masked_, [&](Index row) {
-        const float* from = summed_ + row * hidden_;
-        norm_row(model_.transform_norm, row, nullptr,
-                 [=](Index at, int count) LAMBDA_INLINE { return load(from + at, count); });
-      });
+  // The steps are fp32 in every engine, so their inputs need no preparing.
+  void apply_steps(const HeadOutput& output, const float* x, float* result) const {
+    const Index rows = row_count(output);
+    if (!rows) return;
+    if (!output.step_count) each_row(rows, [&](Index row) { copy_row(x, row, result, row); });
+    for (Index index = 0; index < output.step_count; ++index) {
+      const HeadStep& step = output.steps[index];
+      float* const y = index + 1 == output.step_count ? result : index % 2 ? qkv_ : summed_;
+      activate(step.dense, step.activation, rows, x, y);
+      if (step.norm.gamma) {
+        each_row(rows, [&](Index row) {
+          float* const values = y + row * step.dense.outputs;
+          norm_into(values, step.dense.outputs, step.norm,
+                    [=](Index at, int count) LAMBDA_INLINE { return load(values + at, count); });
+        });
+      }
+      x = y;
     }
-    project(model_.decoder, masked_, x_, request_.word_logits);
   }
 
   const Model& model_;
   const Request& request_;
-  const Index hidden_, inner_size_, words_, masked_, pooled_;
+  const Index hidden_, inner_size_, words_;
+  const bool reads_tokens_;
   Team team_ = Team::alone();
   Cursor* cursors_;
   mutable Index products_ = 0;  // that the whole team has shared
-  float *x_, *context_, *summed_;  // each [rows, hidden]
+  float *x_, *context_, *summed_;  // each [rows, hidden], with room for the widest step
   float *qkv_, *inner_;  // [rows, 3 * hidden] and [rows, inner size]
   Operand operand_;
 };
@@ -285,6 +334,8 @@ KERNEL(void, engine_forward)(const Model* model, Request* request) {
 MIRRORED(Dense)
 MIRRORED(Norm)
 MIRRORED(Layer)
+MIRRORED(HeadStep)
+MIRRORED(HeadOutput)
 MIRRORED(Model)
 MIRRORED(Request)
 

@@ -12,18 +12,17 @@ import numpy as np
 import torch
 
 from briskbert.backends.pytorch.session import PyTorchSession
-from briskbert.backends.session import RunSpec
 from briskbert.checkpoint import huggingface
-from briskbert.checkpoint.names import their_names
+from briskbert.checkpoint.loaded import LoadedModel
 from briskbert.cli import main
-from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.resolve import make_options
 from briskbert.data.examples import Example
-from briskbert.model.weights import weight_shapes
+from briskbert.families.bert import BERT
+from briskbert.job.resolve import run_spec_from, task_of, trained_tensors
 from briskbert.ops.library import instruction_sets
 from briskbert.ops.select import select_ops
-from briskbert.optim.groups import tensor_settings
-from briskbert.tasks import TASKS
+from briskbert.spec.heads import CLASSIFIER, MASKED_LM, PRETRAINING, REGRESSOR, SPAN
+from briskbert.spec.model import ModelSpec
 
 zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 ROOT = Path(__file__).resolve().parents[1]
@@ -33,10 +32,10 @@ SHAPE = "--num-layers 2 --hidden-size 32 --attention-heads 2"
 TINY = f"{SHAPE} --new-vocab-size 600 --sequence-length 48 --batch-size 8"
 KERNELS = ["reference", *instruction_sets()]
 TASK_OF = {
-    Head.PRETRAINING: "PRETRAINING",
-    Head.SPAN: "SQUAD",
-    Head.CLASSIFIER: "CLASSIFICATION",
-    Head.REGRESSOR: "REGRESSION",
+    PRETRAINING: "PRETRAINING",
+    SPAN: "SQUAD",
+    CLASSIFIER: "CLASSIFICATION",
+    REGRESSOR: "REGRESSION",
 }
 VARIANTS = [
     {},
@@ -131,18 +130,21 @@ def write(name, content):
     return path
 
 
-def small_config(head=Head.PRETRAINING, **fields):
-    labels = {Head.CLASSIFIER: ("a", "b", "c"), Head.REGRESSOR: ("value",)}.get(head, ())
+def small_config(head=PRETRAINING, family=BERT, **fields):
+    labels = {CLASSIFIER: ("a", "b", "c"), REGRESSOR: ("value",)}.get(head, ())
     sizes = {"vocab_length": 97, "hidden_size": 36, "ff_size": 50, "num_layers": 2, "attention_heads": 3}
-    return BertConfig(
-        head, labels, **sizes | {"max_positional_length": 40, "dropout_prob": 0, "attn_dropout_prob": 0} | fields
+    return ModelSpec(
+        family,
+        head,
+        labels,
+        **sizes | {"max_positional_length": 40, "dropout_prob": 0, "attn_dropout_prob": 0} | fields,
     )
 
 
 def lively_weights(config, seed=0):
     """No zero bias and no unit gamma, which would hide a fault."""
     generator = torch.Generator().manual_seed(seed)
-    shapes = weight_shapes(config).items()
+    shapes = [(name, tensor.shape) for name, tensor in config.tensors.items()]
     return {
         name: 0.2 * torch.randn(shape, generator=generator) + name.endswith("norm.weight") for name, shape in shapes
     }
@@ -157,7 +159,7 @@ def random_examples(config, lengths, seed=0):
             "nsp": rng.integers(2, size=1),
             "start": rng.integers(length, size=1),
             "end": rng.integers(length, size=1),
-            "label": rng.random(1, np.float32) if config.head == Head.REGRESSOR else rng.integers(3, size=1),
+            "label": rng.random(1, np.float32) if config.head == REGRESSOR else rng.integers(3, size=1),
         }
         segments = (np.arange(length) > length // 2).astype(np.int64)
         examples.append(
@@ -180,10 +182,10 @@ def padded_inputs(examples):
 
 
 def run_spec_for(config, weights, **values):
-    options = make_options(task=TASK_OF[config.head], **values)
-    trained = tensor_settings(options, config, their_names) if options.trains else {}
-    own = {name: tensor.clone() for name, tensor in weights.items()}
-    return RunSpec(options, config, own, TASKS[options.run.task](options).objectives, trained)
+    options = make_options(task=config.head.task, **{"next_sentence": config.head is not MASKED_LM} | values)
+    trained = trained_tensors(options, config) if options.trains else {}
+    copies = {name: tensor.clone() for name, tensor in weights.items()}
+    return run_spec_from(options, config, copies, objectives=task_of(options).objectives, trained=trained)
 
 
 def session_for(config, weights, kernels="auto", dtype=torch.float32, **values):
@@ -201,9 +203,11 @@ def in_transformers(folder):
 
 
 def twin_in_transformers(config, weights, folder="twin"):
-    huggingface.write(Path(folder), config, weights, None, {})
+    huggingface.write(Path(folder), LoadedModel(config, weights))
     model = in_transformers(folder)
-    model.bert.embeddings.word_embeddings.padding_idx = None  # random ids use 0 as a word, whose gradient must count
+    model.base_model.embeddings.word_embeddings.padding_idx = (
+        None  # random ids use 0 as a word, whose gradient must count
+    )
     return model
 
 

@@ -18,12 +18,11 @@ import bert_tf_loader
 import briskbert
 import utils
 from briskbert.checkpoint.legacy.tensor_bundle import read_bundle
-from briskbert.checkpoint.names import their_names
-from briskbert.config.options import find_option
+from briskbert.config.catalog import find_option
 from briskbert.config.resolve import make_options
 from briskbert.data.examples import collate
 from briskbert.data.readers.popart_rows import PopartRows, encode_row
-from briskbert.optim.groups import tensor_settings
+from briskbert.job.resolve import trained_tensors
 from tests.helpers import SAMPLES, SHAPE, SHARED, TINY, small_config, write
 from tests.test_options import parsed
 from tests.test_tokenised_files import ROW, rows_file
@@ -95,9 +94,8 @@ def test_switches_select_the_execution_mode(cli):
 def test_pipeline_scaling_on_paper():
     flags = "--pipeline --layers-per-ipu 1 --pipeline-lr-scaling --pipeline-momentum-scaling"
     flags += " --momentum 0.9 --projection-lr-scale 2"
-    settings = tensor_settings(
-        parsed(flags), small_config(), their_names
-    )  # stages: 1 embeddings, 2 and 3 layers, 4 heads, 5 decoder
+    # The stages: 1 embeddings, 2 and 3 layers, 4 heads, 5 decoder.
+    settings = trained_tensors(parsed(flags), small_config())
     names = "embeddings.position", "layers.0.qkv.weight", "nsp.weight", "embeddings.word"
     assert [settings[name].rate_scale for name in names] == pytest.approx([0.4, 0.55, 0.85, 2])
     assert [settings[name].momentum for name in names] == pytest.approx([0.972, 0.954, 0.918, 0.9])

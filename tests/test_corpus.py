@@ -16,11 +16,11 @@ from briskbert.config.resolve import make_options
 from briskbert.data.cache import Cache
 from briskbert.data.corpus import prepare_corpus
 from briskbert.data.examples import micro_batches
-from briskbert.data.plan import Plan
 from briskbert.data.readers.documents import Paragraphs
 from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
 from briskbert.data.tokenizer_files import load_tokenizer
 from briskbert.data.vocabulary import learned_tokenizer
+from briskbert.job.resolve import training_plan
 from briskbert.job.setup import set_up
 from tests.helpers import SAMPLES, TINY, in_new_process, write, zstd
 
@@ -181,9 +181,7 @@ def test_each_epoch_has_every_example_once_in_a_new_order():
         def example(self, index, epoch):
             return TOKENIZER.template.frame(np.array([index]))
 
-    plan = Plan.for_training(
-        make_options(batch_size=2, gradient_accumulation_factor=2, batches_per_step=2, epochs=2), 19
-    )
+    plan = training_plan(make_options(batch_size=2, gradient_accumulation_factor=2, batches_per_step=2, epochs=2), 19)
     seen = [[int(e.ids[1]) for update in plan.updates(Numbers(), step) for e in update] for step in range(plan.steps)]
     first, second = ([index for step in steps for index in step] for steps in (seen[:3], seen[3:]))
     assert sorted(first) == sorted(second) == list(range(19)) and first != second

@@ -19,16 +19,19 @@ from briskbert.backends.pytorch.feed import filled
 from briskbert.backends.pytorch.hardware import choose_micro_batch_tokens
 from briskbert.backends.pytorch.requests import buckets_for
 from briskbert.backends.pytorch.session import PyTorchSession
-from briskbert.backends.session import RunSpec, Step
+from briskbert.backends.session import Step
 from briskbert.base.errors import InputError
-from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.resolve import make_options
 from briskbert.data.examples import Example, collate
+from briskbert.families.bert import BERT
+from briskbert.job.resolve import run_spec_from
 from briskbert.loops.ahead import made_ahead
 from briskbert.ops.gpu.flash import CudaOps, FlashOps
 from briskbert.ops.hashing import round_stochastically
 from briskbert.ops.plain import Ops
 from briskbert.ops.select import select_cuda_ops, select_ops, uses_tf32
+from briskbert.spec.heads import CLASSIFIER, PRETRAINING, REGRESSOR, SPAN
+from briskbert.spec.model import ModelSpec
 from tests.helpers import (
     TASK_OF,
     TINY,
@@ -117,7 +120,7 @@ def test_the_triton_kernels_train_like_the_plain_ops_with_dropout():
 def test_updates_in_buckets_of_shapes_equal_those_without_fillers(head, dtype):
     """With a plain call in the place of CUDA's recording."""
     config, recorded = small_config(head, dropout_prob=0.1, attn_dropout_prob=0.1), []
-    watched = ["label"] * (head in (Head.CLASSIFIER, Head.REGRESSOR))
+    watched = ["label"] * (head in (CLASSIFIER, REGRESSOR))
     sessions = [
         PyTorchSession(
             dataclasses.replace(run_spec_for(config, lively_weights(config), micro_batch_tokens=150), watched=watched),
@@ -157,7 +160,7 @@ def test_the_fused_optimizer_marks_the_weights_as_changed():
     assert all(weight._version > before for weight, before in zip(session.trained.values(), versions, strict=True))
 
 
-@pytest.mark.parametrize("head", [Head.PRETRAINING, Head.SPAN, Head.REGRESSOR])
+@pytest.mark.parametrize("head", [PRETRAINING, SPAN, REGRESSOR])
 def test_the_host_reads_nothing_back_until_the_update_is_queued(head):
     """Tensors on the meta device have no values, so any reading of one raises."""
     config, queued = small_config(head, hidden_size=48), []
@@ -272,7 +275,7 @@ def test_requests_go_on_when_a_recording_fails():
     def refuse(work):
         raise RuntimeError("out of memory")
 
-    config = small_config(Head.SPAN)
+    config = small_config(SPAN)
     batch = collate(random_examples(config, [9]))
     assert_same_logits(replaying(config, refuse).infer(batch), replaying(config, None).infer(batch))
 
@@ -317,8 +320,8 @@ def test_the_automatic_micro_batch_fits_the_free_memory(monkeypatch, free, value
     """`bytes_kept` were measured, for each token, layer and hidden unit; int8 training adds 15 for each weight."""
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * 2**30, 8 * 2**30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
-    config = BertConfig(**values)
-    tokens = choose_micro_batch_tokens(RunSpec(make_options(), config, {}), torch.device("cuda"), torch.bfloat16)
+    config = ModelSpec(BERT, **values)
+    tokens = choose_micro_batch_tokens(run_spec_from(make_options(), config, {}), torch.device("cuda"), torch.bfloat16)
     needed = 110e6 * 18 + 85e6 * 15 * bool(values) + tokens * 12 * 768 * bytes_kept
     assert 0.3 < needed / (free * 2**30) < 0.9
 

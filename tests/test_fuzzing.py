@@ -106,7 +106,7 @@ def test_tokenised_files(kind):
             Path("file").write_bytes(framed(damaged(content, rng) if rng.random() < 0.5 else content))
         job = set_up(make_options(input_files="file", sequence_length=8), None)
         for example in (job.training.example(index, 0) for index in range(len(job.training))):
-            assert 0 <= example.ids.min() <= example.ids.max() < job.config.vocab_length
+            assert 0 <= example.ids.min() <= example.ids.max() < job.spec.vocab_length
             assert set(example.segments.tolist()) <= {0, 1} and len(example.segments) == len(example) <= 8
             assert example.masked.shape == example.labels["mlm"].shape and all(example.masked < len(example))
             assert example.labels["nsp"].tolist() in ([-1], [0], [1])

@@ -13,12 +13,12 @@ import torch
 
 from briskbert.backends.pytorch.session import PyTorchSession, compile_session
 from briskbert.backends.session import Step
-from briskbert.config.bert_config import Head
 from briskbert.data.examples import collate
 from briskbert.ops.gpu.flash import FlashOps
 from briskbert.ops.hashing import round_stochastically
 from briskbert.ops.plain import Ops
 from briskbert.ops.select import agree
+from briskbert.spec.heads import CLASSIFIER, PRETRAINING, SPAN
 from tests.helpers import (
     SHAPE,
     TASK_OF,
@@ -115,7 +115,7 @@ def test_the_route_without_triton_works():
     assert last.tallies["mlm"].loss < first.tallies["mlm"].loss / 2
 
 
-@pytest.mark.parametrize("head", [Head.PRETRAINING, Head.SPAN, Head.CLASSIFIER])
+@pytest.mark.parametrize("head", [PRETRAINING, SPAN, CLASSIFIER])
 @pytest.mark.parametrize("recompute", [False, True], ids=["graphs", "launches"])
 def test_the_host_does_not_wait_until_the_update_is_queued(head, recompute):
     config = small_config(head, dropout_prob=0.1, attn_dropout_prob=0.1)

@@ -13,8 +13,8 @@ from onnx import helper, numpy_helper
 
 import briskbert
 from briskbert.checkpoint.detect import open_checkpoint
-from briskbert.config.bert_config import Head
 from briskbert.data.examples import collate
+from briskbert.spec.heads import PRETRAINING, SPAN
 from tests.helpers import (
     TASK_OF,
     VARIANTS,
@@ -28,7 +28,7 @@ from tests.helpers import (
     write,
 )
 
-CASES = [(head, {}) for head in TASK_OF] + [(Head.PRETRAINING, variant) for variant in VARIANTS[1:]]
+CASES = [(head, {}) for head in TASK_OF] + [(PRETRAINING, variant) for variant in VARIANTS[1:]]
 
 
 @pytest.mark.parametrize(("head", "variant"), CASES)
@@ -75,7 +75,7 @@ def test_the_fixed_graph_and_every_round_trip(cli, head, variant):
     outputs = session.run(
         list(expected), {entry.name: feed[entry.name].astype(np.int32) for entry in session.get_inputs()}
     )
-    real = [values.ravel()[padded["attention_mask"] > 0] if head == Head.SPAN else values for values in outputs]
+    real = [values.ravel()[padded["attention_mask"] > 0] if head == SPAN else values for values in outputs]
     assert_same_logits(dict(zip(expected, real, strict=True)), expected)
 
 
@@ -237,17 +237,17 @@ def save(tensors, storage):
 
 OF_2020 = {"attention_bias": False, "projection_bias": False}
 LAYOUTS = {
-    "pretraining": (Head.PRETRAINING, OF_2020, lambda tensors: tensors),
-    "no cls layer": (Head.PRETRAINING, OF_2020 | {"no_cls_layer": True}, lambda tensors: tensors),
-    "squad": (Head.SPAN, {"attention_bias": False}, lambda tensors: tensors),
-    "2022": (Head.PRETRAINING, {}, as_2022),
-    "2022 squad": (Head.SPAN, {}, as_2022),
+    "pretraining": (PRETRAINING, OF_2020, lambda tensors: tensors),
+    "no cls layer": (PRETRAINING, OF_2020 | {"no_cls_layer": True}, lambda tensors: tensors),
+    "squad": (SPAN, {"attention_bias": False}, lambda tensors: tensors),
+    "2022": (PRETRAINING, {}, as_2022),
+    "2022 squad": (SPAN, {}, as_2022),
     "phased": (
-        Head.PRETRAINING,
+        PRETRAINING,
         {"attention_bias": False, "no_cls_layer": True},
         lambda tensors: as_phased(tensors, 1),
     ),
-    "phased in slices": (Head.SPAN, {"attention_bias": False}, lambda tensors: as_phased(tensors, 2)),
+    "phased in slices": (SPAN, {"attention_bias": False}, lambda tensors: as_phased(tensors, 2)),
 }
 
 
@@ -259,7 +259,7 @@ def test_poparts_files(layout, storage):
     head, variant, arrange = LAYOUTS[layout]
     config = small_config(head, attention_heads=4, layer_norm_eps=1e-3, **variant)  # 97 tokens: an odd count of halves
     weights = {name: tensor.half().float() for name, tensor in lively_weights(config).items()}
-    save(arrange(as_2020(weights, head == Head.SPAN)), storage)
+    save(arrange(as_2020(weights, head == SPAN)), storage)
     checkpoint = open_checkpoint("old/model.onnx")
     torch.testing.assert_close(checkpoint.weights, weights, rtol=0, atol=1e-7)
     assert checkpoint.left == ["Accl___Embedding/Gamma"]

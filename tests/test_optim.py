@@ -3,22 +3,28 @@
 import pytest
 import torch
 
+from briskbert.backends import BACKENDS
 from briskbert.backends.session import Step
 from briskbert.base.errors import InputError
-from briskbert.checkpoint.names import their_names
-from briskbert.config.bert_config import Head
+from briskbert.config.catalog import OPTIONS
 from briskbert.config.resolve import make_options
+from briskbert.job.resolve import trained_tensors
 from briskbert.ops.select import select_ops
-from briskbert.optim.groups import TensorSettings, tensor_settings
 from briskbert.optim.optimizer import Optimizer, Update, clip_factors
+from briskbert.optim.rules import RULES
+from briskbert.optim.rules.adam import ADAMW, LAMB
+from briskbert.optim.rules.rule import TensorSettings
+from briskbert.optim.rules.sgd import SGD
 from briskbert.optim.schedules import Schedules
+from briskbert.spec.heads import CLASSIFIER
+from briskbert.tasks import TASKS
 from tests.helpers import KERNELS, lively_weights, random_examples, session_for, small_config
 
 
-def stepped(kernels, name, start, gradients, settings, rate):
+def stepped(kernels, name, start, gradients, settings, rate, **values):
     weight = torch.nn.Parameter(torch.tensor(start))
     group = {"params": [weight], "name": "w", "index": 0, "settings": settings}
-    optimizer = Optimizer([group], select_ops(kernels, torch.float32), make_options(optimizer=name).optim)
+    optimizer = Optimizer([group], select_ops(kernels, torch.float32), make_options(optimizer=name, **values).optim)
     for number, gradient in enumerate(gradients, start=1):
         weight.grad = torch.tensor(gradient)
         optimizer.step(Update(number, rate, torch.ones(1), torch.tensor(True)))
@@ -28,7 +34,7 @@ def stepped(kernels, name, start, gradients, settings, rate):
 @pytest.mark.parametrize("kernels", KERNELS[:2])
 def test_sgd_dampens_from_the_first_update(kernels):
     # v1 = 0.25 (4 + 0.5 x 2) = 1.25, w1 = 1.875; v2 = 0.5 x 1.25 + 0.25 (8 + 0.9375) = 2.859375
-    assert stepped(kernels, "SGD", [2.0], [[4.0], [8.0]], TensorSettings(1, 0.5, 0, 0.5, 0.75), 0.1) == pytest.approx(
+    assert stepped(kernels, "SGD", [2.0], [[4.0], [8.0]], TensorSettings(SGD, 1, 0.5, 0.5, 0.75), 0.1) == pytest.approx(
         [1.5890625]
     )
 
@@ -39,7 +45,7 @@ def test_sgd_dampens_from_the_first_update(kernels):
 )
 def test_lamb_scales_by_the_capped_weight_norm(kernels, start, cap, ratio):
     # Adam's first direction is the gradient's sign, whose norm here is the root of 2.
-    after = stepped(kernels, "LAMB", start, [[5.0, -7.0]], TensorSettings(1, 0, cap, 0, 0), 0.1)
+    after = stepped(kernels, "LAMB", start, [[5.0, -7.0]], TensorSettings(LAMB, 1, 0, 0, 0), 0.1, max_weight_norm=cap)
     assert after == pytest.approx([start[0] - 0.1 * ratio, start[1] + 0.1 * ratio], rel=1e-5)
 
 
@@ -71,7 +77,7 @@ def test_2020_entries_apply_from_the_step_after():
 
 
 def settings_for(**values):
-    return tensor_settings(make_options(**values), small_config(Head.CLASSIFIER, num_layers=11), their_names)
+    return trained_tensors(make_options(**values), small_config(CLASSIFIER, num_layers=11))
 
 
 def test_rates_by_depth_and_for_the_head():
@@ -93,12 +99,18 @@ def test_freezing_by_either_name():
 
 
 def test_frozen_parts_cost_no_backward_pass_and_no_state():
-    config = small_config(Head.CLASSIFIER)
+    config = small_config(CLASSIFIER)
     weights = lively_weights(config)
     session = session_for(config, weights, freeze=["embeddings", "layers.0"])
     needs_backward = []
-    for layer in session.model.layers:
-        layer.register_forward_hook(lambda module, inputs, output: needs_backward.append(output.requires_grad))
+    layer = session.model.layer
+
+    def watched_layer(*arguments):
+        output = layer(*arguments)
+        needs_backward.append(output.requires_grad)
+        return output
+
+    session.model.layer = watched_layer
     session.run(Step([random_examples(config, [7, 9])], 0.1))
     changed = {name for name, tensor in session.weights().items() if not torch.equal(tensor, weights[name])}
     assert needs_backward == [False, True]
@@ -115,3 +127,16 @@ def test_an_overflow_reaches_neither_weights_nor_moments(kernels):
     for session in troubled, calm:
         session.run(Step([examples], 0.01))
     torch.testing.assert_close(troubled.weights(), calm.weights(), rtol=0, atol=0)
+
+
+def test_each_choice_of_an_option_is_registered():
+    """The choices are listed apart, so that --help needs no PyTorch."""
+    assert set(OPTIONS["optimizer"].choices) == set(RULES)
+    assert set(OPTIONS["task"].choices) == set(TASKS)
+    assert set(OPTIONS["backend"].choices) == {"auto", *BACKENDS}
+
+
+def test_lamb_leaves_biases_and_norms_to_adamw():
+    rules = {name: settings.rule for name, settings in settings_for(optimizer="LAMB").items()}
+    assert [rules[name] for name in ("embeddings.word", "pooler.weight")] == [LAMB, LAMB]
+    assert [rules[name] for name in ("embeddings.norm.weight", "pooler.bias")] == [ADAMW, ADAMW]

@@ -216,6 +216,8 @@ def test_every_gradient_that_ddp_lays_out_starts_on_16_bytes():
         replicas = world.World(replicas=Group(0, 2, distributed.group.WORLD))
         passes = Passes(dataclasses.replace(run_spec, world=replicas), Ops(), torch.device("cpu"), 100)
         passes.accumulate(random_examples(config, [9]))
-        assert [name for name, weight in passes.trained.items() if weight.grad.data_ptr() % 16] == []
+        misaligned = [name for name, weight in passes.trained.items() if weight.grad.data_ptr() % 16]
+        del passes, replicas  # before their group, as in a run: DDP can hang if it is the last to hold one
+        assert misaligned == []
     finally:
         distributed.destroy_process_group()

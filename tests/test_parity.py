@@ -8,9 +8,10 @@ import torch
 
 from briskbert.backends.session import Step
 from briskbert.checkpoint.names import to_transformers
-from briskbert.config.bert_config import Head
 from briskbert.data.examples import collate
+from briskbert.families.bert import BERT
 from briskbert.model.weights import initial_weights
+from briskbert.spec.heads import CLASSIFIER, REGRESSOR, SPAN
 from tests.helpers import (
     KERNELS,
     TASK_OF,
@@ -38,7 +39,7 @@ def their_loss(model, examples):
 
 
 def assert_same_tensors(ours, theirs, floor=2e-6):
-    for name, tensor in to_transformers(ours).items():
+    for name, tensor in to_transformers(BERT, ours).items():
         torch.testing.assert_close(
             tensor, theirs[name], rtol=1e-4, atol=floor, msg=lambda text, name=name: f"{name}: {text}"
         )
@@ -93,13 +94,13 @@ def test_weights_after_20_updates(kernels, name, theirs):
     assert_same_tensors(session.weights(), model.state_dict(), floor=1e-5)
 
 
-@pytest.mark.parametrize("head", [Head.SPAN, Head.CLASSIFIER, Head.REGRESSOR])
+@pytest.mark.parametrize("head", [SPAN, CLASSIFIER, REGRESSOR])
 def test_fine_tuning_gradients(head):
     config = small_config(head)
     weights, examples = lively_weights(config), random_examples(config, [9, 4, 17])
     model = twin_in_transformers(config, weights)
     for example in examples:  # one at a time, as transformers' span loss also counts padding
-        names = {"start_positions": "start", "end_positions": "end"} if head == Head.SPAN else {"labels": "label"}
+        names = {"start_positions": "start", "end_positions": "end"} if head == SPAN else {"labels": "label"}
         labels = {theirs: torch.from_numpy(example.labels[ours]) for theirs, ours in names.items()}
         (model(**padded_inputs([example]), **labels).loss / len(examples)).backward()
     ours = gradients(config, weights, examples)[1]

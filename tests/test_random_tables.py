@@ -11,7 +11,7 @@ import pytest
 
 from briskbert.base.errors import InputError
 from briskbert.config.resolve import make_options
-from briskbert.tasks import TASKS
+from briskbert.job.resolve import task_of
 
 TABLES = int(os.environ.get("BRISKBERT_TABLES", 100))  # for each seed
 SUBJECTS = ["The soup", "Our room", "My café crème", "The waiter's help", "Their fresh bread", "This kettle"]
@@ -78,11 +78,11 @@ def random_table(rng):
 
 
 def as_predict_reads(path):
-    return [request.texts for request in TASKS["CLASSIFICATION"](OPTIONS).read_requests([path])]
+    return [request.texts for request in task_of(OPTIONS).read_requests([path])]
 
 
 def as_training_reads(path):
-    rows = TASKS["CLASSIFICATION"](OPTIONS)._read([path], needs_label=True)
+    rows = task_of(OPTIONS).read_rows([path], needs_label=True)[1]
     return list(zip(rows.texts, rows.labels, strict=True))
 
 

@@ -15,8 +15,10 @@ from matplotlib.image import imread
 from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from briskbert.families.bert import BERT
 from briskbert.report.history import read_history
 from briskbert.report.plots import runs_figure
+from briskbert.spec.model import ModelSpec
 from tests.helpers import TINY, in_new_process, write
 
 SHORT = f"{TINY} --training-steps 4 --steps-per-validation 2"
@@ -124,11 +126,10 @@ def test_the_profile_accounts_for_the_steps_and_changes_no_bit(cli):
 
 
 def test_the_flops_of_bert_base():
-    from briskbert.config.bert_config import BertConfig
     from briskbert.report.profile import model_flops
 
     products = 12 * 128 * (4 * 768**2 + 2 * 768 * 3072 + 2 * 128 * 768) + 20 * 768 * (768 + 30522)
-    assert model_flops(BertConfig(), 2, 256, 40) == 2 * 3 * 2 * products
+    assert model_flops(ModelSpec(BERT), 2, 256, 40) == 2 * 3 * 2 * products
 
 
 def test_no_credential_or_control_character_is_printed(cli, monkeypatch):

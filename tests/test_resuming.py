@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
-from briskbert.config.options import OPTIONS
+from briskbert.config.catalog import OPTIONS
 from tests.helpers import SAMPLES, SHAPE, TINY, write
 
 ROWS = [f"the {noun} was {word},{word}\n" for noun in ("soup", "room", "film") * 30 for word in ("good", "bad")]

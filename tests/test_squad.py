@@ -10,6 +10,7 @@ from briskbert.data.readers.squad import Answer, Question, locate, read_question
 from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
 from briskbert.data.vocabulary import learned_tokenizer
 from briskbert.data.windows import EncodedQuestions, Windows
+from briskbert.job.resolve import data_spec
 from briskbert.tasks.squad.scores import score_answers, search_thresholds
 from briskbert.tasks.squad.spans import SpanCollector, best_spans
 from tests.helpers import SAMPLES, in_transformers, write
@@ -34,7 +35,9 @@ NESTED = {"data": [{"paragraphs": [{"context": "In Zürich, by the lake.", "qas"
 
 
 def windows_of(question, **values):
-    return Windows(EncodedQuestions.of([question], TOKENIZER)[0], TOKENIZER, make_options(task="SQUAD", **values))
+    return Windows(
+        EncodedQuestions.of([question], TOKENIZER)[0], TOKENIZER, data_spec(make_options(task="SQUAD", **values))
+    )
 
 
 def answer_with(question, start, end):

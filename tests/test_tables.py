@@ -1,5 +1,6 @@
 """Reading tables as people save them."""
 
+import dataclasses
 import gzip
 import json
 from functools import partial
@@ -15,7 +16,7 @@ from briskbert.data.readers.documents import Paragraphs
 from briskbert.data.readers.squad import Answer, Question, read_questions
 from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
 from briskbert.data.vocabulary import learned_tokenizer
-from briskbert.tasks import TASKS
+from briskbert.job.resolve import task_of
 from briskbert.tasks.classification.labels import parse_numbers
 from tests.helpers import write
 
@@ -66,14 +67,18 @@ FORMS = {
 TOKENIZER = learned_tokenizer([*SPECIAL_TOKENS, "good", "bad"], lower_case=True)
 
 
+def prepared(options, path):
+    task = task_of(options)
+    return task.read(dataclasses.replace(task.settings, files=(Path(path),)), None, lambda texts: TOKENIZER)
+
+
 def load(path, task="CLASSIFICATION", **values):
     """The label names, each row's texts, and each row's label."""
     options = make_options(task=task, **values)
-    own = TASKS[options.run.task](options)
-    dataset = own.load([Path(path)], TOKENIZER, options)
-    rows = own._read([Path(path)], needs_label=True)
+    found = prepared(options, path)
+    dataset, (_, rows) = found.training, found.task.read_rows([Path(path)], needs_label=True)
     texts = [[" ".join(text.split()) for text in rows.texts[row]] for row in dataset.rows]
-    return own.labels, texts, [dataset.example(index, 0).labels["label"].item() for index in range(len(dataset))]
+    return found.task.labels, texts, [dataset.example(index, 0).labels["label"].item() for index in range(len(dataset))]
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -155,7 +160,7 @@ def test_a_pair_is_cut_as_transformers_cuts_it():
     options = make_options(task="CLASSIFICATION", sequence_length=12)
     pairs = [("good " * a, "bad " * b) for a in range(1, 12) for b in range(1, 12)]
     path = write("a.tsv", "text1\ttext2\tlabel\n" + "".join(f"{a}\t{b}\t{len(a) % 2}\n" for a, b in pairs))
-    dataset = TASKS["CLASSIFICATION"](options).load([path], TOKENIZER, options)
+    dataset = prepared(options, path).training
     reference = learned_tokenizer(TOKENIZER.tokens, lower_case=True).backend
     reference.enable_truncation(12)
     for index, pair in enumerate(pairs):

@@ -7,12 +7,14 @@ from importlib.util import find_spec
 
 from briskbert.backends.gpus import has_usable_gpu, why_gpu_is_unusable
 from briskbert.backends.session import RunSpec, Session
-from briskbert.config.options import Options
+from briskbert.base.errors import InputError
 from briskbert.ops.library import is_built
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
-# Each module has `compile_session(run_spec)`, and is imported only when it is chosen.
+# Each module has `compile_session(run_spec)` and `unsupported(spec)`, and is imported only when it may be chosen.
 BACKENDS = {
     "pytorch": "briskbert.backends.pytorch.session",
     "popart": "briskbert.backends.popart.session",
@@ -20,8 +22,8 @@ BACKENDS = {
 }
 
 
-def _wants_popart(options: Options) -> bool:
-    popart = options.popart
+def _wants_popart(runtime: Runtime) -> bool:
+    popart = runtime.ipu.popart
     if popart.compile_only:
         return True
     if not (popart.popart_python or os.environ.get("POPLAR_SDK_ENABLED") or find_spec("popart")):
@@ -29,23 +31,33 @@ def _wants_popart(options: Options) -> bool:
     return popart.use_ipu_model or bool(import_module(BACKENDS["popart"]).finds_ipus(popart.popart_python))
 
 
-def choose_backend(options: Options) -> str:
-    hardware = options.hardware
+def _runs(backend: str, spec: ModelSpec | None) -> bool:
+    return spec is None or import_module(BACKENDS[backend]).unsupported(spec) is None
+
+
+def choose_backend(runtime: Runtime, spec: ModelSpec | None = None) -> str:
+    """`auto` passes over one that cannot run the model."""
+    hardware = runtime.hardware
     if hardware.backend != "auto":
         return hardware.backend
-    if hardware.device == "auto" and hardware.dtype != "INT8" and _wants_popart(options):
+    may_use_ipus = hardware.device == "auto" and hardware.dtype != "INT8"
+    if may_use_ipus and _wants_popart(runtime) and (runtime.ipu.popart.compile_only or _runs("popart", spec)):
         return "popart"
     on_cpu = hardware.device == "cpu" or (hardware.device == "auto" and not has_usable_gpu())
-    quick = options.run.low_latency_inference and on_cpu and hardware.kernels != "reference" and is_built()
-    return "engine" if not options.trains and (quick or hardware.dtype == "INT8") else "pytorch"
+    quick = runtime.low_latency and on_cpu and hardware.kernels != "reference" and is_built()
+    quick = quick and _runs("engine", spec)
+    return "engine" if not runtime.trains and (quick or hardware.dtype == "INT8") else "pytorch"
 
 
 def compile_session(run_spec: RunSpec) -> Session:
-    backend, hardware = choose_backend(run_spec.options), run_spec.options.hardware
+    backend, hardware = choose_backend(run_spec.runtime, run_spec.spec), run_spec.runtime.hardware
+    module = import_module(BACKENDS[backend])
+    if reason := module.unsupported(run_spec.spec):
+        raise InputError(f"{reason}. Use --backend pytorch.")
     prefers_gpu = (
         hardware.device == "auto" and hardware.dtype != "INT8" and hardware.backend != "engine" and backend != "popart"
     )
     if prefers_gpu and (reason := why_gpu_is_unusable()):
         log.warning(f"{reason} So this runs on the CPU.")
-    session: Session = import_module(BACKENDS[backend]).compile_session(run_spec)
+    session: Session = module.compile_session(run_spec)
     return session

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from briskbert.base.errors import RunError
-from briskbert.config.bert_config import BertConfig
 from briskbert.config.declare import Scope
-from briskbert.config.options import Options
 from briskbert.data.examples import Batch, Dataset, Example
 from briskbert.data.plan import Plan
 from briskbert.model.weights import Weights
-from briskbert.optim.groups import TensorSettings
+from briskbert.optim.rules.rule import TensorSettings
 from briskbert.parallel.group import Group
 from briskbert.parallel.world import World
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.runtime import Runtime
 from briskbert.tasks.objectives import Objective, Tallies, tally_logits
 from briskbert.tasks.task import Logits
 
@@ -27,8 +27,9 @@ from briskbert.tasks.task import Logits
 class RunSpec:
     """All that a session is compiled from. The session may take `weights` over and change them."""
 
-    options: Options
-    config: BertConfig
+    runtime: Runtime
+    scoring: Runtime  # of the forward passes that validate
+    spec: ModelSpec
     weights: Weights
     objectives: Sequence[Objective] = ()
     trained: dict[str, TensorSettings] = field(default_factory=dict)  # empty for inference
@@ -57,7 +58,7 @@ class UpdateResult:
     grad_norm: float | None  # before clipping; an IPU does not report it
     applied: bool  # false if the loss or a gradient was not finite
     logits: Logits = field(default_factory=dict)
-    cycles: int | None = None
+    counts: dict[str, int] = field(default_factory=dict)  # a back end's own figures, which add up over a step
     loss_scale: float | None = None  # if it is dynamic
     rescaled: bool = False  # whether it was skipped only to find a lower scale
 
@@ -70,7 +71,7 @@ class InferenceResult:
     logits: Logits
     latency: float
     seconds: float  # its share of the step's time, which is less than its latency in a pipeline
-    cycles: int | None = None  # of the whole step
+    counts: dict[str, int] = field(default_factory=dict)  # a back end's own figures, of the whole step
 
 
 @dataclass
@@ -92,6 +93,7 @@ class Session(ABC):
     description: dict[str, Any]  # backend, device, dtype, kernels, and whatever else fixes the rounding
     scopes: frozenset[Scope] = frozenset()  # of the options that have an effect
     replicas: Group = Group()  # the processes that share out the examples
+    reads_inputs = True  # false if the device makes up its own, so that its outputs mean nothing
     tallies_on_device = False  # whether `tally` spares the host the logits
 
     @abstractmethod

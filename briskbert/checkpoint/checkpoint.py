@@ -1,19 +1,28 @@
 """A model as it was read, in our names, whatever its format."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from briskbert.base.errors import InputError
 from briskbert.base.hub import ModelFiles
 from briskbert.checkpoint.heads import head_of, other_head
-from briskbert.config.bert_config import Head
-from briskbert.config.options import OPTIONS
+from briskbert.config.catalog import OPTIONS
 from briskbert.data.examples import digest_of
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.data.tokenizer_classes import OtherTokenizer
 from briskbert.data.tokenizer_files import find_tokenizer
-from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights, layer_of
+from briskbert.families.bert import BERT
+from briskbert.model.weights import Weights
+from briskbert.spec.family import Family
+from briskbert.spec.heads import Head
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import POSITION_TABLE, PROJECTION, SEGMENT_TABLE, WORD_TABLE
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -22,7 +31,7 @@ class Checkpoint:
     format: str
     weights: Weights  # under the file's own names until `translated`
     translate: Callable[[Weights, "Checkpoint"], Weights]  # to our names; it lists what it cannot place in `left`
-    settings: dict[str, Any] = field(default_factory=dict)  # the fields of BertConfig that the checkpoint fixes
+    settings: dict[str, Any] = field(default_factory=dict)  # the fields of ModelSpec that the checkpoint fixes
     tokenizer: Tokenizer | None = None
     stored_options: dict[str, Any] = field(default_factory=dict)
     assumed: dict[str, Any] = field(default_factory=dict)  # usual for its format, unless it or the user says otherwise
@@ -30,6 +39,11 @@ class Checkpoint:
     stated: dict[str, Any] = field(default_factory=dict)  # its config.json
     digest: str = ""  # of a sample of each tensor, which tells two models apart
     other_tokenizer: OtherTokenizer | None = None
+
+    @property
+    def family(self) -> Family:
+        family: Family = self.settings.get("family", BERT)
+        return family
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -53,7 +67,7 @@ class Checkpoint:
     def find_tokenizer(self, files: ModelFiles) -> None:
         """One that we cannot reproduce is refused only where it is needed."""
         try:
-            self.tokenizer = find_tokenizer(files, self.stated.get("tokenizer_class") or "BertTokenizer")
+            self.tokenizer = find_tokenizer(files, self.stated.get("tokenizer_class") or self.family.tokenizer_class)
         except OtherTokenizer as refusal:
             self.other_tokenizer = refusal
 
@@ -66,27 +80,50 @@ class Checkpoint:
         self.weights = {
             name: tensor.float().contiguous() for name, tensor in self.translate(self.weights, self).items()
         }
-        for name in (WORD_TABLE, POSITION_TABLE, "embeddings.segment", "layers.0.ff_in.weight"):
-            if name not in self.weights or self.weights[name].dim() != 2 or not self.weights[name].numel():
-                found = f" It has {self.left[0]}." if self.left else ""
-                raise InputError(
-                    f"{self.source}: not a whole BERT, as it lacks the matrix {name}.{found} "
-                    "If the names differ by a prefix, use --remap-prefix OLD=NEW."
-                )
-        rows, hidden = self.weights[WORD_TABLE].shape
-        layers = 1 + max(layer for name in self.weights if (layer := layer_of(name)) is not None)
-        OPTIONS["num_layers"].convert(layers, f"{self.source}, the number of layers")
-        self.settings = {"num_layers": layers} | self.settings
-        self.settings |= {
-            "vocab_length": rows,
-            "hidden_size": hidden,
-            "ff_size": len(self.weights["layers.0.ff_in.weight"]),
-            "max_positional_length": len(self.weights[POSITION_TABLE]),
-            "segment_types": len(self.weights["embeddings.segment"]),
-        }
+        self.settings = {"num_layers": self._layers()} | self.settings | self._sizes()
         outputs = len(self.weights.get("classifier.weight", ()))
         if len(self.labels) != outputs:
             self.settings["labels"] = tuple(map(str, range(outputs)))
         tensors = (self.weights[name].flatten() for name in sorted(self.weights))
         self.digest = digest_of(*(tensor[:: 1 + len(tensor) // 1009].numpy() for tensor in tensors))
         return self
+
+    def _matrix(self, name: str) -> torch.Size:
+        if name not in self.weights or self.weights[name].dim() != 2 or not self.weights[name].numel():
+            found = f" It has {self.left[0]}." if self.left else ""
+            raise InputError(
+                f"{self.source}: not a whole {self.family.title}, as it lacks the matrix {name}.{found} "
+                "If the names differ by a prefix, use --remap-prefix OLD=NEW."
+            )
+        return self.weights[name].shape
+
+    def _layers(self) -> int:
+        numbers = (int(name.split(".")[1]) for name in self.weights if name.startswith("layers."))
+        return int(OPTIONS["num_layers"].convert(1 + max(numbers, default=0), f"{self.source}, the number of layers"))
+
+    def _sizes(self) -> dict[str, int]:
+        (words, width), (rows, _) = self._matrix(WORD_TABLE), self._matrix(POSITION_TABLE)
+        segments = self._matrix(SEGMENT_TABLE)[0] if SEGMENT_TABLE in self.family.embeddings else 0
+        inner, hidden = self._matrix("layers.0.ff_in.weight")
+        longest = rows - 1 - self.settings.get("padding_id", -1)
+        if longest < 1:
+            raise InputError(f"{self.source}: its pad_token_id leaves no row of the position table. Get a sound copy.")
+        sizes = {"vocab_length": words, "hidden_size": hidden, "ff_size": inner}
+        sizes |= {"max_positional_length": longest, "segment_types": segments}
+        return sizes | ({"embedding_size": width} if PROJECTION in self.family.embeddings else {})
+
+    def usual_heads(self) -> int:
+        """For a checkpoint that does not say how many it has."""
+        hidden = int(self.settings["hidden_size"])
+        if hidden % 64:
+            raise InputError(f"{self.source}: it does not say how many attention heads it has. Give --attention-heads.")
+        log.warning(
+            f"{self.source} does not say how many heads it has. Taking {hidden // 64}; --attention-heads sets it."
+        )
+        return hidden // 64
+
+    def spec(self) -> ModelSpec:
+        """The model as its own files describe it."""
+        heads = self.settings.get("attention_heads") or self.usual_heads()
+        fields: dict[str, Any] = {"family": self.family, "head": self.head, "attention_heads": heads}
+        return ModelSpec(**self.assumed | self.settings | fields)

@@ -10,9 +10,9 @@ from briskbert.base.files import stamped_folders, user_path
 from briskbert.base.hub import ModelFiles, is_hub_name
 from briskbert.base.ownership import json_object
 from briskbert.base.text import read_head
-from briskbert.checkpoint import huggingface
+from briskbert.checkpoint import huggingface, onnx_file
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.legacy import nvidia, popart_onnx, tensorflow
+from briskbert.checkpoint.legacy import nvidia, tensorflow
 from briskbert.checkpoint.store import Store
 from briskbert.data.readers.popart_rows import looks_like_rows
 from briskbert.model.weights import Weights
@@ -59,7 +59,7 @@ FORMATS: list[Callable[[Path], Checkpoint | None]] = [
     _our_run,
     _hugging_face,
     tensorflow.read,
-    popart_onnx.read,
+    onnx_file.read,
     nvidia.read,
 ]
 

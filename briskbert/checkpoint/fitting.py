@@ -1,5 +1,6 @@
 """Strict loading: every tensor of the model and of the checkpoint is accounted for."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 
@@ -8,18 +9,12 @@ from torch import Tensor
 
 from briskbert.base.errors import InputError, some_of
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.names import their_names
-from briskbert.config.bert_config import BertConfig
-from briskbert.model.weights import (
-    POSITION_TABLE,
-    WORD_TABLE,
-    Weights,
-    in_encoder,
-    initial_value,
-    is_int8_scale,
-    part_of,
-    weight_shapes,
-)
+from briskbert.checkpoint.loaded import LoadedModel
+from briskbert.checkpoint.model_config import stated_dropouts
+from briskbert.data.tokenizer import Tokenizer
+from briskbert.model.weights import Weights, initial_value
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import POSITION_TABLE, WORD_TABLE, Block, Role, TensorSpec
 
 log = logging.getLogger(__name__)
 
@@ -29,33 +24,33 @@ _NEVER = -1e4  # a decoder bias under which softmax gives exactly 0, here and in
 @dataclass
 class Fitted:
     weights: Weights
-    fresh: list[str]
+    fresh: list[TensorSpec]
 
 
-def fit_weights(checkpoint: Checkpoint, config: BertConfig, seed: int, keep_other_head: bool = False) -> Fitted:
+def fit_weights(checkpoint: Checkpoint, spec: ModelSpec, seed: int, keep_other_head: bool = False) -> Fitted:
     """The model's weights from the checkpoint, which gives its own up. Only heads may start fresh."""
     source, offered = checkpoint.source, checkpoint.weights
     left = list(checkpoint.left)
     # A classifier of other labels, even if it has as many; or a head that did something else with these tensors.
-    unfit = ["classifier"] if config.labels != checkpoint.labels else []
+    unfit = ["classifier"] if spec.labels != checkpoint.labels else []
     unfit += ["classifier", "span"] if checkpoint.other_head and not keep_other_head else []
-    left += [name for name in offered if part_of(name) in unfit]
-    offered = {name: tensor for name, tensor in offered.items() if part_of(name) not in unfit}
+    usable = {name for name, tensor in spec.tensors.items() if name in offered and tensor.part not in unfit}
+    parts = {spec.tensors[name].part for name in usable}
     weights, fresh = {}, []
-    for name, shape in weight_shapes(config).items():
-        if name in offered:
-            weights[name] = _checked(_resized(name, offered[name], shape), name, shape, source)
-        elif _may_start_fresh(name, offered, checkpoint):
-            weights[name] = initial_value(name, shape, config, seed)
-            fresh.append(name)
+    for name, tensor in spec.tensors.items():
+        if name in usable:
+            weights[name] = _checked(_resized(offered[name], tensor, spec), tensor, checkpoint)
+        elif _may_start_fresh(tensor, parts, checkpoint):
+            weights[name] = initial_value(tensor, spec, seed)
+            fresh.append(tensor)
         else:
             raise InputError(
-                f"{source}: the tensor {_both_names(name)} is missing. Get a whole copy of the checkpoint."
+                f"{source}: the tensor {_both_names(name, checkpoint)} is missing. Get a whole copy of the checkpoint."
             )
-    left += [name for name in offered if name not in weights]
+    left += [name for name in offered if name not in usable]
     log.info(f"Loaded {len(weights) - len(fresh)} tensors from {source} ({checkpoint.format}).")
     if fresh:
-        log.info(f"Starting fresh: {some_of(fresh, 12)}.")
+        log.info(f"Starting fresh: {some_of([tensor.name for tensor in fresh], 12)}.")
     if left:
         log.info(f"Left in the checkpoint: {some_of(left, 12)}.")
     checkpoint.weights = {name: torch.empty(tensor.shape, device="meta") for name, tensor in checkpoint.weights.items()}
@@ -68,37 +63,64 @@ def silence_spare_rows(weights: Weights, tokens: int) -> None:
         weights["mlm.bias"][tokens:] = _NEVER
 
 
-def _both_names(name: str) -> str:
-    return f"{name} ({their_names(name)[0]})" if their_names(name) else name
-
-
-def _may_start_fresh(name: str, offered: Weights, checkpoint: Checkpoint) -> bool:
-    if is_int8_scale(name):
-        return not checkpoint.settings.get("quantization_aware")
-    if name.endswith(("qkv.bias", "attention_out.bias")):
-        return not checkpoint.settings.get("attention_bias", True)
-    if name.startswith("mlm.") and (checkpoint.settings.get("no_cls_layer") or name == "mlm.bias"):
-        return True
-    return not in_encoder(name) and not any(part_of(other) == part_of(name) for other in offered)
-
-
-def _resized(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    rows = shape[0]
-    if name not in (WORD_TABLE, POSITION_TABLE, "mlm.bias") or tensor.shape[1:] != shape[1:] or tensor.shape == shape:
-        return tensor
-    if name != "mlm.bias":
-        log.info(f"{name} goes from {len(tensor):,} to {rows:,} rows.")
-    if name == POSITION_TABLE:  # copies keep the learned likeness of neighbouring positions, which random rows lack
-        return tensor[torch.arange(rows) % len(tensor)]
-    return torch.cat([tensor[:rows], tensor.new_zeros(max(0, rows - len(tensor)), *shape[1:])])
-
-
-def _checked(tensor: Tensor, name: str, shape: tuple[int, ...], source: str) -> Tensor:
-    if tensor.shape != shape:
+def refuse_untrained(checkpoint: Checkpoint, fresh: list[TensorSpec]) -> None:
+    if untrained := [tensor for tensor in fresh if tensor.role is Role.MATRIX]:
+        (theirs,) = checkpoint.family.their_names(untrained[-1].name)
         raise InputError(
-            f"{source}: {_both_names(name)} has the shape {list(tensor.shape)}, where the model needs {list(shape)}. "
+            f"{checkpoint.source}: it has no trained {untrained[-1].part} head ({theirs}) for this task, so its "
+            "answers would be random. Fine-tune it first, or choose a checkpoint that is fine-tuned."
+        )
+
+
+def _both_names(name: str, checkpoint: Checkpoint) -> str:
+    theirs = checkpoint.family.their_names(name)
+    return f"{name} ({theirs[0]})" if theirs else name
+
+
+def _may_start_fresh(tensor: TensorSpec, loaded_parts: set[str], checkpoint: Checkpoint) -> bool:
+    settings = checkpoint.settings
+    if tensor.role is Role.INT8_SCALE:
+        return not settings.get("quantization_aware")
+    if tensor.in_encoder:
+        return (tensor.block, tensor.role) == (Block.ATTENTION, Role.BIAS) and not settings.get("attention_bias", True)
+    if tensor.block is Block.DECODER or (tensor.part == "mlm" and settings.get("no_cls_layer")):
+        return True
+    return tensor.part not in loaded_parts
+
+
+def _resized(found: Tensor, tensor: TensorSpec, spec: ModelSpec) -> Tensor:
+    rows, *rest = tensor.shape
+    may_change = tensor.name in (WORD_TABLE, POSITION_TABLE) or tensor.block is Block.DECODER
+    if not may_change or found.shape == tensor.shape or found.dim() != len(tensor.shape) or [*found.shape[1:]] != rest:
+        return found
+    if tensor.role is Role.TABLE:
+        log.info(f"{tensor.name} goes from {len(found):,} to {rows:,} rows.")
+    if tensor.name == POSITION_TABLE:  # copies keep the learned likeness of neighbours, which random rows lack
+        unused, used = found[: spec.first_position], found[spec.first_position :]
+        return torch.cat([unused, used[torch.arange(spec.max_positional_length) % len(used)]])
+    return torch.cat([found[:rows], found.new_zeros(max(0, rows - len(found)), *rest)])
+
+
+def _checked(found: Tensor, tensor: TensorSpec, checkpoint: Checkpoint) -> Tensor:
+    place = f"{checkpoint.source}: {_both_names(tensor.name, checkpoint)}"
+    if found.shape != tensor.shape:
+        raise InputError(
+            f"{place} has the shape {list(found.shape)}, where the model needs {list(tensor.shape)}. "
             "Leave the architecture's options to the checkpoint, or get a sound copy."
         )
-    if not tensor.sum().isfinite():
-        raise InputError(f"{source}: {_both_names(name)} holds NaN or infinity. Use an earlier checkpoint.")
-    return tensor
+    if not found.sum().isfinite():
+        raise InputError(f"{place} holds NaN or infinity. Use an earlier checkpoint.")
+    return found
+
+
+def load_model(
+    checkpoint: Checkpoint, spec: ModelSpec | None = None, tokenizer: Tokenizer | None = None
+) -> LoadedModel:
+    """Ready to run or to be written again: as its own files describe it, unless a spec or a tokenizer is given."""
+    spec = dataclasses.replace(spec or checkpoint.spec(), **stated_dropouts(checkpoint))
+    fitted, tokenizer = fit_weights(checkpoint, spec, seed=0, keep_other_head=True), tokenizer or checkpoint.tokenizer
+    refuse_untrained(checkpoint, fitted.fresh)
+    if tokenizer:
+        silence_spare_rows(fitted.weights, len(tokenizer))
+        tokenizer = tokenizer.cropped(spec.vocab_length)
+    return LoadedModel(spec, fitted.weights, tokenizer, checkpoint.stored_options, checkpoint.stated)

@@ -4,42 +4,50 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from briskbert.config.bert_config import Head
+from briskbert.families import FAMILIES
 from briskbert.model.weights import Weights
+from briskbert.spec.heads import CLASSIFIER, MASKED_LM, NO_HEAD, PRETRAINING, REGRESSOR, SPAN, Head
 
-_WITHOUT_A_TASK = ("BertModel", "BertForPreTraining", "BertForMaskedLM", "BertForNextSentencePrediction")
-_CLASSIFIER, _SPAN = "BertForSequenceClassification", "BertForQuestionAnswering"
-_OTHERS = {"BertForTokenClassification": "labels each token", "BertForMultipleChoice": "chooses among several texts"}
+# By the end of a class's name. Older trainers copied the first kind into what they fine-tuned.
+_WITHOUT_A_TASK = ("Model", "ForPreTraining", "ForMaskedLM", "ForNextSentencePrediction")
+_TAGGER = "ForTokenClassification"
+_OTHERS = {_TAGGER: "labels each token", "ForMultipleChoice": "chooses among several texts"}
 
 
 def stated_class(config: dict[str, Any]) -> str | None:
-    """None also for the class of a pretrained model, which older trainers copied into what they fine-tuned."""
+    """Without its family's prefix. None also for the class of a pretrained model."""
+    name = _class_name(config)
+    known = (name.removeprefix(f.class_prefix) for f in FAMILIES.values() if name.startswith(f.class_prefix))
+    suffix = next(known, name)
+    return None if suffix in ("", *_WITHOUT_A_TASK) else suffix
+
+
+def _class_name(config: dict[str, Any]) -> str:
     names = config.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else None
-    return None if name in _WITHOUT_A_TASK else name
+    return str(names[0]) if isinstance(names, list) and names else ""
 
 
 def head_of(weights: Weights, config: dict[str, Any]) -> Head:
-    if "span.weight" in weights and stated_class(config) != _CLASSIFIER:
-        return Head.SPAN
+    if "span.weight" in weights and stated_class(config) != CLASSIFIER.class_suffix:
+        return SPAN
     if "classifier.weight" in weights:
-        return Head.REGRESSOR if len(weights["classifier.weight"]) == 1 else Head.CLASSIFIER
+        return REGRESSOR if len(weights["classifier.weight"]) == 1 else CLASSIFIER
     if "nsp.weight" in weights:
-        return Head.PRETRAINING
-    return Head.MASKED_LM if any(name.startswith("mlm.") for name in weights) else Head.NONE
+        return PRETRAINING
+    return MASKED_LM if any(name.startswith("mlm.") for name in weights) else NO_HEAD
 
 
 def other_head(weights: Weights, config: dict[str, Any], labels: Sequence[str]) -> str | None:
     """What the model does, if that is not what any of our heads does. It completes "This model …"."""
     name, problem = stated_class(config), config.get("problem_type")
-    if not {"classifier.weight", "span.weight"} & weights.keys():
+    if name not in _OTHERS and not {"classifier.weight", "span.weight"} & weights.keys():
         return None
-    if name not in (None, _CLASSIFIER, _SPAN):
-        return f"{_OTHERS.get(name, 'has a head of its own')} ({name})"
-    if head_of(weights, config) is Head.SPAN:
+    if name not in (None, CLASSIFIER.class_suffix, SPAN.class_suffix):
+        return f"{_OTHERS.get(name, 'has a head of its own')} ({_class_name(config)})"
+    if head_of(weights, config) is SPAN:
         return None
     if name is None and ("pooler.weight" not in weights or any(re.match("[BI]-", label) for label in labels)):
-        return _OTHERS["BertForTokenClassification"]
+        return _OTHERS[_TAGGER]
     if problem == "multi_label_classification":
         return f"gives several labels to a text ({problem})"
     return f"predicts {len(labels)} numbers at once" if problem == "regression" and len(labels) > 1 else None

@@ -1,5 +1,6 @@
 """Hugging Face folders and hub models, which are also our own format."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,16 @@ from briskbert.base.files import write_json
 from briskbert.base.hub import ModelFiles
 from briskbert.base.json_text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.model_config import ACTIVATION_NAMES, BRISKBERT_KEY, FORMAT_VERSION, parse_model_config
+from briskbert.checkpoint.loaded import LoadedModel
+from briskbert.checkpoint.model_config import (
+    config_json,
+    parse_model_config,
+)
 from briskbert.checkpoint.names import from_transformers, to_transformers
 from briskbert.checkpoint.torch_files import load_torch_file, state_dict_in
-from briskbert.config.bert_config import BertConfig, Head
-from briskbert.data.tokenizer import Tokenizer
-from briskbert.model.weights import Weights, is_int8_scale
+from briskbert.model.weights import Weights
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import SCALES, Role
 
 log = logging.getLogger(__name__)
 
@@ -30,32 +35,6 @@ WEIGHT_FILES = (
 )
 _SCALES_FILE = "int8_scales.safetensors"  # apart, as transformers has no place for them
 MODEL_FILES = ("config.json", "model.safetensors", _SCALES_FILE, "vocab.txt", "tokenizer.json", "tokenizer_config.json")
-_CLASSES = {
-    Head.PRETRAINING: "BertForPreTraining",
-    Head.MASKED_LM: "BertForMaskedLM",
-    Head.SPAN: "BertForQuestionAnswering",
-    Head.CLASSIFIER: "BertForSequenceClassification",
-    Head.REGRESSOR: "BertForSequenceClassification",
-    Head.NONE: "BertModel",
-}
-_TRAINING_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range")
-_STALE_KEYS = (
-    "dtype",
-    "torch_dtype",
-    "transformers_version",
-    "_name_or_path",
-    "auto_map",
-    "quantization_config",
-    "tokenizer_class",
-)
-_EXTRA_FIELDS = (
-    "activation_type",
-    "relu_leak",
-    "attention_bias",
-    "no_cls_layer",
-    "projection_bias",
-    "quantization_aware",
-)
 
 
 def load_safetensors(path: Path) -> Weights:
@@ -107,7 +86,7 @@ def _shards(files: ModelFiles, path: Path) -> list[Path]:
 
 
 def _translate(tensors: Weights, checkpoint: Checkpoint) -> Weights:
-    scales = {name: tensor for name, tensor in tensors.items() if name.startswith("layers.") and is_int8_scale(name)}
+    scales = {name: tensor for name, tensor in tensors.items() if name.startswith("layers.") and name.endswith(SCALES)}
     weights = from_transformers({name: t for name, t in tensors.items() if name not in scales}, checkpoint) | scales
     return {name: tensor for name, tensor in weights.items() if not _only_for_transformers(name, checkpoint.settings)}
 
@@ -119,82 +98,32 @@ def _only_for_transformers(name: str, settings: dict[str, Any]) -> bool:
     return name == "mlm.bias" and not settings.get("projection_bias", True)
 
 
-def write(
-    folder: Path,
-    config: BertConfig,
-    weights: Weights,
-    tokenizer: Tokenizer | None,
-    stored: dict[str, Any],
-    source_config: dict[str, Any] | None = None,
-) -> None:
-    """`source_config` is the config.json of a model that is only being copied, whose other settings are kept."""
+def write(folder: Path, model: LoadedModel) -> None:
+    spec, weights, tokenizer = model.spec, model.weights, model.tokenizer
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = to_transformers(_zero_biases(config) | weights) | _leak_slopes(config)
+    tensors = to_transformers(spec.family, _zero_biases(spec) | weights) | _leak_slopes(spec)
     save_safetensors(tensors, folder / "model.safetensors")
-    if config.quantization_aware:
-        save_safetensors({name: t for name, t in weights.items() if is_int8_scale(name)}, folder / _SCALES_FILE)
-    content, source_config = config_json(config, stored), source_config or {}
+    if spec.quantization_aware:
+        scales = {name: weights[name] for name, tensor in spec.tensors.items() if tensor.role is Role.INT8_SCALE}
+        save_safetensors(scales, folder / _SCALES_FILE)
     if tokenizer is not None:
-        content["pad_token_id"] = tokenizer.special_ids.get(tokenizer.settings.get("pad_token"))
         # transformers then cuts a text where training did.
-        longest = stored.get("sequence_length") or (source_config and tokenizer.longest) or config.max_positional_length
-        tokenizer.cropped(config.vocab_length).save(folder, min(longest, config.max_positional_length))
-    kept = {key: value for key, value in source_config.items() if key in _TRAINING_KEYS or key not in content}
-    write_json(folder / "config.json", content | {key: kept[key] for key in kept if key not in _STALE_KEYS})
+        longest = model.stored_options.get("sequence_length") or tokenizer.longest or spec.max_positional_length
+        tokenizer.cropped(spec.vocab_length).save(folder, min(longest, spec.max_positional_length))
+    write_json(folder / "config.json", config_json(model))
 
 
-def _zero_biases(config: BertConfig) -> Weights:
-    sizes = {"mlm.bias": config.vocab_length} if config.predicts_words else {}
-    for layer in range(config.num_layers):
-        sizes |= {
-            f"layers.{layer}.qkv.bias": 3 * config.hidden_size,
-            f"layers.{layer}.attention_out.bias": config.hidden_size,
-        }
-    return {name: torch.zeros(size) for name, size in sizes.items()}
+def _zero_biases(spec: ModelSpec) -> Weights:
+    """transformers' models have every bias."""
+    whole = dataclasses.replace(spec, attention_bias=True, projection_bias=True)
+    return {name: torch.zeros(tensor.shape) for name, tensor in whole.tensors.items() if name not in spec.tensors}
 
 
-def _leak_slopes(config: BertConfig) -> Weights:
+def _leak_slopes(spec: ModelSpec) -> Weights:
     """transformers' leaky_relu has a fixed slope, but its PReLU takes any."""
-    if config.activation_type != "LRelu":
+    if spec.activation_type != "LRelu" or not spec.family.is_original:
         return {}
-    names = [
-        f"bert.encoder.layer.{layer}.intermediate.intermediate_act_fn.weight" for layer in range(config.num_layers)
-    ]
-    if config.predicts_words and not config.no_cls_layer:
+    names = [f"bert.encoder.layer.{layer}.intermediate.intermediate_act_fn.weight" for layer in range(spec.num_layers)]
+    if spec.predicts_words and not spec.no_cls_layer:
         names.append("cls.predictions.transform.transform_act_fn.weight")
-    return {name: torch.tensor([config.relu_leak]) for name in names}
-
-
-def config_json(config: BertConfig, stored: dict[str, Any]) -> dict[str, Any]:
-    extra_fields = [
-        field for field in _EXTRA_FIELDS if config.predicts_words or field not in ("no_cls_layer", "projection_bias")
-    ]
-    content: dict[str, Any] = {
-        "architectures": [_CLASSES[config.head]],
-        "model_type": "bert",
-        "vocab_size": config.vocab_length,
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.ff_size,
-        "num_hidden_layers": config.num_layers,
-        "num_attention_heads": config.attention_heads,
-        "max_position_embeddings": config.max_positional_length,
-        "type_vocab_size": config.segment_types,
-        "hidden_act": ACTIVATION_NAMES[config.activation_type][0],
-        "layer_norm_eps": config.layer_norm_eps,
-        "hidden_dropout_prob": config.dropout_prob,
-        "attention_probs_dropout_prob": config.attn_dropout_prob,
-        "initializer_range": 0.02,
-        "tie_word_embeddings": True,
-        BRISKBERT_KEY: {
-            "format_version": FORMAT_VERSION,
-            "model": {f: getattr(config, f) for f in extra_fields},
-            "options": stored,
-        },
-    }
-    if config.labels:
-        content |= {
-            "id2label": dict(enumerate(config.labels)),
-            "label2id": {label: index for index, label in enumerate(config.labels)},
-            "problem_type": "regression" if config.head == Head.REGRESSOR else "single_label_classification",
-        }
-    return content
+    return {name: torch.tensor([spec.relu_leak]) for name in names}

@@ -9,8 +9,12 @@ from briskbert.base.errors import InputError
 from briskbert.base.hub import ModelFiles
 from briskbert.base.json_text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.config.bert_config import FIELDS
-from briskbert.config.options import OPTIONS, Values, typed_values
+from briskbert.checkpoint.loaded import LoadedModel
+from briskbert.config.catalog import OPTIONS, Values, typed_values
+from briskbert.families import FAMILIES
+from briskbert.families.bert import BERT
+from briskbert.spec.family import Family
+from briskbert.spec.model import FIELDS, USUAL_LEAK
 
 FORMAT_VERSION = 1
 BRISKBERT_KEY = "briskbert"
@@ -27,11 +31,15 @@ _STORED_OPTIONS = (
     *("task", "sequence_length", "text_columns", "label_column"),
     *("max_query_length", "max_answer_length", "doc_stride", "null_threshold", "split_seed"),
 )
-_KEYS = {
-    "num_hidden_layers": "num_layers",
-    "num_attention_heads": "attention_heads",
-    "layer_norm_eps": "layer_norm_eps",
-}
+_OF_WORDS_HEAD = ("no_cls_layer", "projection_bias")
+_EXTRA_FIELDS = ("activation_type", "relu_leak", "attention_bias", *_OF_WORDS_HEAD, "quantization_aware")
+# Of the files that a model came in, or of the head that it had then.
+_STALE_KEYS = (
+    *("dtype", "torch_dtype", "transformers_version", "_name_or_path", "auto_map", "quantization_config"),
+    *("tokenizer_class", "id2label", "label2id", "num_labels", "_num_labels", "problem_type"),
+)
+_DROPOUTS = ("dropout_prob", "attn_dropout_prob")
+_STATED_FIELDS = ("num_layers", "attention_heads", "layer_norm_eps")  # the others follow from shapes, or from options
 
 
 def with_files_beside(checkpoint: Checkpoint, folders: Sequence[Path], gelu: str) -> Checkpoint:
@@ -52,27 +60,50 @@ def with_files_beside(checkpoint: Checkpoint, folders: Sequence[Path], gelu: str
 
 
 def parse_model_config(content: dict[str, Any], path: Path, gelu: str = "GeluErf") -> tuple[Values, Values]:
-    """The fields of BertConfig that shapes do not give, and the options stored with the model.
+    """The fields of ModelSpec that shapes do not give, and the options stored with the model.
 
     `gelu` is what the file's writer means by that word: Google's is the tanh form.
     """
-    kind, positions = content.get("model_type", "bert"), content.get("position_embedding_type") or "absolute"
-    if kind != "bert" or positions != "absolute" or content.get("is_decoder"):
-        what = f"a {kind} model" if kind != "bert" else "a decoder, or has relative positions"
-        raise InputError(f"{path}: this is {what}, not BERT. Choose a checkpoint whose model_type is bert.")
+    family = _family(content, path)
     extension = content.get(BRISKBERT_KEY) or {}
     if not isinstance(extension, dict) or extension.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"{path}: written by a newer briskbert. Upgrade to open it.")
     if not all(isinstance(extension.get(key, {}), dict) for key in ("model", "options")):
         raise InputError(f"{path}: its key {BRISKBERT_KEY} is damaged. Get a sound copy.")
-    settings: Values = {"layer_norm_eps": 1e-12} | _activation(content.get("hidden_act", "gelu"), gelu, path)
-    for theirs, ours in _KEYS.items():
-        if content.get(theirs) is not None:
-            settings[ours] = OPTIONS[ours].convert(content[theirs], f"{path}, key {theirs}")
-    settings |= _only(FIELDS, typed_values(extension.get("model", {}), str(path))) | _labels(content.get("id2label"))
+    keys, extras = family.config_keys, _only(FIELDS, typed_values(extension.get("model", {}), str(path)))
+    activation = content.get(keys["activation_type"], "gelu")
+    if activation == "prelu" and "relu_leak" not in extras:  # ours has one slope, which it states
+        raise InputError(f"{path}: its activation, PReLU, has learned slopes. Choose a GELU or ReLU model.")
+    settings: Values = {"family": family, "layer_norm_eps": 1e-12} | family.usual | _activation(activation, gelu, path)
+    for ours in _STATED_FIELDS:
+        if ours in keys and content.get(keys[ours]) is not None:
+            settings[ours] = OPTIONS[ours].convert(content[keys[ours]], f"{path}, key {keys[ours]}")
+    if "padding_id" in keys:
+        settings["padding_id"] = padding_id = content.get(keys["padding_id"], settings["padding_id"])
+        if type(padding_id) is not int or padding_id < 0:
+            raise InputError(f"{path}, key {keys['padding_id']}: {padding_id!r} is not a token's id. Get a sound copy.")
+    settings |= extras | _labels(content.get("id2label"))
     options = dict(extension.get("options", {}))
     held_out = {HELD_OUT: str(options.pop(HELD_OUT))} if HELD_OUT in options else {}
     return settings, _only(_STORED_OPTIONS, typed_values(options, str(path))) | held_out
+
+
+def stated_dropouts(checkpoint: Checkpoint) -> Values:
+    """For a copy of the model. Training takes its rates from the options."""
+    rates = {ours: checkpoint.stated.get(checkpoint.family.config_keys[ours]) for ours in _DROPOUTS}
+    return {ours: rate for ours, rate in rates.items() if isinstance(rate, int | float) and 0 <= rate < 1}
+
+
+def _family(content: dict[str, Any], path: Path) -> Family:
+    kind = str(content.get("model_type", BERT.model_type))
+    if kind not in FAMILIES:
+        raise InputError(
+            f"{path}: this is a {kind} model, which briskbert does not run. "
+            f"Choose a checkpoint whose model_type is one of {', '.join(FAMILIES)}."
+        )
+    if content.get("is_decoder") or content.get("position_embedding_type") not in (None, "absolute"):
+        raise InputError(f"{path}: this is a decoder, or has relative positions. Choose a plain {kind} encoder.")
+    return FAMILIES[kind]
 
 
 def _only(keys: Collection[str], values: Values) -> Values:
@@ -83,7 +114,7 @@ def _activation(name: Any, gelu: str, path: Path) -> Values:
     for ours, theirs in ACTIVATION_NAMES.items():
         if name in theirs:
             return {"activation_type": gelu if name == "gelu" else ours} | (
-                {"relu_leak": 0.01} if name == "leaky_relu" else {}
+                {"relu_leak": USUAL_LEAK} if name == "leaky_relu" else {}
             )
     raise InputError(f"{path}: the activation {name!r} is not one that briskbert has. Choose a GELU or ReLU model.")
 
@@ -93,3 +124,31 @@ def _labels(by_id: Any) -> Values:
         return {}
     # transformers calls labels that were never named LABEL_0, LABEL_1 and so on.
     return {"labels": tuple(re.sub(r"^LABEL_(?=\d+$)", "", str(by_id[str(index)])) for index in range(len(by_id)))}
+
+
+def config_json(model: LoadedModel) -> dict[str, Any]:
+    """With the other settings of the config.json that the model came with."""
+    spec, family, tokenizer = model.spec, model.spec.family, model.tokenizer
+    extras = [field for field in _EXTRA_FIELDS if spec.predicts_words or field not in _OF_WORDS_HEAD]
+    content: dict[str, Any] = {"architectures": [family.class_prefix + spec.head.class_suffix]}
+    content |= {"model_type": family.model_type, "tie_word_embeddings": True}
+    if tokenizer is not None:
+        content["pad_token_id"] = tokenizer.special_ids.get(tokenizer.settings.get("pad_token"))
+    content |= {theirs: getattr(spec, ours) for ours, theirs in family.config_keys.items()}
+    is_leaky = spec.activation_type == "LRelu" and not family.is_original
+    content[family.config_keys["activation_type"]] = (
+        "leaky_relu" if is_leaky else ACTIVATION_NAMES[spec.activation_type][0]
+    )
+    content[BRISKBERT_KEY] = {
+        "format_version": FORMAT_VERSION,
+        "model": {field: getattr(spec, field) for field in extras},
+        "options": model.stored_options,
+    }
+    if spec.labels:
+        content |= {
+            "id2label": dict(enumerate(spec.labels)),
+            "label2id": {label: index for index, label in enumerate(spec.labels)},
+            "problem_type": spec.head.problem_type,
+        }
+    others = {"initializer_range": 0.02} | model.other_settings
+    return content | {key: value for key, value in others.items() if key not in (*content, *_STALE_KEYS)}

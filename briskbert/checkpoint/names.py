@@ -1,4 +1,4 @@
-"""Our tensor names and transformers'. The other PyTorch and TensorFlow formats are renamed to transformers' first."""
+"""Our tensors as transformers names them, and back. Other PyTorch and TensorFlow formats take its names first."""
 
 import re
 
@@ -6,90 +6,77 @@ import torch
 
 from briskbert.base.errors import InputError
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.model.weights import WORD_TABLE, Weights
+from briskbert.model.weights import Weights
+from briskbert.spec.family import Family
+from briskbert.spec.tensors import TABLES, WORD_TABLE
 
-_MODULES = {
-    "embeddings.word": "bert.embeddings.word_embeddings.weight",
-    "embeddings.position": "bert.embeddings.position_embeddings.weight",
-    "embeddings.segment": "bert.embeddings.token_type_embeddings.weight",
-    "embeddings.norm": "bert.embeddings.LayerNorm",
-    "pooler": "bert.pooler.dense",
-    "mlm.transform": "cls.predictions.transform.dense",
-    "mlm.norm": "cls.predictions.transform.LayerNorm",
-    "mlm": "cls.predictions",
-    "nsp": "cls.seq_relationship",
-    "span": "qa_outputs",
-    "classifier": "classifier",
-}
-_IN_LAYER = {
-    "qkv": ("attention.self.query", "attention.self.key", "attention.self.value"),
-    "attention_out": ("attention.output.dense",),
-    "attention_norm": ("attention.output.LayerNorm",),
-    "ff_in": ("intermediate.dense",),
-    "ff_out": ("output.dense",),
-    "ff_norm": ("output.LayerNorm",),
-}
-_DECODER = "cls.predictions.decoder"
 # Not weights: index buffers, and the slope that we write to express LRelu as transformers' PReLU.
 _NOT_WEIGHTS = re.compile(r"embeddings\.(position|token_type)_ids$|_act_fn\.weight$")
 
 
-def their_names(name: str) -> tuple[str, ...]:
-    """transformers' name of one of our tensors: three for qkv, which stacks them; none if it has no such tensor."""
-    if name in _MODULES:
-        return (_MODULES[name],)
-    module, _, kind = name.rpartition(".")
-    if kind not in ("weight", "bias"):
-        return ()
-    if match := re.fullmatch(r"layers\.(\d+)\.(\w+)", module):
-        return tuple(f"bert.encoder.layer.{match[1]}.{part}.{kind}" for part in _IN_LAYER[match[2]])
-    return (f"{_MODULES[module]}.{kind}",)
-
-
-def to_transformers(weights: Weights) -> Weights:
+def to_transformers(family: Family, weights: Weights) -> Weights:
     tensors: Weights = {}
     for name, tensor in weights.items():
-        if names := their_names(name):
+        if names := family.their_names(name):
             tensors.update(zip(names, tensor.chunk(len(names)), strict=True))
     return tensors
 
 
-def _usual_name(name: str) -> str:
+def _usual_name(family: Family, name: str) -> str:
     name = re.sub(r"^((module|model|_orig_mod)\.)+", "", name)
     name = re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", name))
-    return f"bert.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
+    is_of_bare_encoder = name.startswith((*_encoder_parts(family), "pooler."))
+    return family.encoder_prefix + name if is_of_bare_encoder else name
+
+
+def _encoder_parts(family: Family) -> tuple[str, ...]:
+    return "embeddings", family.layers.partition(".")[0] + "."
+
+
+def _untie(rest: Weights, family: Family) -> list[str]:
+    """Drops the decoder's copies of tied tensors. Gives the names of a head whose decoder is not the word table."""
+    (table,), (bias,) = family.their_names(WORD_TABLE), family.their_names("mlm.bias")
+    decoder, decoder_bias = f"{family.decoder}.weight", f"{family.decoder}.bias"
+    if decoder_bias in rest:
+        rest[bias] = rest.pop(decoder_bias)
+    if decoder in rest and (table not in rest or torch.equal(rest[table], rest[decoder])):
+        rest[table] = rest.pop(decoder)
+    modules = [theirs for ours, theirs in family.in_heads.items() if ours.startswith("mlm")]
+    return [name for name in rest if name.startswith((*modules, decoder))] if decoder in rest else []
+
+
+def _possible_names(family: Family, tensors: Weights) -> list[str]:
+    """Ours, for as many layers as these tensors have."""
+    numbered = re.compile(re.escape(family.encoder_prefix + family.layers) + r"(\d+)\.")
+    layers = sorted({int(match[1]) for name in tensors if (match := numbered.match(name))})
+    modules = [module for module in (*family.embeddings, *family.in_heads) if module not in TABLES]
+    modules += [f"layers.{layer}.{part}" for layer in layers for part in family.in_layer]
+    return [*TABLES, *(f"{module}.{kind}" for module in modules for kind in ("weight", "bias"))]
 
 
 def from_transformers(tensors: Weights, checkpoint: Checkpoint) -> Weights:
-    written = {_usual_name(name): name for name in tensors}
+    family = checkpoint.family
+    written = {_usual_name(family, name): name for name in tensors}
     rest = {name: tensors[original] for name, original in written.items() if not _NOT_WEIGHTS.search(name)}
-    for tied, copy in (_MODULES[WORD_TABLE], f"{_DECODER}.weight"), ("cls.predictions.bias", f"{_DECODER}.bias"):
-        if copy in rest and (tied not in rest or torch.equal(rest[tied], rest[copy]) or tied.endswith("bias")):
-            rest[tied] = rest.pop(copy)
-    if f"{_DECODER}.weight" in rest:  # untied: the rest of that head would be wrong beside our tied decoder
-        checkpoint.left += [written[name] for name in rest if name.startswith("cls.predictions.")]
-        rest = {name: tensor for name, tensor in rest.items() if not name.startswith("cls.predictions.")}
-
-    layers = sorted({int(match[1]) for name in rest if (match := re.match(r"bert\.encoder\.layer\.(\d+)\.", name))})
-    modules = [*_MODULES, *(f"layers.{layer}.{part}" for layer in layers for part in _IN_LAYER)]
+    for name in _untie(rest, family):  # the rest of that head would be wrong beside our tied decoder
+        checkpoint.left.append(written.get(name, name))
+        del rest[name]
     weights = {}
-    for module in modules:
-        for name in (
-            [module] if _MODULES.get(module, "").endswith(".weight") else [f"{module}.weight", f"{module}.bias"]
-        ):
-            theirs = their_names(name)
-            parts = [rest.pop(part) for part in theirs if part in rest]
-            if parts and (len(parts) < len(theirs) or len({part.shape for part in parts}) > 1):
-                raise InputError(
-                    f"{checkpoint.source}: one of {', '.join(theirs)} is missing or misshapen. Get a whole copy."
-                )
-            if parts:
-                weights[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
-    foreign = [written[name] for name in rest if name.startswith(("bert.embeddings.", "bert.encoder."))]
+    for name in _possible_names(family, rest):
+        theirs = family.their_names(name)
+        parts = [rest.pop(part) for part in theirs if part in rest]
+        if parts and (len(parts) < len(theirs) or len({part.shape for part in parts}) > 1):
+            raise InputError(
+                f"{checkpoint.source}: one of {', '.join(theirs)} is missing or misshapen. Get a whole copy."
+            )
+        if parts:
+            weights[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
+    in_encoder = tuple(family.encoder_prefix + part for part in _encoder_parts(family))
+    foreign = [written[name] for name in rest if name.startswith(in_encoder)]
     if foreign and WORD_TABLE in weights:
         raise InputError(
-            f"{checkpoint.source}: its encoder has {foreign[0]}, which BERT does not, so it is another architecture. "
-            "To load it without such tensors all the same, name them in --remove-prefix."
+            f"{checkpoint.source}: its encoder has {foreign[0]}, which {family.title} does not, so it is another "
+            "architecture. To load it without such tensors all the same, name them in --remove-prefix."
         )
     checkpoint.left += [written[name] for name in rest]
     whole_head = {"no_cls_layer": False, "projection_bias": True} if "mlm.transform.weight" in weights else {}

@@ -74,7 +74,7 @@ def main(arguments: Sequence[str]) -> None:
     predictor.check_ready()
     if predictor.session.description["backend"] == "pytorch":
         keep_freed_pages()
-    source = Requests(predictor.task, parsed.id_column, second)
+    source = Requests(predictor.task, predictor.options, parsed.id_column, second)
     if not (texts or files) and sys.stdin.isatty():
         print("Type a text on each line, and Ctrl-D to end.", file=sys.stderr)
     requests = source.of_texts(texts) if texts else source.of_files(files) if files else source.of_input()

@@ -37,5 +37,5 @@ def main(arguments: Sequence[str]) -> None:
         log.info(
             "Random data needs no preparing."
             if options.random_data
-            else f"The data is ready, in {job.task.cache.root}."
+            else f"The data is ready, in {job.task.settings.cache.root}."
         )

@@ -1,64 +1,45 @@
 """Writing a model in another format."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from briskbert.backends.popart.fixed_graph import fixed_graph
 from briskbert.base.errors import InputError
 from briskbert.base.files import atomic, refuse_existing
 from briskbert.base.machine import thread_count
-from briskbert.checkpoint import huggingface
-from briskbert.checkpoint.legacy import popart_onnx
+from briskbert.checkpoint import huggingface, onnx_file
+from briskbert.checkpoint.loaded import LoadedModel
 from briskbert.config.options import Options
-from briskbert.graph.builder import Builder
-from briskbert.graph.int8 import Int8Layers
-from briskbert.graph.layers import Layers
-from briskbert.graph.models import fixed_graph, serving_graph
-from briskbert.job.saved_model import SavedModel, open_model
+from briskbert.graph.int8 import Int8Ops
+from briskbert.graph.ops import OnnxOps
+from briskbert.graph.serving import serving_graph
+from briskbert.job.saved_model import open_model
 
 log = logging.getLogger(__name__)
 
 
-def _hugging_face(path: Path, model: SavedModel) -> None:
+def _hugging_face(path: Path, model: LoadedModel, options: Options) -> None:
     with atomic(path) as scratch:
-        huggingface.write(
-            scratch,
-            model.config,
-            model.weights,
-            model.tokenizer,
-            model.checkpoint.stored_options,
-            model.checkpoint.stated,
-        )
+        huggingface.write(scratch, model)
 
 
-def _onnx(path: Path, model: SavedModel, graph: Builder) -> None:
-    popart_onnx.write(
-        path, graph, huggingface.config_json(model.config, model.checkpoint.stored_options), model.tokenizer
-    )
-
-
-def _serving(path: Path, model: SavedModel) -> None:
-    asked = model.options.hardware.dtype
-    int8 = asked == "INT8" or (asked == "AUTO" and model.config.quantization_aware)
+def _serving(path: Path, model: LoadedModel, options: Options) -> None:
+    asked = options.hardware.dtype
+    int8 = asked == "INT8" or (asked == "AUTO" and model.spec.quantization_aware)
     log.info(f"The graph's encoder computes in {'int8' if int8 else 'fp32'}.")
-    _onnx(path, model, serving_graph(model.config, model.weights, Int8Layers if int8 else Layers))
+    onnx_file.write(path, serving_graph(model.spec, model.weights, Int8Ops if int8 else OnnxOps), model)
 
 
-def _popart(path: Path, model: SavedModel) -> None:
-    options = model.options
-    rows = options.run.batch_size if "batch_size" in options.given else 1
-    _onnx(
-        path, model, fixed_graph(model.config, model.weights, rows, options.data.sequence_length, options.mask_tokens)
-    )
+def _popart(path: Path, model: LoadedModel, options: Options) -> None:
+    if not model.spec.family.is_original:
+        raise InputError(f"--to popart is for the original BERT, and this is {model.spec.family.title}. Use --to onnx.")
+    rows, length = options.run.batch_size if "batch_size" in options.given else 1, options.data.sequence_length
+    onnx_file.write(path, fixed_graph(model.spec, model.weights, rows, length, options.mask_tokens), model)
 
 
-WRITERS: dict[str, Callable[[Path, SavedModel], None]] = {
-    "huggingface": _hugging_face,
-    "onnx": _serving,
-    "popart": _popart,
-}
+WRITERS = {"huggingface": _hugging_face, "onnx": _serving, "popart": _popart}
 
 
 def _refuse_occupied(output: Path, to: str) -> None:
@@ -78,9 +59,9 @@ def convert(options: Options, output: Path, to: str | None = None) -> None:
         )
     _refuse_occupied(output, to)
     torch.set_num_threads(thread_count(options.hardware.threads))
-    model = open_model(options)
+    options, _, model = open_model(options)
     _refuse_occupied(output, to)  # again, as a download may have taken long
-    WRITERS[to](output.absolute(), model)
+    WRITERS[to](output.absolute(), model, options)
     log.info(f"Wrote {output} ({to}).")
     if model.tokenizer is None:
         log.warning("The model has no vocabulary. --vocab-file stores one with it.")

@@ -12,12 +12,11 @@ import numpy as np
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import find_files
 from briskbert.config.options import Options
-from briskbert.data.examples import Dataset
-from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.popart_rows import guess_shape
 from briskbert.data.readers.tokenised import file_kind
 from briskbert.data.tokenizer import GOOGLE_UNK_ID
 from briskbert.job.file_kinds import likely_task
+from briskbert.job.resolve import data_spec
 from briskbert.job.setup import set_up, starting_checkpoint
 from briskbert.report.summary import aligned
 from briskbert.tasks.classification.labels import SeveralLabels
@@ -42,7 +41,6 @@ def describe_data(paths: Sequence[str], options_with: Callable[..., Options], sh
     lengths, ids = np.array(list(map(len, examples))), np.concatenate([example.ids for example in examples])
     sampled = f" (of {len(examples):,} spread over the data)" if len(examples) < len(dataset) else ""
     unknown = np.count_nonzero(ids == (tokenizer.unk if tokenizer else GOOGLE_UNK_ID))
-    whole: Dataset = getattr(dataset, "whole", dataset)
     facts = {
         "vocabulary": f"{tokenizer.source}, {len(tokenizer):,} tokens" if tokenizer else "none given; ids are shown",
         "examples": f"{len(dataset):,}",
@@ -52,7 +50,7 @@ def describe_data(paths: Sequence[str], options_with: Callable[..., Options], sh
         "unknown tokens": f"{unknown / len(ids):.2%}{sampled}",
     }
     yield f"{some_of(files, 3)}: data for --task {job.options.run.task.lower()}"
-    yield from aligned(list((job.task.describe(files, whole) | facts).items()))
+    yield from aligned(list((job.facts() | facts).items()))
 
     def words(tokens: Sequence[int]) -> str:
         return " ".join(
@@ -71,7 +69,7 @@ def _guesses(file: Path, options: Options) -> list[dict[str, Any]]:
     if (kind := file_kind(file)) != "text":
         shape = guess_shape(np.fromfile(file, "<u4", 2**14)) if kind == "rows" else None
         return [{"sequence_length": shape[0] if shape else 512}]
-    task = likely_task(file, Reading.of(options), options.fine_tuning.label_column)
+    task = likely_task(file, data_spec(options).reading, options.fine_tuning.label_column)
     if task == "CLASSIFICATION":
         return [{"task": task}, {"task": "REGRESSION"}, {"task": task, "inference": True}]
     return [{"task": task}, {"task": task, "inference": True}] if task == "SQUAD" else [{"task": task}]

@@ -8,7 +8,6 @@ from briskbert.base.hub import is_hub_name
 from briskbert.base.json_text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.detect import open_checkpoint, open_if_checkpoint
-from briskbert.checkpoint.names import their_names
 from briskbert.checkpoint.store import Store
 from briskbert.config.options import Options
 from briskbert.data.tokenizer import Tokenizer
@@ -41,9 +40,9 @@ def _vocabulary(tokenizer: Tokenizer) -> str:
 
 
 def _checkpoint(checkpoint: Checkpoint) -> list[str]:
-    settings = checkpoint.assumed | checkpoint.settings
+    settings = {"family": ""} | checkpoint.assumed | checkpoint.settings | {"family": checkpoint.family.title}
     facts = [
-        ("head", f"one that {checkpoint.other_head}" if checkpoint.other_head else checkpoint.head.value),
+        ("head", f"one that {checkpoint.other_head}" if checkpoint.other_head else checkpoint.head.name),
         *(
             (key, some_of(value, 20) if isinstance(value, tuple) else str(value))
             for key, value in (settings | checkpoint.stored_options).items()
@@ -57,7 +56,12 @@ def _checkpoint(checkpoint: Checkpoint) -> list[str]:
         *([("not used", some_of(checkpoint.left, 8))] if checkpoint.left else []),
     ]
     tensors = [
-        (our_name, " x ".join(map(str, tensor.shape)), f"{tensor.numel():,}", some_of(their_names(our_name), 1))
+        (
+            our_name,
+            " x ".join(map(str, tensor.shape)),
+            f"{tensor.numel():,}",
+            some_of(checkpoint.family.their_names(our_name), 1),
+        )
         for our_name, tensor in sorted(checkpoint.weights.items(), key=lambda entry: natural_order(Path(entry[0])))
     ]
     table = aligned([("tensor", "shape", "parameters", "in transformers"), *tensors])

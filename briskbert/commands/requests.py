@@ -15,6 +15,7 @@ from briskbert.base.errors import InputError
 from briskbert.base.json_text import parse_json
 from briskbert.base.text import Lines, plain_suffix, well_formed, whole_lines
 from briskbert.config.checks import note_idle_reading
+from briskbert.config.options import Options
 from briskbert.data.readers.columns import Wanted, id_column, text_columns
 from briskbert.data.readers.formats import Format, file_format, reading_scopes
 from briskbert.data.readers.header import names_columns
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Requests:
     task: Task
+    options: Options
     id_name: str | None = None
     second_text: str | None = None  # of every request: a pair's other half, or the document to ask
 
@@ -44,12 +46,12 @@ class Requests:
 
     def of_files(self, files: Sequence[Path]) -> Iterator[Request]:
         kinds = {file: self._format(file) for file in files}
-        note_idle_reading(self.task.options, set().union(*map(reading_scopes, kinds.values())))
+        note_idle_reading(self.options, set().union(*map(reading_scopes, kinds.values())))
         return self._completed(request for file, kind in kinds.items() for request in self._of_file(file, kind))
 
     def _format(self, path: Path) -> Format:
         """A .txt file has a request on each line, unless flags or its first line show it to be a table."""
-        reading, columns = self.task.reading, self.task.options.flagged & {"text_columns"}
+        reading, columns = self.task.reading, self.options.flagged & {"text_columns"}
         kind = file_format(path, reading)
         if kind is Format.JSON_LINES or (kind is Format.JSON and plain_suffix(path) == ".txt"):
             return Format.TEXT if plain_suffix(path) == ".txt" else kind
@@ -76,8 +78,8 @@ class Requests:
             return self._of_lines(lines, lines)
         if self.second_text is None:
             return self.task.read_requests([path], self.id_name)
-        table, named = read_table(path, reading=self.task.reading), self.task.options.fine_tuning.text_columns
-        wanted = Wanted(named[:1] or ["question"], "text_columns" in self.task.options.flagged)
+        table, named = read_table(path, reading=self.task.reading), self.options.fine_tuning.text_columns
+        wanted = Wanted(named[:1] or ["question"], "text_columns" in self.options.flagged)
         return table_requests(table, text_columns(table, wanted)[:1], self.id_name)
 
     def _of_lines(self, source: Lines, lines: Iterable[str]) -> Iterator[Request]:
@@ -103,7 +105,7 @@ class Requests:
             yield Request(NUMBERED, texts, source.place, dict(zip(("text", "text_pair"), texts, strict=False)))
 
     def _completed(self, requests: Iterable[Request]) -> Iterator[Request]:
-        for number, request in enumerate(itertools.islice(requests, self.task.options.data.max_examples)):
+        for number, request in enumerate(itertools.islice(requests, self.options.data.max_examples)):
             texts = request.texts
             if self.second_text is not None and len(texts) == 1 and texts[0].strip():
                 texts = texts[0], self.second_text

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def write_rows(job: Job, paths: Sequence[Path], pad_position: int) -> None:
     """Each file holds its share of the examples once for each copy, so that every epoch's slice has each text once."""
     options, dataset = job.options, job.training
-    if dataset is None or job.tokenizer is None or not job.config.predicts_words:
+    if dataset is None or job.tokenizer is None or not job.spec.predicts_words:
         raise InputError("--output-file writes pretraining rows. Give it a corpus, and no other --task.")
     vocabulary = (
         None if options.data.vocab_file or job.checkpoint else paths[0].with_name(f"{paths[0].stem}-vocabulary")
@@ -44,5 +44,5 @@ def write_rows(job: Job, paths: Sequence[Path], pad_position: int) -> None:
         f"--duplication-factor {copies}."
     )
     if vocabulary:
-        job.tokenizer.save(vocabulary, job.config.max_positional_length)
+        job.tokenizer.save(vocabulary, job.spec.max_positional_length)
         log.info(f"Their vocabulary is in {vocabulary}, for --vocab-file.")

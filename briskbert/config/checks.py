@@ -4,9 +4,10 @@ import logging
 from collections.abc import Collection
 
 from briskbert.base.errors import InputError
+from briskbert.config.catalog import OPTIONS
 from briskbert.config.declare import Scope, flag
 from briskbert.config.defaults import default_values
-from briskbert.config.options import OPTIONS, Options
+from briskbert.config.options import Options
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Defaults that differ from the declared ones: those of the 2020 application, and those of fine-tuning."""
 
-from briskbert.config.options import OPTIONS, Values
+from briskbert.config.catalog import OPTIONS, Values
 
 DEFAULTS_2020: Values = {
     "epochs": 35,

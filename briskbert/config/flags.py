@@ -6,8 +6,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from briskbert.base.errors import InputError, did_you_mean
+from briskbert.config.catalog import OPTIONS, SECTIONS, convert
 from briskbert.config.declare import Option, Schedule, flag
-from briskbert.config.options import OPTIONS, SECTIONS, Options, convert
+from briskbert.config.options import Options
 from briskbert.config.resolve import resolve_options
 
 _METAVARS = {int: "N", float: "X", bool: "BOOL", Schedule: "K:X"}

@@ -1,14 +1,13 @@
 """The resolved options of a run."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from briskbert.base.errors import InputError, did_you_mean
+from briskbert.base.errors import InputError
 from briskbert.config import ipu, sections
-from briskbert.config.declare import Option
+from briskbert.config.catalog import OPTIONS, SECTIONS, Values
 
-Values = dict[str, Any]
+_USUAL_SHARE_OF_SLOTS = 0.96  # Google masks 15% of 128 tokens, which fills so much of its 20 slots
 
 
 @dataclass(frozen=True)
@@ -54,20 +53,12 @@ class Options:
         return self.replace(**{key: value for key, value in values.items() if key not in self.given})
 
     @property
-    def as_in_2020(self) -> bool:
-        return self.run.defaults == "2020"
-
-    @property
     def trains(self) -> bool:
         return not (self.run.inference or self.run.no_training)
 
     @property
     def random_data(self) -> bool:
         return self.data.generated_data or self.data.synthetic_data
-
-    @property
-    def recomputes(self) -> bool:
-        return self.trains and (self.parallel.recompute or self.placement.execution_mode == "PHASED")
 
     @property
     def update_size(self) -> int:
@@ -77,9 +68,14 @@ class Options:
 
     @property
     def mask_tokens(self) -> int:
-        """The most in a sequence. Google's 20 of 128 at a rate of 15% leaves 4% of room, as this does."""
+        """The most in a sequence."""
         expected = self.data.sequence_length * self.pretraining.mlm_prob
-        return self.pretraining.mask_tokens or max(1, round(expected / 0.96))
+        return self.pretraining.mask_tokens or max(1, round(expected / _USUAL_SHARE_OF_SLOTS))
+
+    @property
+    def scoring(self) -> "Options":
+        """The options of the forward passes of this run, whether it trains or not."""
+        return self if self.run.inference else self.for_validation()
 
     def for_validation(self) -> "Options":
         """The options of the forward passes that score the model."""
@@ -88,17 +84,6 @@ class Options:
         if "input_files" in changes:
             changes.setdefault("validation_files", self.data.validation_files or changes["input_files"])
         return self.replace(**changes | {"inference": True})
-
-
-SECTIONS: dict[str, Any] = {
-    field.name: field.type for field in dataclasses.fields(Options) if dataclasses.is_dataclass(field.type)
-}
-OPTIONS = {
-    field.name: Option(field.name, field.type, field.default, name, **field.metadata)
-    for name, section in SECTIONS.items()
-    for field in dataclasses.fields(section)
-}
-_BY_NAME = {name: option for option in OPTIONS.values() for name in (option.key, *option.aliases)}
 
 
 MODE_SWITCHES = {"virtual_graph": "DEFAULT", "pipeline": "PIPELINE", "ping_pong": "PHASED"}
@@ -115,30 +100,3 @@ def with_execution_mode(values: Values, mode: str) -> Values:
     return {key: value for key, value in values.items() if key not in switches} | (
         {"execution_mode": mode} if switches else {}
     )
-
-
-def find_option(name: object) -> Option | None:
-    return _BY_NAME.get(str(name).strip().lower().lstrip("-").replace("-", "_"))
-
-
-def typed_values(raw: Values, place: str) -> Values:
-    """Keys and values as a user wrote them, under their own names and in their own types."""
-    values = {}
-    for name, value in raw.items():
-        option = find_option(name)
-        if (
-            name == "activation_type"
-            and "popart_dtype" in raw
-            and str(value).lower() not in map(str.lower, sections.ACTIVATIONS)
-        ):
-            value = "Relu"  # what 2020 made of any other word
-        if option is None:
-            advice = did_you_mean(str(name), OPTIONS) or " --help lists the options."
-            raise InputError(f"{place}: {name!r} is not an option.{advice}")
-        values[option.key] = convert(option, value, f"{place}, key {name}")
-    return values
-
-
-def convert(option: Option, value: Any, place: str) -> Any:
-    converted = option.convert(value, place)
-    return typed_values(converted, place) if option.key.endswith("_config") and converted else converted

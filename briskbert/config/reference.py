@@ -1,9 +1,9 @@
 """Prints docs/options.md: `make docs`."""
 
+from briskbert.config.catalog import OPTIONS, SECTIONS
 from briskbert.config.declare import Option, flag
 from briskbert.config.defaults import DEFAULTS_2020, default_values
 from briskbert.config.flags import shown_default
-from briskbert.config.options import OPTIONS, SECTIONS
 
 _OPENING = """\
 # Options

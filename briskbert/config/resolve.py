@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from briskbert.config.catalog import Values, typed_values
 from briskbert.config.checks import check_options
 from briskbert.config.defaults import LOW_LATENCY, default_values
-from briskbert.config.options import Options, Values, typed_values, with_execution_mode
+from briskbert.config.options import Options, with_execution_mode
 from briskbert.config.presets import load_preset
 
 # Setting one of a group drops the others from the layers below.

@@ -129,7 +129,7 @@ class Batch:
 
 
 def collate(examples: Sequence[Example]) -> Batch:
-    def joined(arrays: list[Array]) -> Array:
+    def end_to_end(arrays: list[Array]) -> Array:
         return np.concatenate(arrays, dtype=np.int64, casting="unsafe")
 
     lengths = np.array([len(example) for example in examples])
@@ -139,11 +139,11 @@ def collate(examples: Sequence[Example]) -> Batch:
     keys *= np.uint64(0x9E3779B97F4A7C15)
     return Batch(
         examples=examples,
-        ids=joined([example.ids for example in examples]),
+        ids=end_to_end([example.ids for example in examples]),
         positions=positions,
-        segments=joined([example.segments for example in examples]),
+        segments=end_to_end([example.segments for example in examples]),
         offsets=offsets,
-        masked=joined([example.masked + start for example, start in zip(examples, offsets, strict=False)]),
+        masked=end_to_end([example.masked + start for example, start in zip(examples, offsets, strict=False)]),
         labels={name: np.concatenate([example.labels[name] for example in examples]) for name in examples[0].labels},
         keys=(keys >> np.uint64(32)).astype(np.int32),
     )

@@ -1,16 +1,12 @@
 """How long a run is, and which examples each of its steps takes. Any step can be reached without the earlier ones."""
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from briskbert.base.randomness import Stream, generator, random_key
 from briskbert.base.rounding import divide_up
-from briskbert.config.options import Options
 from briskbert.data.examples import Array, Dataset, Example
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,33 +21,6 @@ class Plan:
     seed: int = 0
     shuffle: bool = False
     dropout_seed: int | None = None  # if it is not `seed`
-
-    @classmethod
-    def for_training(cls, options: Options, examples: int) -> "Plan":
-        step_size = options.update_size * options.run.batches_per_step
-        whole, remainder = divmod(examples, step_size)
-        keep = options.data.no_drop_remainder or not whole
-        if remainder and not options.data.no_drop_remainder:
-            log.warning(
-                f"A step takes {step_size:,} examples but there are {examples:,}, so an epoch is one smaller step."
-                if keep
-                else f"Each epoch leaves out the last {remainder:,} of {examples:,} examples; "
-                "--no-drop-remainder keeps them."
-            )
-        steps_per_epoch = whole + bool(remainder and keep)
-        steps = options.run.training_steps or options.run.epochs * steps_per_epoch
-        run = options.run
-        return cls(
-            examples, options.update_size, run.batches_per_step, steps_per_epoch, steps, run.seed, options.data.shuffle
-        )
-
-    @classmethod
-    def for_inference(cls, options: Options, examples: int, passes: int = 1) -> "Plan":
-        """Every example, in order."""
-        steps_per_epoch = divide_up(examples, options.update_size * options.run.batches_per_step)
-        return cls(
-            examples, options.update_size, options.run.batches_per_step, steps_per_epoch, passes * steps_per_epoch
-        )
 
     @property
     def step_size(self) -> int:

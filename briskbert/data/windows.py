@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from briskbert.base.rounding import divide_up
-from briskbert.config.options import Options
 from briskbert.data.cache import Entry, Facts
 from briskbert.data.examples import IGNORED, Array, Example, digest_of
 from briskbert.data.ragged import Ragged, in_blocks
 from briskbert.data.readers.squad import Question, locate
+from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
 
 NO_ANSWER, UNKNOWN = -1, -2  # in the place of an answer's first and last token
@@ -72,30 +72,24 @@ class Window:
     position: int  # of that token in the example
 
 
-def stride_of(options: Options) -> int | None:
-    """The step between windows, or None where it follows from each question's length."""
-    in_2020 = 128 if options.data.sequence_length >= 384 else 64
-    return options.fine_tuning.doc_stride or (in_2020 if options.as_in_2020 else None)
-
-
 class Windows:
     """A question, and a part of its context. A window without the whole answer points at its first token."""
 
-    def __init__(self, encoded: EncodedQuestions, tokenizer: Tokenizer, options: Options) -> None:
+    def __init__(self, encoded: EncodedQuestions, tokenizer: Tokenizer, settings: DataSpec) -> None:
         self.encoded, self._tokenizer = encoded, tokenizer
-        length, tuning = options.data.sequence_length, options.fine_tuning
+        length, tuning = settings.sequence_length, settings.fine_tuning
         room = length - tokenizer.template.overhead(paired=True)
         self.longest_question = min(tuning.max_query_length, room - max(1, room // 4))
         self._links = encoded.links.values.reshape(-1, 3)
         self._rooms = room - np.minimum(encoded.questions.lengths, self.longest_question)
-        stride = stride_of(options)
+        stride = settings.doc_stride
         # A step never exceeds the room, so no token is skipped.
         self._steps = (
             np.minimum(stride, self._rooms) if stride else np.maximum(self._rooms - length // 3, (self._rooms + 1) // 2)
         )
         beyond_first = np.maximum(0, encoded.contexts.lengths[self._links[:, 0]] - self._rooms)
         counts = 1 + divide_up(beyond_first, self._steps)
-        if options.trains:
+        if settings.trains:
             counts[self._links[:, 1] == UNKNOWN] = 0
         self.counts = counts  # [questions]
         self._starts = np.concatenate([[0], np.cumsum(counts)])

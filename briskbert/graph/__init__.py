@@ -1,1 +1,1 @@
-"""The ONNX graph of a BertConfig, under PopART's tensor names: with fixed shapes for PopART, or dynamic for serving."""
+"""ONNX graphs: the operations of the encoder as nodes, and the graph for serving."""

@@ -25,7 +25,7 @@ _LARGEST_FILE = 2**31 - 1  # protobuf's limit
 class Builder:
     def __init__(self, opset: int, dtype: npt.DTypeLike = np.float32) -> None:
         self.opset, self.dtype = opset, np.dtype(dtype)
-        self.graph = onnx.GraphProto(name="bert")
+        self.graph = onnx.GraphProto(name="encoder")
         self.initializers: dict[str, Array] = {}  # views of the weights, copied only as they are written
         self._scope, self._attributes = "", dict[str, Any]()
 

@@ -4,8 +4,10 @@ import logging
 
 from briskbert.base.errors import InputError
 from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.compat2020.behaviour import is_2020
+from briskbert.config.catalog import OPTIONS, Values
 from briskbert.config.declare import flag
-from briskbert.config.options import OPTIONS, Options, Values
+from briskbert.config.options import Options
 
 log = logging.getLogger(__name__)
 
@@ -16,11 +18,11 @@ def adopt_architecture(options: Options, checkpoint: Checkpoint) -> Options:
     """The checkpoint's architecture beats the preset's. A flag beats the checkpoint's, where the weights allow it."""
     settings = {key: value for key, value in checkpoint.settings.items() if key in OPTIONS}
     if "attention_heads" not in settings and "attention_heads" not in options.given:
-        settings["attention_heads"] = _usual_heads(checkpoint)
+        settings["attention_heads"] = checkpoint.usual_heads()
     options = options.with_defaults(checkpoint.assumed)
     adopted: Values = {}
     for key, value in settings.items():
-        if options[key] == value or (key not in options.given and not (key == "vocab_length" and options.as_in_2020)):
+        if options[key] == value or (key not in options.given and not (key == "vocab_length" and is_2020(options))):
             adopted[key] = value
         elif _overrides(key, value, options, checkpoint):
             log.info(f"{flag(key)} {options[key]} takes the place of the checkpoint's {value}.")
@@ -34,21 +36,9 @@ def adopt_architecture(options: Options, checkpoint: Checkpoint) -> Options:
 def _overrides(key: str, value: object, options: Options, checkpoint: Checkpoint) -> bool:
     if key in options.flagged and (key in _FIXED_BY_WEIGHTS or (key == "num_layers" and options[key] > value)):
         raise InputError(f"{flag(key)} is {options[key]}, but {checkpoint.source} has {value}. Leave the flag out.")
-    if key == "vocab_length" and options.as_in_2020 and options[key]:  # 2020 presets crop the table to 30,400 rows
+    if key == "vocab_length" and is_2020(options) and options[key]:  # 2020 presets crop the table to 30,400 rows
         return bool(key in options.given or options[key] < value)
     return key in options.flagged or (key == "max_positional_length" and options[key] > value)
-
-
-def _usual_heads(checkpoint: Checkpoint) -> int:
-    hidden = int(checkpoint.settings["hidden_size"])
-    if hidden % 64:
-        raise InputError(
-            f"{checkpoint.source}: it does not say how many attention heads it has. Give --attention-heads."
-        )
-    log.warning(
-        f"{checkpoint.source} does not say how many heads it has. Taking {hidden // 64}; --attention-heads sets it."
-    )
-    return hidden // 64
 
 
 def fit_length(options: Options, has_checkpoint: bool) -> Options:

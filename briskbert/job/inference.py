@@ -12,19 +12,20 @@ from briskbert.backends.session import RunSpec, Session
 from briskbert.base.progress import progress_bar
 from briskbert.base.realtime import realtime_priority
 from briskbert.base.timeline import begin_activity
+from briskbert.compat2020.behaviour import is_2020
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
 from briskbert.data.examples import First
 from briskbert.data.plan import Plan
 from briskbert.job.outputs import write_config, write_results
+from briskbert.job.resolve import console_of, inference_plan, runtime_of, wandb_of
 from briskbert.job.setup import Job
 from briskbert.loops.evaluate import evaluate
 from briskbert.loops.latency import warm_up
-from briskbert.report.console import Console, describe_scores
+from briskbert.report.console import describe_scores
 from briskbert.report.json_lines import JsonLines
 from briskbert.report.report import Report, Reports
 from briskbert.report.summary import Latencies, Speed
-from briskbert.report.wandb import WandB
 from briskbert.tasks.generated import Unscored
 from briskbert.tasks.task import Results
 
@@ -44,16 +45,16 @@ class _Bar(Report):
 
 def _score(job: Job, session: Session, report: Report) -> Results:
     assert job.evaluation is not None
-    plan = Plan.for_inference(job.options.for_validation(), len(job.evaluation))
+    plan = inference_plan(job.options.for_validation(), len(job.evaluation))
     with closing(report):
-        return evaluate(session, job.task, job.evaluation, plan, job.scorer(), report)
+        return evaluate(session, job.task, job.evaluation, plan, job.scorer(), report, job.options.run.inference)
 
 
 def validate(job: Job, session: Session) -> Results:
     begin_activity("validation")
     options, examples = job.options.for_validation(), len(job.evaluation or ())
     return _score(
-        job, session, Console(options, Plan.for_inference(options, examples)) if options.as_in_2020 else _Bar(examples)
+        job, session, console_of(options, inference_plan(options, examples)) if is_2020(options) else _Bar(examples)
     )
 
 
@@ -62,14 +63,14 @@ def check_outputs(job: Job, session: Session) -> None:
     assert job.training is not None
     if Scope.IPU not in session.scopes:  # which would have to compile another program
         few = First(job.training, 2)
-        evaluate(session, job.task, few, Plan.for_inference(job.options, len(few)), Unscored(), Report())
+        evaluate(session, job.task, few, inference_plan(job.options, len(few)), Unscored(), Report())
 
 
 def run_inference(job: Job, run_spec: RunSpec, session: Session, folder: Path) -> dict[str, Any]:
     """Time and score the model, and give the figures for summary.json."""
     assert job.evaluation is not None
-    options = job.options if job.options.run.inference else job.options.for_validation()
-    plan = Plan.for_inference(options, len(job.evaluation), options.run.epochs_inference)
+    options = job.options.scoring
+    plan = inference_plan(options, len(job.evaluation), options.run.epochs_inference)
     passes = "one pass" if plan.passes == 1 else f"{plan.passes:,.0f} passes"
     log.info(
         f"Inference, with no updates: {passes} over {plan.examples:,} examples, "
@@ -77,8 +78,8 @@ def run_inference(job: Job, run_spec: RunSpec, session: Session, folder: Path) -
     )
     destinations: list[Report] = []
     if job.world.leads:
-        destinations += [WandB(job.options, folder, f"{folder}{time.time()}")] if options.report.wandb else []
-        destinations += [Console(options, plan), JsonLines(folder)]
+        destinations += [wandb_of(job.options, folder, f"{folder}{time.time()}")] if options.report.wandb else []
+        destinations += [console_of(options, plan), JsonLines(folder)]
         write_config(folder, job.options)
     with closing(Reports(destinations)) as report:
         figures, results = _time_and_score(job, options, plan, session, report)
@@ -102,7 +103,15 @@ def _time_and_score(
         warmup = 10 if run.low_latency_inference else 0
     with realtime_priority() if run.realtime_scheduler else nullcontext():
         warm_up(session, job.evaluation, plan, warmup)
-        results = evaluate(session, job.task, job.evaluation, plan, job.scorer(), Reports([report, speed, latencies]))
+        results = evaluate(
+            session,
+            job.task,
+            job.evaluation,
+            plan,
+            job.scorer(),
+            Reports([report, speed, latencies]),
+            job.options.run.inference,
+        )
     milliseconds = latencies.milliseconds()
     log.info(
         f"Latency of {len(latencies.seconds):,} requests after a warm-up of {warmup}, "
@@ -117,11 +126,8 @@ def _time_and_score(
 
 def _fp32_scores(job: Job, run_spec: RunSpec, rounded: Results) -> dict[str, Any]:
     log.info("Scoring the same examples in fp32, untimed, to show what int8 costs.")
-    with closing(
-        compile_session(
-            dataclasses.replace(run_spec, options=run_spec.options.replace(dtype="FLOAT", backend="engine"))
-        )
-    ) as session:
+    in_fp32 = runtime_of(job.options.replace(dtype="FLOAT", backend="engine"))
+    with closing(compile_session(dataclasses.replace(run_spec, runtime=in_fp32))) as session:
         scores = _score(job, session, _Bar(len(job.evaluation or ()))).scores
     for name, value in rounded.scores.items():
         if isinstance(value, float) and name in scores:

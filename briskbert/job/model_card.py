@@ -10,20 +10,13 @@ from briskbert.base.errors import some_of
 from briskbert.base.files import to_json, user_path
 from briskbert.base.printing import printable
 from briskbert.base.version import __version__
-from briskbert.config.bert_config import Head
+from briskbert.config.catalog import OPTIONS
 from briskbert.config.defaults import default_values
-from briskbert.config.options import OPTIONS
 from briskbert.data.plan import Plan
 from briskbert.job.setup import Job
+from briskbert.spec.heads import CLASSIFIER
 from briskbert.tasks.task import Results
 
-_KINDS = {
-    Head.PRETRAINING: ("fill-mask", "masked words and next sentences"),
-    Head.MASKED_LM: ("fill-mask", "masked words"),
-    Head.SPAN: ("question-answering", "extractive question answering"),
-    Head.CLASSIFIER: ("text-classification", "classification"),
-    Head.REGRESSOR: ("text-classification", "regression"),
-}
 _ALWAYS = ("sequence_length", "optimizer", "learning_rate", "lr_schedule", "lr_warmup", "weight_decay", "seed")
 _IF_CHANGED = ("dropout_prob", "no_dropout", "quantization_aware", "freeze", "head_lr_scale", "layerwise_lr_decay")
 
@@ -41,9 +34,13 @@ def _files(files: Sequence[Path], otherwise: str) -> str:
 
 def model_card(job: Job, plan: Plan, step: int, results: Results | None) -> str:
     """`step` is the one whose weights the model has."""
-    options, config = job.options, job.config
-    tag, purpose = _KINDS[config.head]
-    facts = {"library_name": "transformers", "pipeline_tag": tag, "tags": ["bert", "briskbert"]}
+    options, spec = job.options, job.spec
+    family, head = spec.family, spec.head
+    facts = {
+        "library_name": "transformers",
+        "pipeline_tag": head.pipeline_tag,
+        "tags": [family.model_type, "briskbert"],
+    }
     start, origin = (
         options.checkpoint.init_from or options.checkpoint.tf_checkpoint or options.checkpoint.onnx_checkpoint,
         "random weights",
@@ -57,17 +54,17 @@ def model_card(job: Job, plan: Plan, step: int, results: Results | None) -> str:
     recipe = {key: options[key] for key in (*_ALWAYS, *(key for key in keys if options[key] != defaults[key]))}
     lines = [
         f"---\n{yaml.safe_dump(facts, sort_keys=False)}---\n",
-        f"# BERT for {purpose}\n",
-        f"{config.num_layers} layers of width {config.hidden_size}, with {config.attention_heads} heads and "
-        f"{config.vocab_length:,} embedding rows. Trained from {origin} with briskbert {__version__}.\n",
+        f"# {family.title} for {head.purpose}\n",
+        f"{spec.num_layers} layers of width {spec.hidden_size}, with {spec.attention_heads} heads and "
+        f"{spec.vocab_length:,} embedding rows. Trained from {origin} with briskbert {__version__}.\n",
         "## Data\n",
         f"- Training: {plan.examples:,} examples from {_files(job.training_files, 'a random generator')}",
     ]
     if results:
         source = _files(job.evaluation_files, "the same files, held out")
         lines.append(f"- Validation: {results.scores['examples']:,} examples from {source}")
-    if config.head == Head.CLASSIFIER:
-        lines.append(f"- Labels: {some_of(list(map(_code, config.labels)), 50)}")
+    if spec.head == CLASSIFIER:
+        lines.append(f"- Labels: {some_of(list(map(_code, spec.labels)), 50)}")
     lines += [
         "\n## Recipe\n",
         f"{plan.updates_before(step):,} updates of {min(plan.update_size, plan.examples):,} examples, "

@@ -3,14 +3,13 @@
 import logging
 from pathlib import Path
 
-from briskbert.base.errors import InputError
 from briskbert.base.files import write_json, write_text
 from briskbert.base.ownership import owned, write_owned_json
 from briskbert.checkpoint import huggingface
-from briskbert.checkpoint.legacy import popart_onnx
-from briskbert.config.options import Options, Values
+from briskbert.checkpoint.loaded import LoadedModel
+from briskbert.compat2020.files import write_onnx
+from briskbert.config.options import Options
 from briskbert.config.presets import FORMAT_VERSION
-from briskbert.graph.models import fixed_graph
 from briskbert.job.setup import Job
 from briskbert.model.weights import Weights
 from briskbert.tasks.task import Results
@@ -22,37 +21,23 @@ def write_config(folder: Path, options: Options) -> None:
     write_json(folder / "config.json", {"format_version": FORMAT_VERSION} | options.values())
 
 
-def _stored_options(job: Job, results: Results | None) -> Values:
+def model_of(job: Job, weights: Weights, results: Results | None = None) -> LoadedModel:
+    """With the options that later use of it needs."""
     stored = {"task": job.options.run.task} | job.task.stored_options() | (results.keep if results else {})
-    return {key: value for key, value in stored.items() if value not in (None, ())}
-
-
-def write_model(folder: Path, job: Job, weights: Weights, results: Results | None = None) -> None:
-    """A Hugging Face folder, with the options that later use of the model needs."""
-    huggingface.write(folder, job.config, weights, job.tokenizer, _stored_options(job, results))
-
-
-def write_onnx(path: Path, job: Job, weights: Weights, results: Results | None = None) -> None:
-    options, tokenizer = job.options, job.tokenizer and job.tokenizer.cropped(job.config.vocab_length)
-    graph = fixed_graph(job.config, weights, 1, options.data.sequence_length, options.mask_tokens)
-    try:
-        with owned(path.parent, path.name) as scratch:
-            popart_onnx.write(
-                scratch, graph, huggingface.config_json(job.config, _stored_options(job, results)), tokenizer
-            )
-    except InputError as refusal:  # it is too large for ONNX, or a file of the user's has appeared there
-        log.warning(f"{path} is not written: {refusal}")
+    stored = {key: value for key, value in stored.items() if value not in (None, ())}
+    return LoadedModel(job.spec, weights, job.tokenizer, stored, job.checkpoint.stated if job.checkpoint else {})
 
 
 def write_final_model(folder: Path, job: Job, weights: Weights, results: Results | None, card: str) -> None:
+    model = model_of(job, weights, results)
     with owned(folder, "model") as scratch:
-        write_model(scratch, job, weights, results)
+        huggingface.write(scratch, model)
         write_text(scratch / "README.md", card)
-    write_onnx(folder / "model.onnx", job, weights, results)
+    write_onnx(folder / "model.onnx", model, job.options)
     log.info(f"The model is in {folder / 'model'}.")
     if job.tokenizer is None and not job.options.random_data:
         log.warning("The model has no vocabulary, as the data was tokenised already. --vocab-file stores one with it.")
-    if job.config.no_cls_layer and job.config.predicts_words:
+    if job.spec.no_cls_layer and job.spec.predicts_words:
         log.warning("transformers has no MLM head without its dense layer: it opens this model's encoder only.")
 
 

@@ -10,19 +10,18 @@ from typing import Any
 import numpy as np
 
 from briskbert.backends import compile_session
-from briskbert.backends.session import RunSpec, check_finite
+from briskbert.backends.session import check_finite
 from briskbert.base import limits
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.text import well_formed
-from briskbert.config.bert_config import Head
 from briskbert.config.options import Options
 from briskbert.data.examples import Array, Batch, Dataset, Example, collate
-from briskbert.data.plan import Plan
 from briskbert.data.readers.table import table_of
 from briskbert.job.guest import as_guest
+from briskbert.job.resolve import inference_plan, run_spec_from, task_of
 from briskbert.job.saved_model import open_model
 from briskbert.job.vocabulary import CheckedIds
-from briskbert.tasks import TASKS
+from briskbert.spec.heads import NO_HEAD, SPAN
 from briskbert.tasks.task import CUT, Logits, Request
 
 log = logging.getLogger(__name__)
@@ -37,12 +36,11 @@ class Predictor:
         as_guest(partial(self._open, options))
 
     def _open(self, options: Options) -> None:
-        asked = TASKS[options.run.task](options).head if "task" in options.given else None
-        model = open_model(options.with_defaults({"low_latency_inference": True}), asked, serving=True)
-        self.options, self.config, self.tokenizer = model.options, model.config, model.tokenizer
-        self._checkpoint = model.checkpoint
-        self.task = TASKS[self.options.run.task](self.options, model.config.labels)
-        self.session = compile_session(RunSpec(self.options, model.config, model.weights))
+        quick = options.with_defaults({"low_latency_inference": True})
+        self.options, self._checkpoint, model = open_model(quick, serving=True)
+        self.config, self.tokenizer = model.spec, model.tokenizer
+        self.task = task_of(self.options, model.spec.labels)
+        self.session = compile_session(run_spec_from(self.options, model.spec, model.weights))
 
     def predict(self, inputs: Iterable[Any], top: int | None = None) -> list[Prediction]:
         """One answer for each text, pair of texts, (question, context), or record with the model's columns."""
@@ -95,7 +93,7 @@ class Predictor:
         if empty:
             log.warning(f"{len(empty):,} of {total:,} rows have no text, so their answers are empty: {some_of(empty)}.")
         if cut:
-            key = "max_query_length" if self.config.head == Head.SPAN else "sequence_length"
+            key = "max_query_length" if self.config.head == SPAN else "sequence_length"
             limit = f"--{key.replace('_', '-')} {self.options[key]}"
             log.warning(f"{len(cut):,} of {total:,} texts are cut to {limit}: {some_of(cut)}.")
 
@@ -103,24 +101,24 @@ class Predictor:
         """Refuse a model that can give logits, but no answers."""
         source = self._checkpoint.source
         self._checkpoint.refuse_other_head()
-        if self.config.head == Head.NONE:
+        if self.config.head == NO_HEAD:
             raise InputError(f"{source}: an encoder without a head predicts nothing. Fine-tune it first.")
         if self.tokenizer is None:
             self._checkpoint.refuse_other_tokenizer()
             raise InputError(f"{source}: it comes without a vocabulary. Give its vocab.txt in --vocab-file.")
 
     def logits(self, ids: Sequence[int], segments: Sequence[int] | None = None, masked: Sequence[int] = ()) -> Logits:
-        """The head's outputs for one sequence of token ids, [CLS] and [SEP] included."""
-        tokens, positions, config = _integers(ids, "ids"), _integers(masked, "masked"), self.config
+        """The head's outputs for one sequence of token ids, with its special tokens."""
+        tokens, positions, spec = _integers(ids, "ids"), _integers(masked, "masked"), self.config
         parts = np.zeros_like(tokens) if segments is None else _integers(segments, "segments")
-        if not 0 < len(tokens) <= config.max_positional_length or parts.shape != tokens.shape:
+        if not 0 < len(tokens) <= spec.max_positional_length or parts.shape != tokens.shape:
             raise InputError(
-                f"A sequence needs 1 to {config.max_positional_length} ids and as many segments, "
+                f"A sequence needs 1 to {spec.max_positional_length} ids and as many segments, "
                 f"not {len(tokens)} and {len(parts)}."
             )
         ranges = (
-            ("id", tokens, config.vocab_length),
-            ("segment", parts, config.segment_types),
+            ("id", tokens, spec.vocab_length),
+            ("segment", parts, max(1, spec.segment_types)),
             ("masked position", positions, len(tokens)),
         )
         for what, values, limit in ranges:
@@ -137,7 +135,7 @@ class Predictor:
 
     def _forward(self, examples: Dataset) -> Iterator[tuple[Batch, Logits]]:
         dataset = CheckedIds.of(examples, self.config, self.tokenizer, self.options)
-        plan = Plan.for_inference(self.options, len(dataset))
+        plan = inference_plan(self.options, len(dataset))
         for step in range(plan.steps):
             for batch in map(collate, plan.updates(dataset, step)):
                 yield batch, self._infer(batch)

@@ -14,10 +14,14 @@ from briskbert.backends.pytorch.hardware import choose_device
 from briskbert.base.errors import InputError
 from briskbert.base.machine import usable_cores
 from briskbert.config.options import Options
+from briskbert.job.resolve import runtime_of
+from briskbert.job.setup import starting_checkpoint
 from briskbert.parallel.helpers import end_with_parent, helpers
 from briskbert.parallel.launchers import Place, place_in_job
 from briskbert.parallel.world import World, joined_world
 from briskbert.report.log import setup_logging
+from briskbert.spec.heads import NO_HEAD
+from briskbert.spec.model import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +29,18 @@ _FEW_REPLICAS = 4  # so many are started on any CPU, for trying a job out
 Work = Callable[[Options, World], dict[str, Any]]
 
 
+def backend_of(options: Options) -> str:
+    """The model is opened for this only where it might be one that IPUs cannot run."""
+    runtime = runtime_of(options)
+    backend = choose_backend(runtime)
+    if backend == "popart" and options.hardware.backend == "auto" and (checkpoint := starting_checkpoint(options)):
+        return choose_backend(runtime, ModelSpec(checkpoint.family, NO_HEAD))
+    return backend
+
+
 def in_processes(options: Options, work: Work) -> dict[str, Any]:
     """Do the work in each process, and give this one's result."""
-    place, backend = place_in_job(os.environ), choose_backend(options)
+    place, backend = place_in_job(os.environ), backend_of(options)
     if backend != "pytorch":
         if place:
             raise InputError(f"The {backend} back end is one process. Start it without a launcher.")

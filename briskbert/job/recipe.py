@@ -9,9 +9,9 @@ from typing import Any
 from briskbert.base.errors import InputError
 from briskbert.base.ownership import json_object
 from briskbert.base.rounding import divide_up
+from briskbert.config.catalog import OPTIONS
 from briskbert.config.checks import scopes_of
 from briskbert.config.declare import Scope, flag
-from briskbert.config.options import OPTIONS
 from briskbert.data.examples import Dataset
 from briskbert.data.plan import Plan
 from briskbert.job.setup import Job, starting_checkpoint
@@ -96,7 +96,7 @@ def _has_effect(name: str, before: Recipe, job: Job) -> bool:
         **{_FIXED[recorded].key: value for recorded, value in before.items() if recorded in _FIXED}
     )
     validates = {Scope.VALIDATION} if _VALIDATION in before else set()
-    return _FIXED[name].scope in job.task.scopes | scopes_of(job.options) | scopes_of(earlier) | validates
+    return _FIXED[name].scope in job.scopes | scopes_of(job.options) | scopes_of(earlier) | validates
 
 
 def _difference(name: str, before: Recipe, now: Recipe, job: Job) -> str:

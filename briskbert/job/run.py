@@ -16,22 +16,20 @@ from briskbert.base.machine import peak_memory_gb
 from briskbert.base.ownership import mark, write_owned_json
 from briskbert.base.version import __version__
 from briskbert.checkpoint.detect import open_checkpoint
-from briskbert.checkpoint.names import their_names
 from briskbert.checkpoint.store import Store
 from briskbert.config.checks import note_idle_options
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
-from briskbert.data.plan import Plan
 from briskbert.data.readers.formats import Format, file_format, reading_scopes
 from briskbert.data.readers.tokenised import file_kind
 from briskbert.job.folder import chosen_folder, claim_results_folder, locked_folder
 from briskbert.job.inference import run_inference
 from briskbert.job.outputs import write_config
-from briskbert.job.processes import in_processes
+from briskbert.job.processes import backend_of, in_processes
 from briskbert.job.recipe import check_same_run
+from briskbert.job.resolve import run_spec_from, trained_tensors, training_plan
 from briskbert.job.setup import Job, set_up, starting_checkpoint, starting_weights
 from briskbert.job.training import Training
-from briskbert.optim.groups import tensor_settings
 from briskbert.parallel.world import World
 from briskbert.report.summary import parameter_table
 from briskbert.report.wandb import import_wandb
@@ -56,7 +54,7 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
     Every process of the world does the same, but only its leader touches the run folder.
     """
     world = world or World()
-    if (options.popart.execution_report or options.popart.gc_profile) and choose_backend(options) == "popart":
+    if (options.popart.execution_report or options.popart.gc_profile) and backend_of(options) == "popart":
         step_size = options.update_size * options.run.batches_per_step  # a profile holds one step
         options = options.replace(
             training_steps=1, max_examples=step_size, epochs_inference=1, warmup_requests=0, no_validation=True
@@ -73,7 +71,10 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
         resumed = world.starting.broadcast(resumed)
         job, run_spec = _set_up_in_turn(options, world, resumed)
         with world.starting.refusing_together():
-            if choose_backend(job.options) == "pytorch" and choose_device(options.hardware).type == "cpu":
+            if (
+                choose_backend(run_spec.runtime, job.spec) == "pytorch"
+                and choose_device(options.hardware).type == "cpu"
+            ):
                 keep_freed_pages()
             results = job.options.for_validation().fine_tuning.squad_results_dir
             if (
@@ -124,14 +125,13 @@ def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tupl
 
 
 def run_spec_of(job: Job) -> RunSpec:
-    trained = tensor_settings(job.options, job.config, their_names) if job.training else {}
-    plan = Plan.for_training(job.options, len(job.training)) if job.training else None
+    trained = trained_tensors(job.options, job.spec) if job.training else {}
+    plan = training_plan(job.options, len(job.training)) if job.training else None
     weights, task = starting_weights(job) if job.world.leads else {}, job.task
     if job.checkpoint and not job.world.leads:
         job.checkpoint.weights.clear()  # the leader's will come
-    return RunSpec(
-        job.options, job.config, weights, task.objectives, trained, task.watched, plan, job.training, job.world
-    )
+    fields = {"objectives": task.objectives, "trained": trained, "watched": task.watched, "world": job.world}
+    return run_spec_from(job.options, job.spec, weights, plan=plan, dataset=job.training, **fields)
 
 
 def _newest_step(store: Store, options: Options) -> int | None:
@@ -146,7 +146,7 @@ def _newest_step(store: Store, options: Options) -> int | None:
 
 
 def _describe(job: Job, run_spec: RunSpec, session: Session, resumes: bool) -> None:
-    options, config, task = job.options, job.config, job.task
+    options, spec, task = job.options, job.spec, job.task
     held = {
         Scope.CHECKPOINT: job.checkpoint is not None,
         Scope.RESUME: resumes,
@@ -157,13 +157,13 @@ def _describe(job: Job, run_spec: RunSpec, session: Session, resumes: bool) -> N
     if Scope.TABLE in task.scopes and any(file_format(file, task.reading) is Format.TEXT for file in files):
         read |= reading_scopes(Format.DELIMITED)
     note_idle_options(
-        options, {*task.scopes, *session.scopes, *read, *(scope for scope, holds in held.items() if holds)}
+        options, {*job.scopes, *session.scopes, *read, *(scope for scope, holds in held.items() if holds)}
     )
     log.info(
-        f"BERT with {config.num_layers} layers, width {config.hidden_size}, {config.attention_heads} heads and "
-        f"{config.vocab_length:,} embedding rows, on sequences of up to {options.data.sequence_length} tokens."
+        f"{spec.family.title} with {spec.num_layers} layers, width {spec.hidden_size}, {spec.attention_heads} heads "
+        f"and {spec.vocab_length:,} embedding rows, on sequences of up to {options.data.sequence_length} tokens."
     )
-    for line in parameter_table(config, run_spec.trained):
+    for line in parameter_table(spec, run_spec.trained):
         log.info(f"  {line}")
     log.info(
         "Running with "

@@ -1,52 +1,34 @@
 """A checkpoint as the model that it is, for the commands that do not train: `predict` and `convert`."""
 
-from dataclasses import dataclass
-
 from briskbert.base.errors import InputError
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.fitting import fit_weights, silence_spare_rows
+from briskbert.checkpoint.fitting import load_model
 from briskbert.checkpoint.heads import stated_class
-from briskbert.config.bert_config import BertConfig, Head
+from briskbert.checkpoint.loaded import LoadedModel
 from briskbert.config.options import Options
-from briskbert.data.tokenizer import Tokenizer
-from briskbert.job.setup import refuse_untrained, settle_options, starting_checkpoint
+from briskbert.job.resolve import model_spec, task_of
+from briskbert.job.setup import settle_options, starting_checkpoint
 from briskbert.job.vocabulary import given_tokenizer, word_table_rows
-from briskbert.model.weights import Weights
+from briskbert.spec.heads import CLASSIFIER
 
 
-@dataclass
-class SavedModel:
-    options: Options
-    checkpoint: Checkpoint
-    config: BertConfig
-    weights: Weights
-    tokenizer: Tokenizer | None
+def open_model(options: Options, serving: bool = False) -> tuple[Options, Checkpoint, LoadedModel]:
+    """With the options as the checkpoint settles them.
 
-
-def open_model(options: Options, head: Head | None = None, serving: bool = False) -> SavedModel:
-    """With the checkpoint's own head, unless another is asked for.
-
-    A model that is `serving` may still give logits where its head or its tokenizer would make its answers wrong.
+    A model that is `serving` has the head of any --task. It may still give logits where its head or its tokenizer would
+    make its answers wrong.
     """
     checkpoint = starting_checkpoint(options)
     if checkpoint is None:
         raise InputError("No model is named. Give --init-from a run folder, a checkpoint or a hub name.")
-    if not (serving and stated_class(checkpoint.stated) == "BertForSequenceClassification"):
+    if not (serving and stated_class(checkpoint.stated) == CLASSIFIER.class_suffix):
         checkpoint.refuse_other_head()
     options = settle_options(options, checkpoint, reads_texts=serving)
     tokenizer = given_tokenizer(options, checkpoint)
     if tokenizer is None and not serving:
         checkpoint.refuse_other_tokenizer()
-    head = head or checkpoint.head
-    config = BertConfig.from_options(
-        options.model,
-        head,
-        (checkpoint.labels or ("0",)) if head in (Head.CLASSIFIER, Head.REGRESSOR) else (),
-        vocab_length=word_table_rows(options, tokenizer, checkpoint),
-        segment_types=checkpoint.settings["segment_types"],
-    )
-    fitted = fit_weights(checkpoint, config, options.run.seed, keep_other_head=True)
-    refuse_untrained(checkpoint, fitted.fresh)
-    if tokenizer:
-        silence_spare_rows(fitted.weights, len(tokenizer))
-    return SavedModel(options, checkpoint, config, fitted.weights, tokenizer and tokenizer.cropped(config.vocab_length))
+    head = task_of(options).head if serving and "task" in options.given else checkpoint.head
+    labels = (checkpoint.labels or ("0",)) if head.problem_type else ()
+    rows = word_table_rows(options, tokenizer, checkpoint)
+    spec = model_spec(options, head, checkpoint, labels=labels, vocab_length=rows)
+    return options, checkpoint, load_model(checkpoint, spec, tokenizer)

@@ -8,9 +8,12 @@ from briskbert.backends.session import OptimizerState, TrainingSession
 from briskbert.base.errors import InputError, RunError
 from briskbert.base.randomness import random_key
 from briskbert.base.timeline import begin_activity
+from briskbert.checkpoint import huggingface
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.store import Store
-from briskbert.job.outputs import write_final_model, write_model, write_onnx
+from briskbert.compat2020.behaviour import is_2020
+from briskbert.compat2020.files import write_onnx
+from briskbert.job.outputs import model_of, write_final_model
 from briskbert.job.progress import Progress
 from briskbert.job.recipe import resumed_recipe
 from briskbert.job.setup import Job
@@ -70,7 +73,7 @@ class Saver:
             report.saved(progress.step, weights)  # first, so that no checkpoint is ahead of the reports on disk
             self.store.save(
                 progress.step,
-                lambda folder: write_model(folder, self.job, weights, results),
+                lambda folder: huggingface.write(folder, model_of(self.job, weights, results)),
                 state.tensors,
                 dataclasses.asdict(progress),
             )
@@ -80,12 +83,13 @@ class Saver:
         self.saved_step, self._saved_validation = progress.step, progress.validated_step
         log.info(f"Saved {self.store.path(progress.step)}.")
 
-    def save_as_in_2020(self, step: int, mark: str) -> None:
+    def save_as_in_2020(self, step: int, names: list[str]) -> None:
         """Scripts of that time look for these files."""
-        if self.job.options.as_in_2020 and not self.options.no_model_save:
+        if names and is_2020(self.job.options) and not self.options.no_model_save:
             begin_activity("saving")
-            if weights := self._finite_weights(step):
-                write_onnx(self.folder / f"model_{mark}.onnx", self.job, weights)
+            weights = self._finite_weights(step)
+            for name in names if weights else ():
+                write_onnx(self.folder / name, model_of(self.job, weights), self.job.options)
 
     def save_final_model(self, step: int, results: Results | None, card: str) -> None:
         begin_activity("saving")

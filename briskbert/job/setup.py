@@ -1,8 +1,10 @@
 """From options to a job: its task, data and starting model. Bad input shows here, before any training."""
 
+import dataclasses
 import logging
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from briskbert.base.errors import InputError
@@ -10,27 +12,26 @@ from briskbert.base.files import find_files, shipped
 from briskbert.base.machine import memory_gb
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.detect import open_checkpoint
-from briskbert.checkpoint.fitting import fit_weights, silence_spare_rows
+from briskbert.checkpoint.fitting import fit_weights, refuse_untrained, silence_spare_rows
 from briskbert.checkpoint.model_config import HELD_OUT
-from briskbert.checkpoint.names import their_names
-from briskbert.config.bert_config import BertConfig, Head
+from briskbert.compat2020.behaviour import is_2020, validation_names
+from briskbert.config.declare import Scope
 from briskbert.config.defaults import task_defaults
 from briskbert.config.options import Options
 from briskbert.data.examples import Dataset, Shard
-from briskbert.data.readers.formats import Reading
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.job.architecture import adopt_architecture, fit_length
 from briskbert.job.file_kinds import likely_task
-from briskbert.job.vocabulary import CheckedIds, choose_tokenizer, word_table_rows
-from briskbert.model.weights import Weights, initial_weights, part_of, weight_shapes
+from briskbert.job.resolve import data_spec, model_spec, task_of
+from briskbert.job.vocabulary import CheckedIds, choose_tokenizer, learned_vocabulary, word_table_rows
+from briskbert.model.weights import Weights, initial_weights
 from briskbert.parallel.world import World
-from briskbert.tasks import TASKS
+from briskbert.spec.heads import MASKED_LM, PRETRAINING, Rows
+from briskbert.spec.model import ModelSpec
 from briskbert.tasks.generated import Generated, Unscored
-from briskbert.tasks.task import Scorer, Task
+from briskbert.tasks.task import Prepared, Scorer, Task
 
 log = logging.getLogger(__name__)
-
-_TASK_OF_HEAD = {Head.SPAN: "SQUAD", Head.CLASSIFIER: "CLASSIFICATION", Head.REGRESSOR: "REGRESSION"}
 
 
 @dataclass
@@ -39,11 +40,13 @@ class Job:
     task: Task
     checkpoint: Checkpoint | None
     tokenizer: Tokenizer | None
-    config: BertConfig
+    spec: ModelSpec
     training_files: list[Path]
     evaluation_files: list[Path]
     training: Dataset | None
     evaluation: CheckedIds | None  # for validation or inference
+    facts: Callable[[], dict[str, str]]  # for `inspect`
+    scopes: frozenset[Scope]  # of the options that the task and its files give an effect
     world: World = field(default_factory=World)
 
     def scorer(self) -> Scorer:
@@ -68,17 +71,19 @@ def settle_options(options: Options, checkpoint: Checkpoint | None, reads_texts:
         return fit_length(options, has_checkpoint=False)
     stored = {key: value for key, value in checkpoint.stored_options.items() if key not in ("task", HELD_OUT)}
     if "task" not in options.given:
-        its_task = checkpoint.stored_options.get("task") or _TASK_OF_HEAD.get(checkpoint.head, "PRETRAINING")
+        its_task = checkpoint.stored_options.get("task") or checkpoint.head.task
         if not options.trains:
             options = options.with_defaults(task_defaults(options.run.defaults, its_task))
         elif its_task != "PRETRAINING" and _goes_on_with_its_task(options, checkpoint):
             log.info(f"No --task, so {checkpoint.source} goes on with its own, {its_task.lower()}.")
             stored.pop("null_threshold", None)  # which is searched again
             options = options.with_defaults(task_defaults(options.run.defaults, its_task, training=True) | stored)
-    if not options.trains and checkpoint.head == Head.MASKED_LM:
+    if options.run.task == "PRETRAINING" and not checkpoint.family.offers(PRETRAINING):
+        options = options if "next_sentence" in options.flagged else options.replace(next_sentence=False)
+    if not options.trains and checkpoint.head == MASKED_LM:
         options = options.with_defaults({"next_sentence": False})
-    if not options.trains and checkpoint.head == TASKS[options.run.task](options).head:
-        if reads_texts and checkpoint.head in (Head.CLASSIFIER, Head.REGRESSOR):
+    if not options.trains and checkpoint.head == task_of(options).head:
+        if reads_texts and checkpoint.head.reads(Rows.FIRST) and checkpoint.labels:
             rows, stated = checkpoint.settings["max_positional_length"], checkpoint.tokenizer
             stored.setdefault("sequence_length", min(rows, (stated and stated.longest) or rows))
         options = options.with_defaults(stored)
@@ -89,7 +94,7 @@ def _goes_on_with_its_task(options: Options, checkpoint: Checkpoint) -> bool:
     """Whether a fine-tuned model is given data of its task, and not a corpus."""
     files = find_files(options.data.input_files) if not options.random_data else []
     label = options.fine_tuning.label_column or checkpoint.stored_options.get("label_column")
-    if files and likely_task(files[0], Reading.of(options), label) != "PRETRAINING":
+    if files and likely_task(files[0], data_spec(options).reading, label) != "PRETRAINING":
         checkpoint.refuse_other_head()
         return True
     log.warning(f"No --task, so this is pretraining, and the fine-tuned head of {checkpoint.source} is left behind.")
@@ -110,64 +115,69 @@ def _files(options: Options, samples: tuple[str, str]) -> tuple[list[Path], list
         held_out = options.data.validation_files or inputs
     if not options.trains:
         return [], find_files(held_out or inputs)
-    if options.validation.no_validation or (options.as_in_2020 and options.checkpoint.no_model_save):
-        return find_files(inputs), []
-    if options.as_in_2020 and not held_out:  # which validated on the training files
-        held_out = inputs
+    held_out = () if options.validation.no_validation else validation_names(options, inputs, held_out)
     return find_files(inputs), find_files(held_out)
 
 
 def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
-    if options.as_in_2020:
+    if is_2020(options):
         log.info("This is a 2020 configuration: each option that it leaves out takes its 2020 default.")
     options = settle_options(options, checkpoint, reads_texts=not options.random_data)
     if checkpoint and not options.trains and not options.random_data:
         checkpoint.refuse_other_head()
-    task_type = TASKS[options.run.task]
-    same_head = checkpoint is not None and checkpoint.head == task_type(options).head and not checkpoint.other_head
-    task = task_type(options, checkpoint.labels if checkpoint and same_head else ())
-    BertConfig.from_options(options.model, task.head)  # an impossible shape is refused before any data is read
-
-    training_files, evaluation_files = _files(options, task.samples)
-    tokenizer = choose_tokenizer(task, checkpoint, training_files or evaluation_files)
-    rows = word_table_rows(options, tokenizer, checkpoint)
+    task = task_of(options)
+    if checkpoint and checkpoint.head == task.head and not checkpoint.other_head:
+        task = task_of(options, checkpoint.labels)
+    model_spec(options, task.head, checkpoint)  # an impossible model is refused before any data is read
+    files = _files(options, task.samples)
     scoring = options if options.run.inference else fit_length(options.for_validation(), has_checkpoint=True)
-
-    def generated(phase: Options) -> Dataset:
-        count = phase.data.max_examples or phase.update_size * phase.run.batches_per_step
-        return Generated(task, count, phase.data.sequence_length, rows, phase.run.seed)
-
-    training = evaluation = None
-    if options.trains:
-        training = task.load(training_files, tokenizer, options) if training_files else generated(options)
-        if options.data.mpi_size > 1:
-            training = Shard(training, options.data.mpi_rank, options.data.mpi_size)
-    if evaluation_files:
-        evaluation = task.load(evaluation_files, tokenizer, scoring)
-    elif not options.trains:
-        evaluation = generated(scoring)
-    elif training_files and not options.validation.no_validation:
-        evaluation = task.held_out()
-
+    tokenizer = choose_tokenizer(options, checkpoint)
+    rows = word_table_rows(options, tokenizer, checkpoint)
+    if options.random_data:
+        generated = _generated(task, options if options.trains else scoring, rows)
+        prepared = Prepared(task, tokenizer, *((generated, None) if options.trains else (None, generated)))
+    else:
+        to_train = dataclasses.replace(task.settings, files=tuple(files[0])) if files[0] else None
+        to_score = (
+            dataclasses.replace(data_spec(scoring, task.settings.cache), files=tuple(files[1])) if files[1] else None
+        )
+        learn = partial(learned_vocabulary, options, task, checkpoint, files[0] or files[1])
+        prepared = task.read(to_train, to_score, lambda texts: tokenizer or (texts and learn(texts)))
+    if prepared.tokenizer is not tokenizer:
+        rows = word_table_rows(options, prepared.tokenizer, checkpoint)
+    task, tokenizer = prepared.task, prepared.tokenizer
     if checkpoint and not options.trains:
-        _check_split(task, checkpoint)
-
-    segment_types = checkpoint.settings["segment_types"] if checkpoint else 2
-    config = BertConfig.from_options(
-        options.model, task.head, task.labels, vocab_length=rows, segment_types=segment_types
+        _check_split(options, task, checkpoint)
+    spec = model_spec(options, task.head, checkpoint, labels=task.labels, vocab_length=rows)
+    training, evaluation = _checked_sets(options, prepared, spec)
+    options = options.replace(
+        ff_size=spec.ff_size, vocab_length=rows, do_lower_case=tokenizer.lower_case if tokenizer else None
     )
+    scopes = task.scopes | prepared.scopes
+    return Job(options, task, checkpoint, tokenizer, spec, *files, training, evaluation, prepared.facts, scopes)
+
+
+def _generated(task: Task, options: Options, rows: int) -> Dataset:
+    count = options.data.max_examples or options.update_size * options.run.batches_per_step
+    return Generated(task, count, options.data.sequence_length, rows, options.run.seed)
+
+
+def _checked_sets(options: Options, prepared: Prepared, spec: ModelSpec) -> list[CheckedIds | None]:
+    """The one to train on, and the one to score."""
+    training, scoring = prepared.training, prepared.scoring
+    if training is not None and options.data.mpi_size > 1:
+        training = Shard(training, options.data.mpi_rank, options.data.mpi_size)
+    if options.trains and options.validation.no_validation:
+        scoring = None
     sets = [
-        None if part is None else CheckedIds.of(part, config, tokenizer, options) for part in (training, evaluation)
+        None if part is None else CheckedIds.of(part, spec, prepared.tokenizer, options) for part in (training, scoring)
     ]
     for dataset in filter(None, sets):
         dataset.example(0, 0)  # ids from another vocabulary show at once
-    options = options.replace(
-        ff_size=config.ff_size, vocab_length=rows, do_lower_case=tokenizer.lower_case if tokenizer else None
-    )
-    return Job(options, task, checkpoint, tokenizer, config, training_files, evaluation_files, sets[0], sets[1])
+    return sets
 
 
-def _check_split(task: Task, checkpoint: Checkpoint) -> None:
+def _check_split(options: Options, task: Task, checkpoint: Checkpoint) -> None:
     now, before = task.stored_options().get(HELD_OUT), checkpoint.stored_options.get(HELD_OUT)
     if now and before and now != before:
         log.warning(
@@ -176,15 +186,15 @@ def _check_split(task: Task, checkpoint: Checkpoint) -> None:
         )
     elif now and not before:
         log.warning(f"{checkpoint.source} has no record of held-out rows, so it may have trained on these.")
-    elif before and not now and not task.options.for_validation().data.validation_files:
+    elif before and not now and not options.for_validation().data.validation_files:
         log.info(
             "Every row is scored. For the rows that training held out of its own files, add its --validation-split."
         )
 
 
 def starting_weights(job: Job) -> Weights:
-    options, config = job.options, job.config
-    if (size := 4 * sum(map(math.prod, weight_shapes(config).values())) / 2**30) > memory_gb():
+    options, spec = job.options, job.spec
+    if (size := 4 * sum(tensor.size for tensor in spec.tensors.values()) / 2**30) > memory_gb():
         raise InputError(
             f"The model's weights alone take {size:,.0f} GB, and this machine has {memory_gb():,.0f}. "
             "Lower --hidden-size, --num-layers or --vocab-length."
@@ -192,25 +202,14 @@ def starting_weights(job: Job) -> Weights:
     scores_as_it_is = job.evaluation is not None and not (options.random_data or options.validation.no_validation)
     scores_as_it_is &= not options.trains or not (options.run.training_steps or options.run.epochs)
     if job.checkpoint is None:
-        if scores_as_it_is or not (config.predicts_words or options.random_data):
+        if scores_as_it_is or not (spec.predicts_words or options.random_data):
             log.warning("There is no --init-from, so the weights start at random and the scores will be poor.")
-        weights = initial_weights(config, options.run.seed)
+        weights = initial_weights(spec, options.run.seed)
     else:
-        fitted = fit_weights(job.checkpoint, config, options.run.seed)
+        fitted = fit_weights(job.checkpoint, spec, options.run.seed)
         weights = fitted.weights
-        if scores_as_it_is or (options.optim.fq_tune_only and config.quantization_aware):
+        if scores_as_it_is or (options.optim.fq_tune_only and spec.quantization_aware):
             refuse_untrained(job.checkpoint, fitted.fresh)
     if job.tokenizer and not options.random_data:
         silence_spare_rows(weights, len(job.tokenizer))
     return weights
-
-
-def refuse_untrained(checkpoint: Checkpoint, fresh: list[str]) -> None:
-    untrained = [name for name in fresh if name.endswith(".weight")]
-    if untrained:
-        name = untrained[-1]
-        raise InputError(
-            f"{checkpoint.source}: it has no trained {part_of(name)} head ({their_names(name)[0]}) for this task, "
-            "so its "
-            "answers would be random. Fine-tune it first, or choose a checkpoint that is fine-tuned."
-        )

@@ -11,6 +11,7 @@ from briskbert.backends.session import TrainingSession
 from briskbert.base.errors import InputError, RunError
 from briskbert.base.files import user_path, write_text
 from briskbert.base.timeline import begin_activity
+from briskbert.compat2020.files import periodic_onnx_names, tensor_tags
 from briskbert.config.declare import Scope
 from briskbert.data.plan import Plan
 from briskbert.job.inference import check_outputs, validate
@@ -18,18 +19,17 @@ from briskbert.job.model_card import model_card
 from briskbert.job.outputs import write_config, write_results
 from briskbert.job.progress import Progress
 from briskbert.job.recipe import fresh_recipe
+from briskbert.job.resolve import console_of, wandb_of
 from briskbert.job.saver import Saver
 from briskbert.job.setup import Job
 from briskbert.job.signals import StopRequest
 from briskbert.loops.train import TrainingLoop
 from briskbert.optim.schedules import Schedules
-from briskbert.report.console import Console
 from briskbert.report.json_lines import JsonLines
 from briskbert.report.profile import Profile
 from briskbert.report.report import Report, Reports, StepRecord
 from briskbert.report.summary import Speed
 from briskbert.report.tensorboard import TensorBoard
-from briskbert.report.wandb import WandB
 from briskbert.tasks.task import Results
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Training:
         )
         speed = Speed()
         profiles = self.options.report.profile and job.world.leads and Scope.PYTORCH_TRAINING in self.session.scopes
-        profile = Profile(job.config, self.session.description["device"] == "cuda") if profiles else None
+        profile = Profile(job.spec, self.session.description["device"] == "cuda") if profiles else None
         self.report = Reports([*self._destinations(), speed, profile or Report()])
         with closing(self.report):
             with profile.timeline.recording() if profile else nullcontext(), self._stop:
@@ -97,7 +97,7 @@ class Training:
         job, plan, progress = self.job, self.plan, self.progress
         assert job.training is not None
         if self.saver.saved_step is None:
-            self.saver.save_as_in_2020(progress.step, "0")
+            self.saver.save_as_in_2020(progress.step, ["model_0.onnx"])
         if not self._out_of_patience():
             schedules = Schedules(self.options.optim, plan.steps, plan.steps_per_epoch)
             loop = TrainingLoop(self.session, job.task, job.training, plan, schedules, self.report)
@@ -109,12 +109,12 @@ class Training:
             return []
         log_dir, step = self.options.report.log_dir, self.progress.step
         try:
-            board = TensorBoard(user_path(log_dir) / self.progress.tensorboard, step)
+            board = TensorBoard(user_path(log_dir) / self.progress.tensorboard, tensor_tags(self.job.spec), step)
         except OSError as error:
             raise InputError(f"{log_dir}: cannot write there ({error.strerror}). Choose another --log-dir.") from None
-        remote = [WandB(self.options, self.folder, self.progress.tensorboard)] if self.options.report.wandb else []
+        remote = [wandb_of(self.options, self.folder, self.progress.tensorboard)] if self.options.report.wandb else []
         write_config(self.folder, self.options)
-        return [board, JsonLines(self.folder, step), Console(self.options, self.plan, step), *remote]
+        return [board, JsonLines(self.folder, step), console_of(self.options, self.plan, step), *remote]
 
     def _after_step(self, record: StepRecord) -> bool:
         progress, saving, validation = self.progress, self.options.checkpoint, self.options.validation
@@ -138,10 +138,7 @@ class Training:
             self._save()
             saved = "" if saving.no_model_save else f" The weights are in {self.saver.store.path(progress.step)}."
             raise RunError(f"The optimizer's state is lost.{saved} Continue with --resume --no-load-optim.")
-        if every(saving.steps_per_save):
-            self.saver.save_as_in_2020(progress.step, f"{record.step // epoch}:{progress.step}")
-        if every(saving.epochs_per_save * epoch):
-            self.saver.save_as_in_2020(progress.step, str(progress.step // epoch))
+        self.saver.save_as_in_2020(progress.step, periodic_onnx_names(self.options, progress.step, epoch))
         if self._stopped:
             log.info(f"Stopped after step {progress.step:,}. To continue, add --run-dir {self.folder} --resume.")
         return not self._stopped and not self._out_of_patience()

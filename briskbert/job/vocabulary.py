@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from briskbert.base.errors import InputError, some_of
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.config.bert_config import GOOGLE_VOCAB_LENGTH, BertConfig
+from briskbert.compat2020.behaviour import crops_vocabulary
 from briskbert.config.options import Options
 from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import empty_corpus
@@ -21,6 +21,7 @@ from briskbert.data.tokenizer import GOOGLE_UNK_ID, Tokenizer
 from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
 from briskbert.data.tokenizer_files import load_tokenizer
 from briskbert.data.vocabulary import learn_tokens, learned_tokenizer, share_of_marks
+from briskbert.spec.model import GOOGLE_VOCAB_LENGTH, ModelSpec
 from briskbert.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -48,18 +49,10 @@ def given_tokenizer(options: Options, checkpoint: Checkpoint | None) -> Tokenize
     return tokenizer
 
 
-def choose_tokenizer(task: Task, checkpoint: Checkpoint | None, files: Sequence[Path]) -> Tokenizer | None:
-    """None where the data is ids already and no vocabulary is at hand."""
-    if task.options.random_data and "vocab_file" not in task.options.flagged:  # which needs none of a preset's files
+def choose_tokenizer(options: Options, checkpoint: Checkpoint | None) -> Tokenizer | None:
+    if options.random_data and "vocab_file" not in options.flagged:  # which needs none of a preset's files
         return checkpoint.tokenizer if checkpoint else None
-    if tokenizer := given_tokenizer(task.options, checkpoint):
-        return tokenizer
-    if not files or not task.needs_tokenizer(files):
-        return None
-    if checkpoint:
-        checkpoint.refuse_other_tokenizer()
-        raise InputError(f"{checkpoint.source}: it comes without a vocabulary. Give its vocab.txt in --vocab-file.")
-    return _learned(task, files)
+    return given_tokenizer(options, checkpoint)
 
 
 def _beside_checkpoints(given: Tokenizer, stored: Tokenizer) -> Tokenizer:
@@ -75,25 +68,31 @@ def _beside_checkpoints(given: Tokenizer, stored: Tokenizer) -> Tokenizer:
     return given
 
 
-def _learned(task: Task, files: Sequence[Path]) -> Tokenizer:
-    options = task.options
+def learned_vocabulary(
+    options: Options,
+    task: Task,
+    checkpoint: Checkpoint | None,
+    files: Sequence[Path],
+    texts: Callable[[], Iterator[str]],
+) -> Tokenizer:
+    if checkpoint:
+        checkpoint.refuse_other_tokenizer()
+        raise InputError(f"{checkpoint.source}: it comes without a vocabulary. Give its vocab.txt in --vocab-file.")
     exact_size = options.model.vocab_length or options.data.new_vocab_size
     size, lower_case = exact_size or GOOGLE_VOCAB_LENGTH, options.data.do_lower_case is not False
     strips = options.data.strip_accents
 
     def make(folder: Path) -> Facts:
         log.info(f"Learning a vocabulary of up to {size:,} tokens from {some_of(files, 3)}.")
-        tokens = learn_tokens(
-            lambda: task.texts(files), sum(file.stat().st_size for file in files), size, lower_case, strips
-        )
+        tokens = learn_tokens(texts, sum(file.stat().st_size for file in files), size, lower_case, strips)
         if len(tokens) <= len(SPECIAL_TOKENS):
             raise empty_corpus(files)
-        return {"tokens": tokens, "marks": share_of_marks(itertools.islice(task.texts(files), 1000))}
+        return {"tokens": tokens, "marks": share_of_marks(itertools.islice(texts(), 1000))}
 
     columns = options.pretraining.text_field, options.fine_tuning.text_columns, options.fine_tuning.header
     key = [fingerprint(files), size, lower_case, options.run.task, columns, version("tokenizers")]
     key += reading_key(files, task.reading) + ([] if strips is None else [strips])
-    facts = task.cache.get("vocabulary", key, make).facts
+    facts = task.settings.cache.get("vocabulary", key, make).facts
     tokens = facts["tokens"]
     if lower_case and strips is None and facts.get("marks", 0) > _MEANINGFUL_MARKS:
         log.warning(
@@ -110,7 +109,7 @@ def word_table_rows(options: Options, tokenizer: Tokenizer | None, checkpoint: C
     rows = options.model.vocab_length or (len(tokenizer) if tokenizer else GOOGLE_VOCAB_LENGTH)
     if tokenizer is None or len(tokenizer) == rows:
         return rows
-    asked = "vocab_length" in options.given or options.as_in_2020
+    asked = crops_vocabulary(options)
     too_few = rows - len(tokenizer) >= _MOST_PADDING_ROWS and checkpoint and tokenizer is not checkpoint.tokenizer
     if checkpoint and not asked and (len(tokenizer) > rows or too_few):
         raise InputError(
@@ -130,14 +129,14 @@ class CheckedIds:
     """A set whose ids all have a row. Where the table was cropped on purpose, higher ids become [UNK]."""
 
     whole: Dataset
-    config: BertConfig
+    spec: ModelSpec
     unk: int | None  # None if no crop was asked for
 
     @classmethod
-    def of(cls, dataset: Dataset, config: BertConfig, tokenizer: Tokenizer | None, options: Options) -> "CheckedIds":
-        cropped = "vocab_length" in options.given or options.as_in_2020
-        unk = min(tokenizer.unk if tokenizer else GOOGLE_UNK_ID, config.vocab_length - 1)
-        return cls(dataset, config, unk if cropped else None)
+    def of(cls, dataset: Dataset, spec: ModelSpec, tokenizer: Tokenizer | None, options: Options) -> "CheckedIds":
+        cropped = crops_vocabulary(options)
+        unk = min(tokenizer.unk if tokenizer else GOOGLE_UNK_ID, spec.vocab_length - 1)
+        return cls(dataset, spec, unk if cropped else None)
 
     def __len__(self) -> int:
         return len(self.whole)
@@ -146,7 +145,7 @@ class CheckedIds:
         return self.whole.digest()
 
     def example(self, index: int, epoch: int) -> Example:
-        example, rows = self.whole.example(index, epoch), self.config.vocab_length
+        example, rows = self.whole.example(index, epoch), self.spec.vocab_length
         words = example.labels.get("mlm", example.ids)
         highest = max(example.ids.max(), words.max(initial=0))
         if highest >= rows:
@@ -158,6 +157,6 @@ class CheckedIds:
             if "mlm" in example.labels:
                 example.labels["mlm"] = np.where(words < rows, words, IGNORED)
             example.ids = np.where(example.ids < rows, example.ids, self.unk)
-        if self.config.segment_types == 1:
+        if self.spec.segment_types < 2:
             example.segments = np.zeros_like(example.segments)
         return example

@@ -12,19 +12,21 @@ from briskbert.tasks.objectives import Tallies, Tally, tally_logits, total
 from briskbert.tasks.task import Results, Scorer, Task
 
 
-def evaluate(session: Session, task: Task, dataset: Dataset, plan: Plan, scorer: Scorer, report: Report) -> Results:
-    """Every pass of the plan is timed; the first is scored."""
+def evaluate(
+    session: Session, task: Task, dataset: Dataset, plan: Plan, scorer: Scorer, report: Report, timed: bool = False
+) -> Results:
+    """The first pass of the plan is scored. A `timed` request ends with its logits on the host."""
     scored: Tallies = {}
     for step in range(plan.steps):
         tallies: Tallies = {}
-        latencies, seconds, samples, tokens, extra = [], 0.0, 0, 0, {}
-        for answer, batch_tallies in _answers(session, task, scorer, map(collate, plan.updates(dataset, step))):
+        latencies, seconds, samples, tokens, extra = [], 0.0, 0, 0, dict[str, int]()
+        for answer, batch_tallies in _answers(session, task, scorer, map(collate, plan.updates(dataset, step)), timed):
             batch = answer.batch
             latencies.append(answer.latency)
             seconds, samples, tokens = seconds + answer.seconds, samples + len(batch.examples), tokens + len(batch.ids)
-            extra = {"cycles": answer.cycles} if answer.cycles else {}
+            extra = answer.counts
             tallies = total([tallies, batch_tallies])
-            if not task.options.data.synthetic_data:  # whose rows an IPU makes up
+            if session.reads_inputs:
                 losses = [tally.loss for tally in batch_tallies.values() if tally.count]
                 check_finite(losses or answer.logits.values(), "The model")
             if step < plan.steps_per_epoch:
@@ -40,12 +42,11 @@ def evaluate(session: Session, task: Task, dataset: Dataset, plan: Plan, scorer:
 
 
 def _answers(
-    session: Session, task: Task, scorer: Scorer, batches: Iterable[Batch]
+    session: Session, task: Task, scorer: Scorer, batches: Iterable[Batch], timed: bool
 ) -> Iterator[tuple[InferenceResult, Tallies]]:
     """Several replicas share each batch out, so no example is repeated to make their shares even."""
     replicas = session.replicas
-    # A timed request ends with its logits on the host.
-    only_tallies = session.tallies_on_device and not (scorer.reads_logits or task.options.run.inference)
+    only_tallies = session.tallies_on_device and not (scorer.reads_logits or timed)
     if replicas.size == 1 and not only_tallies:
         for answer in session.infer_step(batches):
             yield answer, tally_logits(task.objectives, answer.batch, answer.logits)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from briskbert.loops.ahead import Ahead, made_ahead
 from briskbert.optim.schedules import Schedules
 from briskbert.report.report import Report, StepRecord
 from briskbert.tasks.objectives import total
-from briskbert.tasks.task import Task
+from briskbert.tasks.task import Task, Watcher
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +39,10 @@ class TrainingLoop:
         """Train to the end of the plan, or until `after_step` returns false."""
         steps, share = range(first_step, self.plan.steps), self.session.replicas.share
         makers = (make for step in steps for make in self.plan.makers(self.dataset, step, share))
+        watch = self.task.watcher()
         with made_ahead(makers, min(_MOST_WORKERS, self.session.spare_cores)) as ahead:
             for step in steps:
-                record = self._step(step, ahead)
+                record = self._step(step, ahead, watch)
                 self.report.step(record)
                 if self._skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.plan.updates_before(self.plan.steps)):
                     raise RunError(
@@ -51,9 +53,10 @@ class TrainingLoop:
                 if not after_step(record):
                     break
 
-    def _step(self, step: int, ahead: Ahead) -> StepRecord:
+    def _step(self, step: int, ahead: Ahead, watch: Watcher) -> StepRecord:
         started, replicas = time.perf_counter(), self.session.replicas
         lengths: list[int] = []
+        masked: list[int] = []
         labels: list[dict[str, Array]] = []
 
         def updates() -> Iterator[list[Example]]:
@@ -61,29 +64,31 @@ class TrainingLoop:
                 begin_activity("data")
                 examples = ahead.take()
                 lengths.extend(map(len, examples))
+                masked.extend(len(example.masked) for example in examples)
                 names = self.task.watched if examples else ()
                 labels.append({name: np.concatenate([each.labels[name] for each in examples]) for name in names})
                 yield examples
 
         rate, scale = self.schedules.learning_rate(step), self.schedules.loss_scale(step)
         results = self.session.run(Step(updates(), rate, scale, self.report.progress, ahead.peek))
-        samples, tokens = replicas.all_reduce_counts([len(lengths), sum(lengths)])
+        samples, tokens, hidden = replicas.all_reduce_counts([len(lengths), sum(lengths), sum(masked)])
         seconds = time.perf_counter() - started
 
         tallies = total(update.tallies for update in results)
         labels = [replicas.all_gather_arrays(update_labels) for update_labels in labels if self.task.watched]
-        extra = self.task.step_metrics(
+        extra = watch(
             {name: np.concatenate([update.logits[name] for update in results]) for name in self.task.watched},
             {name: np.concatenate([update[name] for update in labels]) for name in self.task.watched},
         )
-        if cycles := sum(update.cycles or 0 for update in results):
-            extra["cycles"] = cycles
+        extra |= sum((Counter(update.counts) for update in results), Counter())
         if results[-1].loss_scale:
             extra["loss_scale"] = results[-1].loss_scale
         if skipped := self._count_skips(step, results):
             extra["skipped_updates"] = skipped
         columns, loss = self.task.columns(tallies), self.task.loss(tallies)
-        return StepRecord(step, samples, tokens, seconds, columns, loss, rate, results[-1].grad_norm, extra=extra)
+        return StepRecord(
+            step, samples, tokens, seconds, columns, loss, rate, results[-1].grad_norm, extra=extra, masked=hidden
+        )
 
     def _count_skips(self, step: int, results: list[UpdateResult]) -> int:
         for update in results:

@@ -1,1 +1,1 @@
-"""The mathematics of BERT and its heads."""
+"""The mathematics of the encoder and its heads."""

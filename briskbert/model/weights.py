@@ -1,50 +1,18 @@
-"""A model's tensors by name: their shapes, their starting values and their roles."""
+"""A model's tensors by name, and their starting values."""
 
 import math
-import re
 import zlib
 
 import torch
 from torch import Tensor
 
 from briskbert.base.randomness import Stream, random_key
-from briskbert.config.bert_config import BertConfig
-from briskbert.model.bert import Bert
-from briskbert.ops.plain import Ops
-from briskbert.ops.quantization import SCALES, RoundedWeight, round_weight
+from briskbert.ops.quantization import RoundedWeight, round_weight
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import POSITION_TABLE, SCALES, Role, TensorSpec
 
-Weights = dict[str, Tensor]  # fp32 on the CPU, under the names of `Bert`'s parameters; matrices are [out, in]
-WORD_TABLE, POSITION_TABLE = "embeddings.word", "embeddings.position"
+Weights = dict[str, Tensor]  # fp32 on the CPU, under the names of `ModelSpec.tensors`
 _STD = 0.02
-
-
-def weight_shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(parameter.shape) for name, parameter in Bert(Ops(), config).named_parameters()}
-
-
-def build_model(ops: Ops, config: BertConfig, weights: Weights) -> Bert:
-    """A model whose parameters are these very tensors. A pipeline's stage leaves out the others, which stay empty."""
-    model = Bert(ops, config)
-    model.load_state_dict(weights, assign=True, strict=False)
-    return model
-
-
-def part_of(name: str) -> str:
-    """`embeddings`, `layers.3`, `pooler`, `mlm` and so on."""
-    return ".".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
-
-
-def layer_of(name: str) -> int | None:
-    match = re.match(r"layers\.(\d+)\.", name)
-    return int(match[1]) if match else None
-
-
-def in_encoder(name: str) -> bool:
-    return name.startswith(("embeddings.", "layers."))
-
-
-def is_int8_scale(name: str) -> bool:
-    return name.rpartition(".")[2] in SCALES
 
 
 def rounded_weight(weights: Weights, module: str) -> RoundedWeight:
@@ -52,12 +20,13 @@ def rounded_weight(weights: Weights, module: str) -> RoundedWeight:
     return round_weight(weights[f"{module}.weight"], *(weights.get(f"{module}.{scale}") for scale in SCALES))
 
 
-def initial_value(name: str, shape: tuple[int, ...], config: BertConfig, seed: int) -> Tensor:
+def initial_value(tensor: TensorSpec, spec: ModelSpec, seed: int) -> Tensor:
     """Each tensor has a random stream of its own, so its values do not depend on which others start fresh."""
-    if len(shape) == 1:
-        return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
-    if name == POSITION_TABLE and config.positional_embedding_init_fn != "DEFAULT":
-        return _sinusoids(config.positional_embedding_init_fn, *shape).float()
+    name, shape = tensor.name, tensor.shape
+    if tensor.role not in (Role.TABLE, Role.MATRIX):
+        return torch.ones(shape) if tensor.role is Role.NORM_WEIGHT else torch.zeros(shape)
+    if name == POSITION_TABLE and spec.positional_embedding_init_fn != "DEFAULT":
+        return _sinusoids(spec.positional_embedding_init_fn, *shape).float()
     generator = torch.Generator().manual_seed(random_key(seed, Stream.WEIGHTS, zlib.crc32(name.encode())) >> 1)
     within_two_std = math.erf(2 / math.sqrt(2))  # a normal cut there, by inverting its distribution function
     return (
@@ -68,8 +37,8 @@ def initial_value(name: str, shape: tuple[int, ...], config: BertConfig, seed: i
     )
 
 
-def initial_weights(config: BertConfig, seed: int) -> Weights:
-    return {name: initial_value(name, shape, config, seed) for name, shape in weight_shapes(config).items()}
+def initial_weights(spec: ModelSpec, seed: int) -> Weights:
+    return {name: initial_value(tensor, spec, seed) for name, tensor in spec.tensors.items()}
 
 
 def _sinusoids(kind: str, length: int, hidden: int) -> Tensor:

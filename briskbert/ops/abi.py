@@ -6,7 +6,7 @@ from typing import Any
 
 from briskbert.ops import settings
 
-INTERFACE_VERSION = 4
+INTERFACE_VERSION = 5
 
 # A letter for each argument: i is an int64 or an enum, d a double, and p a pointer.
 SIGNATURES = {
@@ -55,19 +55,23 @@ Dense = _struct(
 )
 Norm = _struct("Norm", (c_void_p, "gamma beta"))
 Layer = _struct("Layer", (Dense, "qkv attention_out ff_in ff_out"), (Norm, "attention_norm ff_norm"))
+HeadStep = _struct("HeadStep", (Dense, "dense"), (c_int64, "activation"), (Norm, "norm"))
+HeadOutput = _struct("HeadOutput", (c_int64, "rows step_count"), (POINTER(HeadStep), "steps"))
 Model = _struct(
     "Model",
-    (c_int64, "hidden heads layer_count word_rows position_rows segment_rows activation"),
+    (c_int64, "hidden embedding_width widest heads layer_count output_count"),
+    (c_int64, "word_rows longest segment_rows padding_id activation"),
     (c_double, "leak eps"),
     (c_void_p, "words positions segments"),
     (Norm, "embedding_norm"),
+    (Dense, "projection"),
     (POINTER(Layer), "layers"),
-    (Dense, "transform decoder pooler classifier span"),
-    (Norm, "transform_norm"),
+    (POINTER(HeadOutput), "outputs"),
 )
 Request = _struct(
     "Request",
     (c_int64, "sequences tokens masked_count threads"),
-    (c_void_p, "ids segments offsets masked word_logits sequence_logits token_logits"),
+    (c_void_p, "ids segments offsets masked"),
+    (POINTER(c_void_p), "results"),
     (c_int64, "fault culprit"),
 )

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from briskbert.data.examples import IGNORED
 from briskbert.ops.hashing import dropout_scales, round_stochastically
+from briskbert.ops.quantization import round_inputs, round_weight
 from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
 
 
@@ -38,6 +39,31 @@ class Ops:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """[T, out] for a weight [out, in], in x's type."""
         return functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+    def quantized_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, balance: Tensor, clip: Tensor) -> Tensor:
+        """The product as int8 inference will round it, with scales that train."""
+        rounded = round_weight(weight, balance, clip)
+        y = (round_inputs(x * rounded.input_factors) @ rounded.integers.T * rounded.steps).to(x.dtype)
+        return y if bias is None else (y + bias).to(x.dtype)
+
+    def positions_after_padding(self, ids: Tensor, positions: Tensor, padding_id: int) -> Tensor:
+        """[T]: from `padding_id` + 1 up. A token with that id has that position, and is not counted."""
+        is_padding = ids == padding_id
+        before = is_padding.cumsum(0) - is_padding.long()  # in all sequences so far
+        starts = torch.arange(len(ids), device=ids.device) - positions
+        return torch.where(is_padding, padding_id, padding_id + 1 + positions - (before - before[starts]))
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def columns(self, x: Tensor, count: int) -> Sequence[Tensor]:
+        return x.unbind(1)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return x.tanh()
+
+    def detach(self, x: Tensor) -> Tensor:
+        return x.detach()
 
     def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
         if not dropout.rate:

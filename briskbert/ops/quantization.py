@@ -17,7 +17,6 @@ from torch.nn.functional import pad
 GROUP_LIMIT = 124
 INPUT_LEVELS = 255
 SMALLEST_STEP = 1e-20
-SCALES = ("balance", "clip")
 
 
 class RoundedWeight(NamedTuple):
@@ -57,8 +56,3 @@ def round_inputs(x: Tensor) -> Tensor:
     low, high = x.amin(1, keepdim=True).clamp(max=0), x.amax(1, keepdim=True).clamp(min=0)
     step = ((high - low) / INPUT_LEVELS).clamp(min=SMALLEST_STEP)
     return low + step * _round((x - low) / step)
-
-
-def quantized_linear(x: Tensor, weight: Tensor, balance: Tensor, clip: Tensor) -> Tensor:
-    rounded = round_weight(weight, balance, clip)
-    return (round_inputs(x * rounded.input_factors) @ rounded.integers.T * rounded.steps).to(x.dtype)

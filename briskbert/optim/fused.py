@@ -8,13 +8,15 @@ from torch.autograd.graph import increment_version
 from torch.optim.adam import adam
 
 from briskbert.config.sections import OptimizerOptions
-from briskbert.optim.optimizer import Optimizer, Update, slot_types
+from briskbert.optim.optimizer import Optimizer, Update
+from briskbert.optim.rules import RULES
+from briskbert.optim.rules.adam import ADAM, ADAMW
 
 
 class FusedAdam(Optimizer):
     @staticmethod
     def serves(options: OptimizerOptions) -> bool:
-        return options.optimizer in ("ADAM", "ADAMW") and set(slot_types(options).values()) == {torch.float32}
+        return RULES[options.optimizer] in (ADAM, ADAMW) and set(ADAM.slots(options).values()) == {torch.float32}
 
     @torch.no_grad()
     def step(self, update: Update) -> None:
@@ -37,7 +39,7 @@ class FusedAdam(Optimizer):
                 fused=True,
                 grad_scale=None if options.clip_value else 1 / factors[0],  # without it, all factors are equal
                 found_inf=(~update.finite).float(),
-                decoupled_weight_decay=options.optimizer == "ADAMW",
+                decoupled_weight_decay=RULES[options.optimizer] == ADAMW,
                 amsgrad=False,
                 beta1=options.beta1,
                 beta2=options.beta2,

@@ -8,10 +8,10 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from briskbert.base.progress import progress_bar
-from briskbert.config.options import Options
 from briskbert.data.plan import Plan
 from briskbert.report.report import Report, StepRecord
 from briskbert.tasks.objectives import Tally, total
@@ -42,18 +42,25 @@ def _figures(title: str, columns: dict[str, Tally], values: Sequence[float]) -> 
     return f"{title}{f' ({titles})' if titles else ''}: " + " ".join(f"{value:5.3f}" for value in values)
 
 
+@dataclass(frozen=True)
+class LineSettings:
+    trains: bool
+    steps_per_log: int
+    averaged_steps: int
+    logs_last_step: bool = True
+    shows_perplexity: bool = False
+
+
 class Console(Report):
-    def __init__(self, options: Options, plan: Plan, first_step: int = 0) -> None:
-        self._options, self._plan = options, plan
-        report = options.report
-        usual = plan.steps_per_epoch if options.as_in_2020 else report.steps_per_log
-        self._recent: deque[StepRecord] = deque(maxlen=report.aggregate_metrics_over_steps or usual)
+    def __init__(self, settings: LineSettings, plan: Plan, first_step: int = 0) -> None:
+        self._settings, self._plan = settings, plan
+        self._recent: deque[StepRecord] = deque(maxlen=settings.averaged_steps)
         self._step = first_step
         self._done = 0
         self._to_do = plan.examples_before(plan.steps) - plan.examples_before(first_step)
         self._started = self._last_line = time.monotonic()
-        self._estimated = not options.trains
-        self._bar = progress_bar("Training" if options.trains else "Inference", self._to_do, " examples")
+        self._estimated = not settings.trains
+        self._bar = progress_bar("Training" if settings.trains else "Inference", self._to_do, " examples")
 
     def progress(self, examples: int) -> None:
         if not examples:
@@ -77,8 +84,8 @@ class Console(Report):
     def step(self, record: StepRecord) -> None:
         self._recent.append(record)
         self._step = record.step + 1
-        last = self._step == self._plan.steps and not self._options.as_in_2020
-        if record.step % self._options.report.steps_per_log == 0 or last:
+        last = self._step == self._plan.steps and self._settings.logs_last_step
+        if record.step % self._settings.steps_per_log == 0 or last:
             self._last_line = time.monotonic()
             line = self._inference_line(record) if record.learning_rate is None else self._training_line(record)
             log.info(line + (f" Cycles: {record.extra['cycles']}" if "cycles" in record.extra else ""))
@@ -107,7 +114,7 @@ class Console(Report):
         columns = total(recent.columns for recent in self._recent)
         if len(columns) > 1:  # with one column, the latencies stay in columns 14 to 16
             line += " " + _figures("Accuracy", columns, [tally.accuracy for tally in columns.values()])
-            if self._options.run.inference_lm_perplexity:
+            if self._settings.shows_perplexity:
                 line += f" LM Perplexity: {perplexity(next(iter(columns.values())).mean_loss):5.3f}"
         latencies = record.latencies
         figures = " ".join(f"{value:.6f}" for value in (statistics.fmean(latencies), min(latencies), max(latencies)))

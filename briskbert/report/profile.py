@@ -10,30 +10,29 @@ from briskbert.base.files import to_json, write_text
 from briskbert.base.machine import peak_memory_gb
 from briskbert.base.ownership import owned
 from briskbert.base.timeline import Timeline
-from briskbert.config.bert_config import BertConfig
 from briskbert.report.report import Report, StepRecord
+from briskbert.spec.model import ModelSpec
 
 log = logging.getLogger(__name__)
 
 _ACTIVITIES = ("data", "forward", "backward", "exchange", "optimizer", "saving", "validation", "other")
 
 
-def model_flops(config: BertConfig, sequences: int, tokens: int, masked: int) -> float:
+def model_flops(spec: ModelSpec, sequences: int, tokens: int, masked: int) -> float:
     """Of the textbook model's products, forward and backward, with every sequence taken to be of the mean length."""
-    hidden = config.hidden_size
-    layer = tokens * hidden * (8 * hidden + 4 * config.ff_size + 4 * tokens / sequences)
-    return 3 * (config.num_layers * layer + masked * 2 * hidden * (hidden + config.vocab_length))
+    hidden = spec.hidden_size
+    layer = tokens * hidden * (8 * hidden + 4 * spec.ff_size + 4 * tokens / sequences)
+    return 3 * (spec.num_layers * layer + masked * 2 * spec.embedding_width * (hidden + spec.vocab_length))
 
 
 class Profile(Report):
-    def __init__(self, config: BertConfig, on_gpu: bool) -> None:
+    def __init__(self, spec: ModelSpec, on_gpu: bool) -> None:
         self.timeline = Timeline(torch.cuda.synchronize if on_gpu else lambda: None)
-        self._config, self._on_gpu = config, on_gpu
+        self._spec, self._on_gpu = spec, on_gpu
         self._steps, self._flops, self._seconds = 0, 0.0, 0.0
 
     def step(self, record: StepRecord) -> None:
-        masked = record.columns["MLM"].count if "MLM" in record.columns else 0
-        self._flops += model_flops(self._config, record.samples, record.tokens, masked)
+        self._flops += model_flops(self._spec, record.samples, record.tokens, record.masked)
         self._steps, self._seconds = self._steps + 1, self._seconds + record.seconds
 
     def finish(self, trace: Path) -> dict[str, Any]:

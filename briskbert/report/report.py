@@ -21,6 +21,7 @@ class StepRecord:
     grad_norm: float | None = None
     latencies: Sequence[float] = ()  # seconds for each forward pass of inference
     extra: Mapping[str, float] = field(default_factory=dict)
+    masked: int = 0  # tokens, in training
 
     def metrics(self) -> dict[str, Any]:
         """A line of metrics.jsonl."""

@@ -1,6 +1,5 @@
 """The figures of summary.json, and the parameter table."""
 
-import math
 import statistics
 from array import array
 from collections import Counter
@@ -9,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from briskbert.config.bert_config import BertConfig
-from briskbert.model.weights import layer_of, part_of, weight_shapes
 from briskbert.report.report import Report, StepRecord
+from briskbert.spec.model import ModelSpec
 
 
 class Speed(Report):
@@ -43,13 +41,13 @@ class Latencies(Report):
         return {name: float(value) for name, value in figures.items()}
 
 
-def parameter_table(config: BertConfig, trained: Collection[str]) -> list[str]:
+def parameter_table(spec: ModelSpec, trained: Collection[str]) -> list[str]:
     counts: Counter[str] = Counter()
     training: Counter[str] = Counter()
-    for name, shape in weight_shapes(config).items():
-        part = part_of(name) if layer_of(name) is None else f"{config.num_layers} layers"
-        counts[part] += math.prod(shape)
-        training[part] += math.prod(shape) if name in trained else 0
+    for name, tensor in spec.tensors.items():
+        part = tensor.part if tensor.layer is None else f"{spec.num_layers} layers"
+        counts[part] += tensor.size
+        training[part] += tensor.size if name in trained else 0
     rows = [(part, count, training[part]) for part, count in counts.items()] + [
         ("total", counts.total(), training.total())
     ]

@@ -15,7 +15,6 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import histogram_raw
 
-from briskbert.checkpoint.legacy.popart_names import popart_name
 from briskbert.model.weights import Weights
 from briskbert.report.report import Report, StepRecord
 
@@ -70,8 +69,8 @@ class _EventFile:
 
 
 class TensorBoard(Report):
-    def __init__(self, folder: Path, first_step: int = 0) -> None:
-        self._writer = _EventFile(folder, first_step)
+    def __init__(self, folder: Path, tensor_tags: dict[str, str], first_step: int = 0) -> None:
+        self._writer, self._tags = _EventFile(folder, first_step), tensor_tags
 
     def step(self, record: StepRecord) -> None:
         scalars = {"defaultLearningRate": record.learning_rate, "grad_norm": record.grad_norm, **record.extra}
@@ -92,7 +91,7 @@ class TensorBoard(Report):
 
     def saved(self, steps_done: int, weights: Weights) -> None:
         for name, tensor in weights.items():
-            write_weight_statistics(self._writer, popart_name(name), tensor, max(0, steps_done - 1))
+            write_weight_statistics(self._writer, self._tags[name], tensor, max(0, steps_done - 1))
         self._writer.flush()
 
     def close(self) -> None:

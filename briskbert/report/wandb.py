@@ -9,7 +9,8 @@ from typing import Any
 from briskbert.base.errors import InputError, first_line
 from briskbert.base.extras import import_extra
 from briskbert.base.files import to_json
-from briskbert.config.options import Options
+from briskbert.config.catalog import Values
+from briskbert.config.sections import ReportOptions
 from briskbert.model.weights import Weights
 from briskbert.report.report import Report, StepRecord
 from briskbert.report.tensorboard import histogram
@@ -20,18 +21,18 @@ def import_wandb() -> Any:
 
 
 class WandB(Report):
-    def __init__(self, options: Options, folder: Path, identity: str) -> None:
+    def __init__(self, options: ReportOptions, values: Values, folder: Path, identity: str, resumes: bool) -> None:
         """A resumed run has the same `identity`, and goes on in the same place."""
-        self._wandb, self._saves_model = import_wandb(), options.report.wandb_save_model
+        self._wandb, self._saves_model = import_wandb(), options.wandb_save_model
         self._finished = False
         try:
             self._run = self._wandb.init(
-                project=options.report.wandb_project or os.environ.get("WANDB_PROJECT") or "briskbert",
+                project=options.wandb_project or os.environ.get("WANDB_PROJECT") or "briskbert",
                 name=os.environ.get("WANDB_NAME") or folder.resolve().name,
                 id=hashlib.sha256(identity.encode()).hexdigest()[:16],
-                resume="allow" if options.checkpoint.resume else None,
+                resume="allow" if resumes else None,
                 dir=folder,
-                config=json.loads(to_json(options.values())),
+                config=json.loads(to_json(values)),
                 settings=self._wandb.Settings(console="off", quiet=True),
             )
         except self._wandb.Error as error:

@@ -1,8 +1,9 @@
 """The terms of a loss. Each joins the logits and the labels of one name."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,39 +12,61 @@ from torch import Tensor
 from briskbert.data.examples import IGNORED, Array, Batch, Example
 from briskbert.ops.plain import Ops, padded
 from briskbert.ops.settings import Sequences
-
-
-class Kind(Enum):
-    CLASS = "class"  # cross-entropy over each row's columns
-    POSITION = "position"  # cross-entropy over each sequence's tokens
-    VALUE = "value"  # squared error
+from briskbert.spec.heads import Rows
 
 
 @dataclass(frozen=True)
-class Objective:
+class Objective(ABC):
     name: str
-    kind: Kind
     share: float = 1.0  # of a mean loss
+    label_rows: Rows = Rows.FIRST  # a label for each sequence, or one for each masked token
+    ignored: ClassVar[Any] = IGNORED  # a label that adds nothing
+    right_or_wrong: ClassVar[bool] = True
+
+    @abstractmethod
+    def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        """The summed loss, and how many labels were predicted."""
+
+    def counted(self, labels: Array) -> Array:
+        """[labels] bool"""
+        return np.not_equal(labels, self.ignored)
 
     def count(self, examples: Sequence[Example]) -> int:
         labels = np.concatenate([np.empty(0), *(example.labels.get(self.name, np.empty(0)) for example in examples)])
-        return int(np.count_nonzero(~np.isnan(labels) if self.kind is Kind.VALUE else labels != IGNORED))
+        return int(np.count_nonzero(self.counted(labels)))
 
     def weight(self, count: int, reduction: str) -> float:
         """What one label's loss is multiplied by in an update that has `count` labels, however the update is cut."""
         return 1.0 if reduction == "sum" else self.share / max(1, count)
 
     def tally(self, loss: float, correct: float, count: int) -> "Tally":
-        return Tally(loss, round(correct), count, self.kind is not Kind.VALUE)
+        return Tally(loss, round(correct), count, self.right_or_wrong)
+
+
+class ClassLoss(Objective):
+    """Cross-entropy over each row's columns."""
 
     def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
-        """The summed loss, and how many labels were predicted."""
-        if self.kind is Kind.VALUE:
-            errors = torch.where(labels.isnan(), 0.0, logits[:, 0] - labels.float())
-            return errors.square().sum(), labels.new_zeros((), dtype=torch.int64)
-        if self.kind is Kind.POSITION:
-            logits, _ = padded(logits, sequences, fill=-torch.inf)
         return ops.cross_entropy(logits, labels)
+
+
+class PositionLoss(Objective):
+    """Cross-entropy over each sequence's tokens."""
+
+    def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        return ops.cross_entropy(padded(logits, sequences, fill=-torch.inf)[0], labels)
+
+
+class SquaredError(Objective):
+    ignored = np.float32("nan")
+    right_or_wrong = False
+
+    def counted(self, labels: Array) -> Array:
+        return ~np.isnan(labels)
+
+    def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        errors = torch.where(labels.isnan(), 0.0, logits[:, 0] - labels.float())
+        return errors.square().sum(), labels.new_zeros((), dtype=torch.int64)
 
 
 @dataclass(frozen=True)

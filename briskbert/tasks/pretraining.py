@@ -1,21 +1,21 @@
 """Masked language modelling, with or without next-sentence prediction."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.config.bert_config import Head
 from briskbert.config.declare import Scope
-from briskbert.config.options import Options
-from briskbert.data.corpus import Corpus, prepare_corpus
+from briskbert.data.corpus import Corpus, empty_corpus, prepare_corpus
 from briskbert.data.examples import IGNORED, Concatenated, Dataset, Example, First, Listed, digest_of
 from briskbert.data.masking import Masker
 from briskbert.data.pairs import CorpusExamples
@@ -25,21 +25,24 @@ from briskbert.data.readers.popart_rows import PopartRows
 from briskbert.data.readers.table import Table
 from briskbert.data.readers.tfrecord import TfRecords
 from briskbert.data.readers.tokenised import file_kind
+from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.tasks.objectives import Kind, Objective, Tallies, Tally, softmax
-from briskbert.tasks.task import Forward, Request, Results, Scorer, Task, Words
+from briskbert.spec.heads import MASKED_LM, PRETRAINING, Head, Rows
+from briskbert.tasks.objectives import ClassLoss, Objective, Tallies, Tally, softmax
+from briskbert.tasks.task import Forward, Prepared, Request, Results, Scorer, Task, Vocabulary, Words
 
 log = logging.getLogger(__name__)
 
 _TOKENISED = {"rows": "2020 .bin rows", "tfrecord": "TFRecord"}
+_WORDS, _NEXT_SENTENCE = ClassLoss("mlm", label_rows=Rows.MASKED), ClassLoss("nsp")
 _VALIDATION_SEED = 0  # every run scores the same pairs and masks, so that their scores compare
 
 
-def _text_field(options: Options) -> str:
-    columns = options.fine_tuning.text_columns
+def _text_field(settings: DataSpec) -> str:
+    columns = settings.fine_tuning.text_columns
     if len(columns) > 1:
         raise InputError("Pretraining reads one column of text. Name one in --text-columns, or add --task.")
-    return columns[0] if columns else options.pretraining.text_field
+    return columns[0] if columns else settings.pretraining.text_field
 
 
 def _mostly_chinese(corpus: Corpus, tokenizer: Tokenizer) -> bool:
@@ -64,104 +67,102 @@ class _Slices:
         return digest_of(self.whole.digest(), self.slices)
 
 
+def _text_files(files: Sequence[Path]) -> list[Path]:
+    return [file for file in files if file_kind(file) == "text" and file.stat().st_size]
+
+
+def _load(settings: DataSpec, tokenizer: Tokenizer | None) -> tuple[Dataset, Corpus | None]:
+    parts = [_rows(file, settings) for file in settings.files if file_kind(file) in _TOKENISED]
+    if parts:
+        log.info(f"{sum(map(len, parts)):,} tokenised examples, with the pairs and masks that their files hold.")
+    files = _text_files(settings.files)
+    text = _text(files, tokenizer, settings) if files and tokenizer else None
+    whole = Concatenated(parts if text is None else [*parts, text])
+    if not len(whole):
+        raise empty_corpus(settings.files)
+    return First(whole, settings.max_examples), None if text is None else text.corpus
+
+
+def _rows(file: Path, settings: DataSpec) -> Dataset:
+    length, slices = settings.sequence_length, settings.pretraining.duplication_factor
+    is_rows = file_kind(file) == "rows"
+    rows = (
+        PopartRows(file, length, settings.pretraining.mask_tokens)
+        if is_rows
+        else TfRecords(file, length, settings.cache)
+    )
+    if len(rows) < slices:
+        raise InputError(f"{file}: {len(rows)} rows cannot make {slices} slices. Lower --duplication-factor.")
+    return _Slices(rows, slices)
+
+
+def _text(files: Sequence[Path], tokenizer: Tokenizer, settings: DataSpec) -> CorpusExamples:
+    asked, cache = dataclasses.replace(settings.pretraining, text_field=_text_field(settings)), settings.cache
+    masker = Masker(tokenizer, asked.mlm_prob, settings.mask_tokens, asked.whole_word_masking)
+    corpus = prepare_corpus(files, tokenizer, asked, cache, settings.reading.naming([asked.text_field]))
+    if asked.whole_word_masking and settings.trains and tokenizer.is_wordpiece and _mostly_chinese(corpus, tokenizer):
+        log.warning("No effect here: --whole-word-masking (BERT's tokenizer takes each Chinese character as a word).")
+    seed = settings.seed if settings.trains else _VALIDATION_SEED
+    examples = CorpusExamples(corpus, tokenizer, masker, settings.sequence_length, asked.next_sentence, seed, cache)
+    pairs = ""
+    if asked.next_sentence and settings.trains:
+        pairs = " In half of them, drawn anew each epoch, the second part gives way to a random one."
+    log.info(f"{some_of(files, 3)}: {corpus}, all in {len(examples):,} examples.{pairs}")
+    if asked.next_sentence and len(corpus.documents) == 2:
+        log.warning("The corpus is one document, so random pairs come from the same one. Blank lines part documents.")
+    return examples
+
+
 class Pretraining(Task):
     samples = ("corpus/train.txt", "corpus/validation.txt")
     best_score = ("mlm_loss", -1)
     answer_fields = ("text", "masks")
-
-    def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
-        super().__init__(options, known_labels)
-        paired = options.pretraining.next_sentence
-        self.head = Head.PRETRAINING if paired else Head.MASKED_LM
-        self.objectives = tuple(Objective(name, Kind.CLASS) for name in (("mlm", "nsp") if paired else ("mlm",)))
-        self.scopes.add(Scope.PRETRAINING)
-        self._corpora: list[Corpus] = []
+    scopes = frozenset({Scope.PRETRAINING})
 
     @property
-    def _field(self) -> str:
-        return _text_field(self.options)
+    def head(self) -> Head:
+        return PRETRAINING if self.settings.pretraining.next_sentence else MASKED_LM
+
+    @property
+    def objectives(self) -> tuple[Objective, ...]:
+        return (_WORDS, _NEXT_SENTENCE) if self.head is PRETRAINING else (_WORDS,)
 
     @property
     def reading(self) -> Reading:
-        return Reading.of(self.options, [self._field])
+        return self.settings.reading.naming([_text_field(self.settings)])
 
-    def needs_tokenizer(self, files: Sequence[Path]) -> bool:
-        return any(file_kind(file) == "text" and file.stat().st_size for file in files)
+    def read(self, training: DataSpec | None, scoring: DataSpec | None, vocabulary: Vocabulary) -> Prepared:
+        first, *others = (settings.files for settings in (training, scoring) if settings)
 
-    def texts(self, files: Sequence[Path]) -> Iterator[str]:
-        for file in files:
-            if file_kind(file) == "text":
-                yield from filter(None, Paragraphs(file, self._field, self.reading))
+        def texts() -> Iterator[str]:
+            for file in _text_files(first):
+                yield from filter(None, Paragraphs(file, _text_field(self.settings), self.reading))
 
-    def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
-        kinds = {file: file_kind(file) for file in files}
-        parts = [self._rows(file, kind, options) for file, kind in kinds.items() if kind in ("rows", "tfrecord")]
-        if parts:
-            log.info(f"{sum(map(len, parts)):,} tokenised examples, with the pairs and masks that their files hold.")
-        texts = [file for file, kind in kinds.items() if kind == "text" and file.stat().st_size]
-        if texts and tokenizer:
-            parts.append(self._text(texts, tokenizer, options))
-        if not sum(map(len, parts)):
-            raise InputError(f"{some_of(files, 3)}: the corpus is empty. Give --input-files some text.")
-        return First(Concatenated(parts), options.data.max_examples)
-
-    def _rows(self, file: Path, kind: str, options: Options) -> Dataset:
-        self.scopes.add(Scope.ROWS)
-        length, slices = options.data.sequence_length, options.pretraining.duplication_factor
-        rows = (
-            PopartRows(file, length, options.pretraining.mask_tokens)
-            if kind == "rows"
-            else TfRecords(file, length, self.cache)
-        )
-        if len(rows) < slices:
-            raise InputError(f"{file}: {len(rows)} rows cannot make {slices} slices. Lower --duplication-factor.")
-        return _Slices(rows, slices)
-
-    def _text(self, files: Sequence[Path], tokenizer: Tokenizer, options: Options) -> Dataset:
-        self.scopes.add(Scope.TEXT)
-        settings = dataclasses.replace(options.pretraining, text_field=_text_field(options))
-        masker = Masker(tokenizer, settings.mlm_prob, options.mask_tokens, settings.whole_word_masking)
-        corpus = prepare_corpus(files, tokenizer, settings, self.cache, Reading.of(options, [settings.text_field]))
-        if (
-            settings.whole_word_masking
-            and options.trains
-            and tokenizer.is_wordpiece
-            and _mostly_chinese(corpus, tokenizer)
-        ):
-            log.warning(
-                "No effect here: --whole-word-masking (BERT's tokenizer takes each Chinese character as a word)."
-            )
-        self._corpora.append(corpus)
-        seed = options.run.seed if options.trains else _VALIDATION_SEED
-        examples = CorpusExamples(
-            corpus, tokenizer, masker, options.data.sequence_length, settings.next_sentence, seed, self.cache
-        )
-        pairs = ""
-        if settings.next_sentence and options.trains:
-            pairs = " In half of them, drawn anew each epoch, the second part gives way to a random one."
-        log.info(f"{some_of(files, 3)}: {corpus}, all in {len(examples):,} examples.{pairs}")
-        if settings.next_sentence and len(corpus.documents) == 2:
-            log.warning(
-                "The corpus is one document, so random pairs come from the same one. Blank lines part documents."
-            )
-        return examples
+        tokenizer = vocabulary(texts if _text_files(first) else None)
+        sets = [_load(settings, tokenizer) if settings else (None, None) for settings in (training, scoring)]
+        files = [*first, *itertools.chain(*others)]
+        scopes = {Scope.ROWS for file in files if file_kind(file) in _TOKENISED} | {
+            Scope.TEXT for _, text in sets if text
+        }
+        facts = partial(self._facts, first, sets[0][1] or sets[1][1])
+        return Prepared(self, tokenizer, sets[0][0], sets[1][0], facts, frozenset(scopes))
 
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
-        count = min(self.options.mask_tokens, len(example) - 1)
+        count = min(self.settings.mask_tokens, len(example) - 1)
         example.masked = np.sort(rng.permutation(len(example) - 1)[:count]) + 1
         example.labels = {"mlm": rng.integers(vocab_length, size=count), "nsp": rng.integers(2, size=1)}
 
     def scorer(self, dataset: Dataset) -> Scorer:
         return _PretrainingScorer()
 
-    def describe(self, files: Sequence[Path], dataset: Dataset) -> dict[str, str]:
+    def _facts(self, files: Sequence[Path], corpus: Corpus | None) -> dict[str, str]:
         kinds = {file: file_kind(file) for file in files}
         formats = (
             _TOKENISED.get(kind) or file_format(file, self.reading) for file, kind in kinds.items() if kind != "index"
         )
         facts = {"format": ", ".join(dict.fromkeys(formats))}
-        if self._corpora:
-            facts |= {"text": str(self._corpora[0]), "truncated": "none: a long document makes several examples"}
+        if corpus:
+            facts |= {"text": str(corpus), "truncated": "none: a long document makes several examples"}
         return facts
 
     def describe_labels(self, example: Example, words: Words) -> dict[str, str]:
@@ -174,7 +175,7 @@ class Pretraining(Task):
         return {"MLM": tallies["mlm"], "NSP": tallies.get("nsp", Tally())}
 
     def request_columns(self, table: Table) -> list[int]:
-        return corpus_columns(table, self._field)
+        return corpus_columns(table, _text_field(self.settings))
 
     def predict(
         self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
@@ -197,7 +198,7 @@ class Pretraining(Task):
         example = tokenizer.template.frame(*(np.array(ids) for ids in tokenizer.encode(request.texts[:2])))
         mask = tokenizer.mask_token
         example.masked = np.flatnonzero(example.ids == tokenizer.ids[mask])
-        longest = self.options.model.max_positional_length
+        longest = self.settings.longest
         if not len(example.masked):
             raise InputError(f"{request.name}: it has no {mask} to fill. Put {mask} in the place of a word.")
         if len(example) > longest:

@@ -4,24 +4,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from briskbert.config.bert_config import Head
+from briskbert.config.catalog import Values
 from briskbert.config.declare import Scope
-from briskbert.config.options import Options, Values
-from briskbert.data.cache import Cache
 from briskbert.data.examples import Array, Batch, Dataset, Example
 from briskbert.data.readers.columns import id_column, report_reading
 from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.table import Table, read_table
+from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
+from briskbert.spec.heads import Head
 from briskbert.tasks.objectives import Objective, Tallies, Tally
 
 Logits = dict[str, Array]
 Words = Callable[[Sequence[int]], str]  # from ids to their tokens
 Forward = Callable[[Dataset], Iterator[tuple[Batch, Logits]]]  # runs the model over a set, in order
+# Gives the run's tokenizer. If there is none yet, it learns one from these texts; None stands for no text.
+Vocabulary = Callable[[Callable[[], Iterator[str]] | None], Tokenizer | None]
+Watcher = Callable[[Logits, dict[str, Array]], dict[str, float]]  # from a step's logits and labels to further figures
 NUMBERED = ""  # the id of a request that goes by its place among all requests
 CUT = "cut"  # a key of an answer whose text was too long. It is counted, and not shown.
 
@@ -68,45 +71,65 @@ class Scorer(ABC):
     def finish(self, tallies: Tallies) -> Results: ...
 
 
-class Task(ABC):
-    samples: tuple[str, str]  # training and validation files in sample_data/
-    head: Head
-    objectives: tuple[Objective, ...]
-    best_score: tuple[str, int]  # the score that picks the best checkpoint, and 1 if higher is better, else -1
-    labels: tuple[str, ...] = ()  # known once the first set is loaded
-    answer_fields: tuple[str, ...]  # those that every answer has
-    watched: tuple[str, ...] = ()  # logits that training hands back
+@dataclass(frozen=True)
+class Prepared:
+    """What reading a run's files gave."""
 
-    def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
-        """`known_labels` are those of a checkpoint that has this task's head."""
-        self.options = options
-        self.known_labels = known_labels
-        self.cache = Cache.of(options.data)
-        self.scopes: set[Scope] = set()  # of the options that have an effect
+    task: "Task"  # with all that the files settled, such as its labels and columns
+    tokenizer: Tokenizer | None
+    training: Dataset | None
+    scoring: Dataset | None  # from its own files, or held out
+    facts: Callable[[], dict[str, str]] = dict  # for `inspect`: how the first set was read, and what it holds
+    scopes: frozenset[Scope] = frozenset()  # of further options that had an effect
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    settings: DataSpec  # the run's own, without files
+    known_labels: tuple[str, ...] = ()  # those of a checkpoint that has this task's head
+
+    answer_fields: ClassVar[tuple[str, ...]]  # those that every answer has
+    scopes: ClassVar[frozenset[Scope]]  # of the options that have an effect
+
+    @property
+    @abstractmethod
+    def head(self) -> Head: ...
+
+    @property
+    @abstractmethod
+    def objectives(self) -> tuple[Objective, ...]: ...
+
+    @property
+    @abstractmethod
+    def best_score(self) -> tuple[str, int]:
+        """The score that picks the best checkpoint, and 1 if higher is better, else -1."""
+
+    @property
+    @abstractmethod
+    def samples(self) -> tuple[str, str]:
+        """Training and validation files in sample_data/."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def watched(self) -> tuple[str, ...]:
+        """The logits that training hands to the `watcher`."""
+        return ()
 
     @property
     def reading(self) -> Reading:
-        return Reading.of(self.options, self.options.fine_tuning.text_columns)
+        return self.settings.reading.naming(self.settings.fine_tuning.text_columns)
 
     @property
     def texts_per_request(self) -> int | None:
         """None if the model does not say."""
         return None
 
-    def needs_tokenizer(self, files: Sequence[Path]) -> bool:
-        return True
-
     @abstractmethod
-    def texts(self, files: Sequence[Path]) -> Iterator[str]:
-        """The text to learn a vocabulary from."""
-
-    @abstractmethod
-    def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
-        """One set, for training or, if `options.trains` is false, for scoring."""
-
-    def held_out(self) -> Dataset | None:
-        """The part of the training files that is kept for validation, if any."""
-        return None
+    def read(self, training: DataSpec | None, scoring: DataSpec | None, vocabulary: Vocabulary) -> Prepared:
+        """At least one of the sets is given."""
 
     @abstractmethod
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
@@ -114,10 +137,6 @@ class Task(ABC):
 
     @abstractmethod
     def scorer(self, dataset: Dataset) -> Scorer: ...
-
-    @abstractmethod
-    def describe(self, files: Sequence[Path], dataset: Dataset) -> dict[str, str]:
-        """For `inspect`: how these files were read, and what they hold."""
 
     @abstractmethod
     def describe_labels(self, example: Example, words: Words) -> dict[str, str]:
@@ -136,13 +155,13 @@ class Task(ABC):
         """The loss and accuracy to log, by column title. Most tasks have one column, without a title."""
         return {"": sum(tallies.values(), Tally())}
 
-    def step_metrics(self, logits: Logits, labels: dict[str, Array]) -> dict[str, float]:
-        """Further figures of a training step, from the logits that `watched` names."""
-        return {}
+    def watcher(self) -> Watcher:
+        """For one run of training."""
+        return lambda logits, labels: {}
 
     def stored_options(self) -> Values:
         """What a model keeps for its later use."""
-        return {}
+        return {"sequence_length": self.settings.sequence_length}
 
     def read_requests(self, files: Sequence[Path], id_name: str | None = None) -> Iterator[Request]:
         """One for each row, blank ones too."""

@@ -9,11 +9,11 @@ import torch
 from briskbert.backends.engine.session import EngineSession, _has_hardware_dot
 from briskbert.backends.pytorch.feed import Feed
 from briskbert.base.errors import InputError
-from briskbert.config.bert_config import Head
 from briskbert.data.examples import Example, collate
-from briskbert.model.weights import build_model
+from briskbert.model.network import Network
 from briskbert.ops.library import Library, instruction_sets
 from briskbert.ops.plain import Ops
+from briskbert.spec.heads import NO_HEAD, SPAN
 from tests.helpers import TASK_OF, assert_same_logits, lively_weights, random_examples, session_for, small_config
 
 pytestmark = pytest.mark.parametrize("kernels", list(map(Library, instruction_sets())), ids=instruction_sets())
@@ -47,7 +47,7 @@ def test_fp32_on_awkward_shapes(kernels, head, threads):
 @pytest.mark.parametrize("extensions", [True, False])
 def test_bf16_is_close(kernels, extensions):
     skip_without_instruction(kernels, "BFLOAT16", extensions)
-    config = small_config(Head.SPAN, **AWKWARD)
+    config = small_config(SPAN, **AWKWARD)
     weights, batch = lively_weights(config), collate(random_examples(config, [200, 3]))
     half, full = (
         EngineSession(kernels, config, weights, dtype, 2, extensions).infer(batch) for dtype in ("BFLOAT16", "FLOAT")
@@ -58,7 +58,7 @@ def test_bf16_is_close(kernels, extensions):
 @pytest.mark.parametrize("extensions", [True, False])
 def test_int8_is_what_quantisation_aware_training_imitates(kernels, extensions):
     skip_without_instruction(kernels, "INT8", extensions)
-    config = small_config(Head.SPAN, quantization_aware=True, **AWKWARD)
+    config = small_config(SPAN, quantization_aware=True, **AWKWARD)
     weights, batch = lively_weights(config), collate(random_examples(config, [200, 3]))
     imitated = session_for(config, weights, "reference", inference=True).infer(batch)
     rounded, full = (
@@ -69,7 +69,7 @@ def test_int8_is_what_quantisation_aware_training_imitates(kernels, extensions):
 
 def test_int8_sums_cannot_saturate_without_vnni(kernels):
     """Every input at 255 against every group of weights at its limit."""
-    config = small_config(Head.NONE, num_layers=1, activation_type="Relu")
+    config = small_config(NO_HEAD, num_layers=1, activation_type="Relu")
     weights = lively_weights(config)
     weights["layers.0.ff_in.weight"].zero_()
     weights["layers.0.ff_in.bias"].fill_(1)
@@ -82,10 +82,10 @@ def test_int8_sums_cannot_saturate_without_vnni(kernels):
 
 
 def test_an_encoder_alone_gives_its_hidden_states(kernels):
-    config = small_config(Head.NONE)
+    config = small_config(NO_HEAD)
     weights, batch = lively_weights(config), collate(random_examples(config, [9, 4]))
     inputs = Feed.of(batch, torch.device("cpu")).unpacked()[0]
-    expected = {"hidden": build_model(Ops(), config, weights).eval()(inputs)["hidden"].detach().numpy()}
+    expected = {"hidden": Network(Ops(), config, weights).eval()(inputs)["hidden"].detach().numpy()}
     assert_same_logits(EngineSession(kernels, config, weights, "FLOAT", 2).infer(batch), expected)
 
 

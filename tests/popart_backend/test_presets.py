@@ -7,9 +7,9 @@ import pytest
 
 from briskbert.backends.popart.plan import busy_shares, memory_bytes
 from briskbert.backends.popart.program import Program
-from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.resolve import make_options
-from briskbert.model.weights import weight_shapes
+from briskbert.job.resolve import model_spec, runtime_of
+from briskbert.spec.heads import PRETRAINING, SPAN
 from tests.helpers import SAMPLES, SHAPE, SHARED, small_config
 from tests.popart_backend.conftest import ON_IPU, PYTHON, assert_like_pytorch, command_for
 
@@ -18,7 +18,7 @@ FILES = {"pretrain": "corpus/train.txt corpus/validation.txt", "squad": "squad/t
 
 
 def layout_of(options, config):
-    return Program(options, config, True, 1, options.run.gradient_accumulation_factor)
+    return Program(runtime_of(options), config, True, 1, options.run.gradient_accumulation_factor)
 
 
 def validated(run):
@@ -31,10 +31,10 @@ def validated(run):
 @pytest.mark.parametrize("preset", IPUS)
 def test_at_full_size_a_preset_leaves_room_and_keeps_its_ipus_busy(preset):
     options = make_options(preset, input_files=["any"])
-    config = BertConfig.from_options(options.model, Head.SPAN if "squad" in preset else Head.PRETRAINING)
+    config = model_spec(options, SPAN if "squad" in preset else PRETRAINING)
     layout = layout_of(options, config)
     assert layout.ipus == layout.placement.ipus == IPUS[preset]
-    assert max(memory_bytes(layout, weight_shapes(config))) < 0.75 * 940e6 and max(busy_shares(layout)) >= 0.75
+    assert max(memory_bytes(layout, config.tensors)) < 0.75 * 940e6 and max(busy_shares(layout)) >= 0.75
 
 
 @pytest.mark.slow
@@ -56,14 +56,14 @@ def test_shrunk_a_preset_trains_validates_saves_and_resumes_like_pytorch(cli, pr
 
 
 def test_the_estimates_as_worked_out_on_paper():
-    config = small_config(Head.SPAN, hidden_size=10, ff_size=40, attention_heads=2, num_layers=3)
+    config = small_config(SPAN, hidden_size=10, ff_size=40, attention_heads=2, num_layers=3)
     values = {"execution_mode": "PIPELINE", "encoder_start_ipu": 1, "layers_per_ipu": [1, 2], "sequence_length": 8}
     options = make_options(task="SQUAD", batch_size=1, gradient_accumulation_factor=14, max_grad_norm=0, **values)
     layout = layout_of(options, config)
     assert busy_shares(layout)[1:] == pytest.approx([0.35, 0.7])  # 4 stages are full for 14 of 14 + 6 turns
     # IPU 1 has one layer of 1,330 values: 2 bytes each for weight and accumulator, and 8 for the moments. Its stage
     # stashes 5 inputs of 8 x 10, and recomputes 8 tokens of 8 x 10 + 2 x 40 + 3 x 2 x 8 values, 2 bytes each.
-    assert memory_bytes(layout, weight_shapes(config))[1] == 1330 * 12 + 2 * (5 * 80 + 8 * 208)
+    assert memory_bytes(layout, config.tensors)[1] == 1330 * 12 + 2 * (5 * 80 + 8 * 208)
 
 
 def test_the_plan_is_labelled_as_estimates_and_warns_of_an_ipu_that_is_too_full(cli):

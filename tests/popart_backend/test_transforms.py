@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from briskbert.backends.popart.session import PopartSession
 from briskbert.backends.session import OptimizerState
 from briskbert.checkpoint.store import Store
-from briskbert.config.bert_config import BertConfig
-from briskbert.model.weights import weight_shapes
+from briskbert.families.bert import BERT
+from briskbert.spec.model import ModelSpec
 from tests.helpers import TINY, run_spec_for
 from tests.popart_backend.conftest import ON_IPU, assert_like_pytorch, assert_same_run, command_for, stand_in_only
 
@@ -67,8 +67,8 @@ def test_state_never_travels_in_the_onnx_file(cli, pretrained, sdk):
 @stand_in_only
 def test_bert_larges_graph_stays_under_onnxs_limit_with_a_resumed_state(monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
-    config = BertConfig(hidden_size=1024, ff_size=4096, num_layers=24, attention_heads=16)
-    weights = {name: torch.zeros(1).expand(shape) for name, shape in weight_shapes(config).items()}
+    config = ModelSpec(BERT, hidden_size=1024, ff_size=4096, num_layers=24, attention_heads=16)
+    weights = {name: torch.zeros(1).expand(shape) for name, shape in config.tensors.items()}
     session = PopartSession(run_spec_for(config, weights, compile_only=True, no_validation=True))
     session.restore(state=OptimizerState({f"{slot}/{n}": w for n, w in weights.items() for slot in "mv"}, 1000))
     session.compile_only(Path())

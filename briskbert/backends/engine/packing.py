@@ -1,4 +1,4 @@
-"""A model's weights, laid out once as the engine reads them. The structures mirror dense.h and engine.cpp."""
+"""A model's weights, laid out once as the engine reads them."""
 
 import contextlib
 import mmap
@@ -10,13 +10,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from briskbert.base.rounding import round_up
-from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.sections import ACTIVATIONS
-from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights, rounded_weight
+from briskbert.model.weights import Weights, rounded_weight
 from briskbert.ops import abi
 from briskbert.ops.library import Library
+from briskbert.spec.heads import TANH, Dense, Output, Rows, TiedDecoder
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import POSITION_TABLE, PROJECTION, SEGMENT_TABLE, WORD_TABLE
 
 _ARENA_BYTES = 64 * 2**20
+_HEAD_ACTIVATIONS = {None: -1, TANH: -2} | {name: number for number, name in enumerate(ACTIVATIONS)}
 _PRODUCTS = ("qkv", "attention_out", "ff_in", "ff_out")
 
 
@@ -44,36 +47,49 @@ class _Arena:
 class PackedModel:
     """`structure` is valid for as long as this object lives."""
 
-    def __init__(self, kernels: Library, config: BertConfig, weights: Weights, dtype: str, hardware_dot: bool) -> None:
+    def __init__(self, kernels: Library, spec: ModelSpec, weights: Weights, dtype: str, hardware_dot: bool) -> None:
         width = c_int64()
         kernels.panel_width(width)
         self._panel = width.value
         self._arena, self._weights, self._hardware_dot = _Arena(), weights, hardware_dot
-        layers = (abi.Layer * config.num_layers)(*(self._layer(f"layers.{i}", dtype) for i in range(config.num_layers)))
-        self.structure = model = abi.Model(
-            config.hidden_size,
-            config.attention_heads,
-            config.num_layers,
-            config.vocab_length,
-            config.max_positional_length,
-            config.segment_types,
-            ACTIVATIONS.index(config.activation_type),
-            config.leak,
-            config.layer_norm_eps,
-            *(self._arena.add(weights[name]) for name in (WORD_TABLE, POSITION_TABLE, "embeddings.segment")),
-            self._norm("embeddings.norm"),
-            layers,
+        layers = (abi.Layer * spec.num_layers)(*(self._layer(f"layers.{i}", dtype) for i in range(spec.num_layers)))
+        outputs = [self._output(spec, output) for output in spec.head.outputs]
+        inner_steps = [step for output in spec.head.outputs for step in spec.steps(output)[:-1]]
+        widths = [step.outputs for step in inner_steps if isinstance(step, Dense)]
+        self.structure = abi.Model(
+            hidden=spec.hidden_size,
+            embedding_width=spec.embedding_width,
+            widest=max(spec.hidden_size, spec.embedding_width, *widths),
+            heads=spec.attention_heads,
+            layer_count=spec.num_layers,
+            output_count=len(outputs),
+            word_rows=spec.vocab_length,
+            longest=spec.max_positional_length,
+            segment_rows=max(1, spec.segment_types),
+            padding_id=spec.first_position - 1,
+            activation=ACTIVATIONS.index(spec.activation_type),
+            leak=spec.relu_leak,
+            eps=spec.layer_norm_eps,
+            words=self._arena.add(weights[WORD_TABLE]),
+            positions=self._arena.add(weights[POSITION_TABLE]),
+            segments=self._arena.add(weights.get(SEGMENT_TABLE, torch.zeros(spec.embedding_width))),
+            embedding_norm=self._norm("embeddings.norm"),
+            projection=self._dense(PROJECTION) if f"{PROJECTION}.weight" in weights else abi.Dense(),
+            layers=layers,
+            outputs=(abi.HeadOutput * len(outputs))(*outputs),
         )
-        if config.predicts_words:
-            model.decoder = self._pack(weights[WORD_TABLE], weights.get("mlm.bias"))
-            if not config.no_cls_layer:
-                model.transform, model.transform_norm = self._dense("mlm.transform"), self._norm("mlm.norm")
-        if config.pools:
-            model.pooler = self._dense("pooler")
-            model.classifier = self._dense("nsp" if config.head == Head.PRETRAINING else "classifier")
-        if config.head == Head.SPAN:
-            model.span = self._dense("span")
         self._weights = {}
+
+    def _output(self, spec: ModelSpec, output: Output) -> Any:
+        steps = []
+        for step in spec.steps(output):
+            if isinstance(step, Dense):
+                norm = self._norm(step.norm) if step.norm else abi.Norm()
+                steps.append(abi.HeadStep(self._dense(step.name), _HEAD_ACTIVATIONS[step.activation], norm))
+            elif isinstance(step, TiedDecoder):
+                decoder = self._pack(self._weights[WORD_TABLE], self._weights[step.bias] if step.bias else None)
+                steps.append(abi.HeadStep(decoder, _HEAD_ACTIVATIONS[None]))
+        return abi.HeadOutput(list(Rows).index(output.rows), len(steps), (abi.HeadStep * len(steps))(*steps))
 
     def _layer(self, name: str, dtype: str) -> Any:
         products = (self._dense(f"{name}.{part}", dtype) for part in _PRODUCTS)

@@ -1,6 +1,7 @@
 """A session whose forward pass is one native call."""
 
 import logging
+from ctypes import c_void_p
 
 import numpy as np
 
@@ -8,12 +9,14 @@ from briskbert.backends.engine.packing import PackedModel
 from briskbert.backends.session import RunSpec, Session
 from briskbert.base.errors import InputError
 from briskbert.base.machine import thread_count
-from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Batch, Example, collate
+from briskbert.families.bert import BERT
 from briskbert.model.weights import Weights, initial_weights
 from briskbert.ops import abi
 from briskbert.ops.library import Library, Unavailable, cpu_features, instruction_sets
+from briskbert.spec.heads import NO_HEAD, Rows
+from briskbert.spec.model import ModelSpec
 from briskbert.tasks.task import Logits
 
 log = logging.getLogger(__name__)
@@ -21,42 +24,46 @@ log = logging.getLogger(__name__)
 _EXTENSIONS = {"BFLOAT16": "bf16", "INT8": "vnni"}  # of AVX-512
 _FAULTS = (  # as engine.cpp numbers them, from 1
     "A sequence is empty. Give each at least one token.",
-    "A sequence has {culprit} tokens, but the position table has {config.max_positional_length} rows. Shorten it.",
-    "The id {culprit} is outside the vocabulary of {config.vocab_length} tokens. Use the model's own tokenizer.",
-    "The segment {culprit} is not one of the model's {config.segment_types}. Number segments from 0.",
+    "A sequence has {culprit} tokens, but the position table has {spec.max_positional_length} rows. Shorten it.",
+    "The id {culprit} is outside the vocabulary of {spec.vocab_length} tokens. Use the model's own tokenizer.",
+    "The segment {culprit} is not one of the model's {spec.segment_types}. Number segments from 0.",
     "The masked position {culprit} is outside the tokens. Number positions from 0.",
 )
 
 
+def unsupported(spec: ModelSpec) -> str | None:
+    return None
+
+
 def compile_session(run_spec: RunSpec) -> Session:
-    options = run_spec.options.hardware
+    asked = run_spec.runtime.hardware
     if run_spec.trained:
         raise InputError("--backend engine cannot train. Add --inference, or leave the flag out.")
-    if options.device == "cuda" or options.kernels == "reference":
+    if asked.device == "cuda" or asked.kernels == "reference":
         raise InputError("The engine is native code for CPUs. Leave out --device cuda and --kernels reference.")
     try:
-        choices = instruction_sets() if options.kernels == "auto" else [options.kernels, "portable"]
+        choices = instruction_sets() if asked.kernels == "auto" else [asked.kernels, "portable"]
         candidates = [Library(name) for name in choices]
     except Unavailable as reason:
         raise InputError(f"The engine cannot run: {reason}. --backend pytorch runs without it.") from None
     for kernels in candidates:
-        dtype = _choose_dtype(options.dtype, kernels, run_spec.config)
+        dtype = _choose_dtype(asked.dtype, kernels, run_spec.spec)
         if kernels.instruction_set == "portable" or _agrees_with_portable(kernels, dtype):
             break
         log.warning(
             f"The {kernels.instruction_set} engine disagrees with the portable one on this CPU, so it is not used."
         )
-    return EngineSession(kernels, run_spec.config, run_spec.weights, dtype, thread_count(options.threads))
+    return EngineSession(kernels, run_spec.spec, run_spec.weights, dtype, thread_count(asked.threads))
 
 
 def _has_hardware_dot(kernels: Library, dtype: str) -> bool:
     return kernels.instruction_set == "avx512" and _EXTENSIONS.get(dtype) in cpu_features()
 
 
-def _choose_dtype(asked: str, kernels: Library, config: BertConfig) -> str:
+def _choose_dtype(asked: str, kernels: Library, spec: ModelSpec) -> str:
     fastest = "BFLOAT16" if _has_hardware_dot(kernels, "BFLOAT16") else "FLOAT"
     if asked == "AUTO":
-        return "INT8" if config.quantization_aware else fastest
+        return "INT8" if spec.quantization_aware else fastest
     if asked in ("FLOAT", "INT8", fastest):
         return asked
     log.warning(f"This CPU only emulates {asked}, so the run uses {fastest}, which is faster.")
@@ -64,8 +71,9 @@ def _choose_dtype(asked: str, kernels: Library, config: BertConfig) -> str:
 
 
 def _agrees_with_portable(kernels: Library, dtype: str) -> bool:
-    config = BertConfig(
-        Head.NONE,
+    spec = ModelSpec(
+        BERT,
+        NO_HEAD,
         vocab_length=19,
         hidden_size=38,
         ff_size=70,
@@ -73,12 +81,10 @@ def _agrees_with_portable(kernels: Library, dtype: str) -> bool:
         attention_heads=2,
         max_positional_length=19,
     )
-    weights = {
-        name: 10 * tensor if tensor.dim() == 2 else tensor for name, tensor in initial_weights(config, 0).items()
-    }
+    weights = {name: 10 * tensor if tensor.dim() == 2 else tensor for name, tensor in initial_weights(spec, 0).items()}
     batch = collate([Example(np.arange(19), np.arange(19) % 2)])
     one, other = (
-        EngineSession(candidate, config, weights, dtype, 1).infer(batch)["hidden"]
+        EngineSession(candidate, spec, weights, dtype, 1).infer(batch)["hidden"]
         for candidate in (kernels, Library("portable"))
     )
     return bool(np.abs(one - other).max() < (1e-4 if dtype == "FLOAT" else 0.1))
@@ -88,11 +94,12 @@ class EngineSession(Session):
     scopes = frozenset({Scope.CPU_OR_GPU})
 
     def __init__(
-        self, kernels: Library, config: BertConfig, weights: Weights, dtype: str, threads: int, extensions: bool = True
+        self, kernels: Library, spec: ModelSpec, weights: Weights, dtype: str, threads: int, extensions: bool = True
     ) -> None:
         hardware_dot = extensions and _has_hardware_dot(kernels, dtype)
-        self._kernels, self._config, self._threads = kernels, config, threads
-        self._model = PackedModel(kernels, config, weights, dtype, hardware_dot)
+        self._kernels, self._spec, self._threads = kernels, spec, threads
+        self._model = PackedModel(kernels, spec, weights, dtype, hardware_dot)
+        self._widths = [spec.width_of(output) for output in spec.head.outputs]
         self.description = {
             "backend": "engine",
             "device": "cpu",
@@ -104,7 +111,7 @@ class EngineSession(Session):
             self.description["extension"] = _EXTENSIONS[dtype]
 
     def infer(self, batch: Batch) -> Logits:
-        config, sequences = self._config, len(batch.offsets) - 1
+        spec, sequences = self._spec, len(batch.offsets) - 1
         inputs = [
             np.ascontiguousarray(array, np.int64) for array in (batch.ids, batch.segments, batch.offsets, batch.masked)
         ]
@@ -112,19 +119,18 @@ class EngineSession(Session):
             raise InputError(
                 f"There are {len(batch.ids)} ids but {len(batch.segments)} segments. Give one for each id."
             )
-        words = pooled = hidden = None
-        if config.predicts_words:
-            words = np.empty((len(batch.masked), config.vocab_length), np.float32)
-        if config.pools:
-            pooled = np.empty((sequences, len(config.labels) or 2), np.float32)
-        if config.head in (Head.SPAN, Head.NONE):
-            hidden = np.empty((len(batch.ids), 2 if config.head == Head.SPAN else config.hidden_size), np.float32)
-        addresses = [None if array is None else array.ctypes.data for array in (*inputs, words, pooled, hidden)]
-        request = abi.Request(sequences, len(batch.ids), len(batch.masked), self._threads, *addresses)
+        counts = {Rows.TOKENS: len(batch.ids), Rows.MASKED: len(batch.masked), Rows.FIRST: sequences}
+        outputs = spec.head.outputs
+        results = [
+            np.empty((counts[o.rows], width), np.float32) for o, width in zip(outputs, self._widths, strict=True)
+        ]
+        addresses = [array.ctypes.data for array in inputs]
+        targets = (c_void_p * len(results))(*(array.ctypes.data for array in results))
+        request = abi.Request(sequences, len(batch.ids), len(batch.masked), self._threads, *addresses, targets)
         self._kernels.engine_forward(self._model.structure, request)
         if request.fault:
-            raise InputError(_FAULTS[request.fault - 1].format(culprit=request.culprit, config=config))
-        if hidden is not None and config.head == Head.SPAN:
-            return {"start": hidden[:, 0], "end": hidden[:, 1]}
-        logits = {"mlm": words, "nsp" if config.predicts_words else "label": pooled, "hidden": hidden}
-        return {name: array for name, array in logits.items() if array is not None}
+            raise InputError(_FAULTS[request.fault - 1].format(culprit=request.culprit, spec=spec))
+        logits: Logits = {}
+        for output, result in zip(outputs, results, strict=True):
+            logits.update(zip(output.names, result.T if output.columns else [result], strict=True))
+        return logits

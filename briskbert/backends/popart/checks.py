@@ -7,6 +7,8 @@ from briskbert.backends.popart.program import Program
 from briskbert.base.errors import InputError
 from briskbert.base.rounding import divide_up
 from briskbert.config.declare import flag
+from briskbert.spec.heads import Rows
+from briskbert.spec.tensors import Role
 
 log = logging.getLogger(__name__)
 
@@ -18,11 +20,11 @@ def check_program(program: Program) -> None:
     _check_pipeline(program)
     if program.placement.mode == "PHASED":
         _check_phases(program)
-    if program.config.predicts_words:
+    if program.spec.predicts_words:
         steps = program.slices("decoder")[1]
-        by_projection = steps == program.options.placement.projection_serialization_steps
+        by_projection = steps == program.runtime.ipu.placement.projection_serialization_steps
         key = "projection_serialization_steps" if by_projection else "embedding_serialization_vocab_steps"
-        _check_divides(key, steps, program.config.vocab_length, "the word table's rows")
+        _check_divides(key, steps, program.spec.vocab_length, "the word table's rows")
 
 
 def _check_divides(key: str, factor: int, size: int, what: str) -> None:
@@ -32,8 +34,8 @@ def _check_divides(key: str, factor: int, size: int, what: str) -> None:
 
 
 def _check_devices(program: Program) -> None:
-    asked, replicas = program.options.placement, program.options.run.replication_factor
-    if replicas > 1 and program.options.popart.use_ipu_model:
+    asked, replicas = program.runtime.ipu.placement, program.runtime.replicas
+    if replicas > 1 and program.runtime.ipu.popart.use_ipu_model:
         raise InputError("--use-ipu-model cannot simulate replicas. Use --replication-factor 1.")
     if program.ipus % replicas:
         raise InputError(
@@ -46,9 +48,7 @@ def _check_devices(program: Program) -> None:
         if each < 1 + (program.placement.mode != "DEFAULT"):
             remedy = "--replication-factor 1" if replicas > 1 else "--execution-mode DEFAULT"
         else:
-            remedy = (
-                f"--encoder-start-ipu {start} --layers-per-ipu {divide_up(program.config.num_layers, each - start)}"
-            )
+            remedy = f"--encoder-start-ipu {start} --layers-per-ipu {divide_up(program.spec.num_layers, each - start)}"
         raise InputError(
             f"The placement needs {program.ipus} IPUs, but --available-ipus is {asked.available_ipus}. Use {remedy}."
         )
@@ -70,11 +70,15 @@ def _check_pipeline(program: Program) -> None:
 
 
 def _check_phases(program: Program) -> None:
-    asked, config, slices = program.options.placement, program.config, program.options.placement.batch_serialize or 1
+    asked, spec, slices = (
+        program.runtime.ipu.placement,
+        program.spec,
+        program.runtime.ipu.placement.batch_serialize or 1,
+    )
     _check_divides("batch_serialize", slices, program.rows, "the batch size")
-    _check_divides("num_attention_splits", asked.num_attention_splits, config.attention_heads, "the number of heads")
-    _check_divides("num_ffwd_splits", asked.num_ffwd_splits, config.ff_size, "the feed-forward size")
-    if slices > 1 and (config.pools or config.predicts_words):
+    _check_divides("num_attention_splits", asked.num_attention_splits, spec.attention_heads, "the number of heads")
+    _check_divides("num_ffwd_splits", asked.num_ffwd_splits, spec.ff_size, "the feed-forward size")
+    if slices > 1 and not spec.head.reads(Rows.TOKENS):
         raise InputError(
             f"--batch-serialize {slices}: PopART would make this task's head read the wrong rows. "
             "Use --batch-serialize 1, with a smaller --batch-size and more accumulation."
@@ -88,12 +92,14 @@ def _check_phases(program: Program) -> None:
 
 def check_optimizer(program: Program, trained: Collection[str]) -> None:
     _check_clipping(program)
-    options, optim = program.options, program.options.optim
-    matrices = [name.removesuffix(".weight") for name in trained if name.startswith("layers.")]
+    runtime, optim = program.runtime, program.runtime.optim
+    matrices = [
+        tensor.module for tensor in map(program.spec.tensors.__getitem__, trained) if tensor.role is Role.MATRIX
+    ]
     slices_layers = any(program.slices(module)[1] > 1 for module in matrices)
     # The table's update is sliced without accumulation too, if its lookup gives no gradient.
-    slices_table = program.config.predicts_words and program.slices("decoder")[1] > 1
-    if optim.optimizer == "LAMB" and (slices_layers or (slices_table and not program.config.update_embedding_dict)):
+    slices_table = program.spec.predicts_words and program.slices("decoder")[1] > 1
+    if optim.optimizer == "LAMB" and (slices_layers or (slices_table and not program.spec.update_embedding_dict)):
         if program.placement.mode == "PHASED":
             raise InputError(
                 "PopART cannot take LAMB's norms of a sliced weight that is off-chip. "
@@ -106,14 +112,18 @@ def check_optimizer(program: Program, trained: Collection[str]) -> None:
             )
     if optim.optimizer != "SGD" and {optim.m_dtype, optim.v_dtype} != {"FLOAT"}:
         log.warning("An IPU has no BFLOAT16, and FLOAT16 loses small gradients, so both moments are kept in FLOAT.")
-    idle = [flag(key) for key in ("optimizer_state_offchip", "replicated_weight_sharding") if options[key]]
+    asked = {
+        "optimizer_state_offchip": runtime.ipu.placement.optimizer_state_offchip,
+        "replicated_weight_sharding": runtime.shards_optimizer,
+    }
+    idle = [flag(key) for key, is_set in asked.items() if is_set]
     if idle and optim.optimizer == "SGD" and program.accumulation > 1 and program.placement.mode != "PHASED":
         log.warning(f"No effect here: {', '.join(idle)} (SGD accumulates into its velocity, which stays on the chip).")
 
 
 def _check_clipping(program: Program) -> None:
-    optim = program.options.optim
-    unclipped = " ".join(f"{flag(key)} 0" for key in ("max_grad_norm", "clip_value") if program.options[key])
+    optim = program.runtime.optim
+    unclipped = " ".join(f"{flag(key)} 0" for key in ("max_grad_norm", "clip_value") if getattr(optim, key))
     if not unclipped:
         return
     if optim.optimizer == "SGD":

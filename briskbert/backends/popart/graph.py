@@ -1,5 +1,6 @@
 """The graph that PopART compiles: BERT with its placement, its inputs, its loss and its anchors."""
 
+import dataclasses
 import hashlib
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
@@ -7,18 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from briskbert.backends.popart.fixed_graph import POPART_OPSET, SLOTS, FixedOps
+from briskbert.backends.popart.placement import Location
 from briskbert.backends.popart.program import Program
-from briskbert.checkpoint.legacy.popart_names import swap_layout
-from briskbert.config.bert_config import Head
-from briskbert.config.placement import Location
 from briskbert.graph.builder import Builder
-from briskbert.graph.layers import Layers
-from briskbert.graph.models import POPART_OPSET
-from briskbert.model.weights import POSITION_TABLE, WORD_TABLE, Weights
-from briskbert.tasks.objectives import Kind, Objective
+from briskbert.model.encoder import Encoder, Inputs
+from briskbert.model.weights import Weights
+from briskbert.ops.settings import Activation
+from briskbert.spec.heads import Output, Rows
+from briskbert.spec.tensors import POSITION_TABLE, WORD_TABLE
+from briskbert.tasks.objectives import Objective, SquaredError
 
 LOSS = "loss"
 _GRAPHCORE = "ai.graphcore"
+Placed = tuple[str, list[int], Location]  # a value, its shape and where it lies
 
 
 class Slices(NamedTuple):
@@ -29,11 +32,11 @@ class Slices(NamedTuple):
     parts: int
 
 
-class PopartGraph(Layers):
+class PopartGraph(FixedOps):
     """Weights that are not `variables` become constants, because PopART trains every initializer."""
 
     def __init__(self, program: Program, weights: Weights, variables: Collection[str], dtype: Any) -> None:
-        super().__init__(Builder(POPART_OPSET, dtype), program.config, weights, (program.rows, program.length))
+        super().__init__(Builder(POPART_OPSET, dtype), program.spec, weights, program.rows, program.length)
         self.program, self._variables = program, variables
         self._constants: dict[str, str] = {}
         self.sliced: dict[str, Slices] = {}  # by the weight's name in the graph
@@ -42,11 +45,11 @@ class PopartGraph(Layers):
         if name in self._variables:
             return super().weight(name)
         if name not in self._constants:
-            self._constants[name] = self.b.constant(swap_layout(name, self.weights[name], self.words_by_column).numpy())
+            self._constants[name] = self.b.constant(self.stored(name)[1].numpy())
         return self._constants[name]
 
     def matmul(self, x: str, matrix: str, module: str) -> str:
-        asked, (mode, factor) = self.program.options.placement, self.program.slices(module)
+        asked, (mode, factor) = self.program.runtime.ipu.placement, self.program.slices(module)
         attributes: dict[str, Any] = {}
         if not asked.use_default_available_memory_proportion:
             attributes["__available_memory"] = self.program.matmul_share
@@ -67,18 +70,13 @@ class PopartGraph(Layers):
             digest.update(node.attribute[0].t.raw_data if node.op_type == "Constant" else b"")
         return digest.hexdigest()[:16]
 
-    def dropout(self, x: str, rate: float) -> str:
-        return self.b.node("Dropout", x, ratio=float(rate)) if rate and self.program.training else x
+    def norm(self, x: str, gamma: str, beta: str, eps: float) -> str:
+        return self.b.nodes("GroupNormalization", (x, gamma, beta), 3, _GRAPHCORE, num_groups=1, epsilon=eps)[0]
 
-    def norm(self, x: str, module: str) -> str:
-        inputs = x, self.weight(f"{module}.weight"), self.weight(f"{module}.bias")
-        return self.b.nodes(
-            "GroupNormalization", inputs, 3, _GRAPHCORE, num_groups=1, epsilon=self.config.layer_norm_eps
-        )[0]
-
-    def activation(self, x: str) -> str:
-        kind = self.config.activation_type
-        return self.b.node(kind, x, domain=_GRAPHCORE) if kind in ("Gelu", "GeluErf") else super().activation(x)
+    def activation(self, x: str, activation: Activation) -> str:
+        if activation.name in ("Gelu", "GeluErf"):
+            return self.b.node(activation.name, x, domain=_GRAPHCORE)
+        return super().activation(x, activation)
 
     def _at(self, place: Location, name: str) -> AbstractContextManager[None]:
         attributes = {
@@ -88,28 +86,27 @@ class PopartGraph(Layers):
         }
         return self.b.scope(name, **attributes[self.program.placement.mode])
 
-    def _embed(self) -> tuple[str, str]:
-        """The embeddings, and each token's sequence number."""
-        b, placement, host = self.b, self.program.placement, self.program.options.placement.host_embedding
-        tokens = self.program.rows * self.program.length
-        with self._at(placement.words, "Embedding"):
+    def _token_input(self, name: str) -> str:
+        return self.b.input(name, np.int32, self.tokens)
+
+    def embed(self, tables: Sequence[str], indices: Sequence[str]) -> str:
+        """`indices` name the inputs. Rows that the host looks up come as inputs in their place."""
+        b, host = self.b, self.program.runtime.ipu.placement.host_embedding
+        expanded = [*self.tokens, self.spec.hidden_size]
+        with self._at(self.program.placement.words, "Words"):
             if host == "NONE":
-                words = self.look_up_words(b.input("indices", np.int32, [tokens]))
-                words = words if self.config.update_embedding_dict else b.node("Detach", words, domain=_GRAPHCORE)
+                x = b.node("Gather", self.word_table(by_column=False), self._token_input(indices[0]))
+                x = x if self.spec.update_embedding_dict else b.node("Detach", x, domain=_GRAPHCORE)
             else:
-                words = b.node("Identity", b.input("indices_expanded", b.dtype, [tokens, self.config.hidden_size]))
-        with self._at(placement.embeddings, "Embedding"):
-            if host == "ALL":
-                words = b.node("Add", words, b.input("pos_expanded", b.dtype, [tokens, self.config.hidden_size]))
-            elif host != "MERGE":
-                words = self.add_positions(words, b.input("positions", np.int32, [tokens]))
-            x = self.embeddings(words, b.input("segments", np.int32, [tokens]))
-            # An input may stream to one IPU only. This copy is what travels down the pipeline.
-            return x, b.node("Detach", b.input("sequence_ids", np.int32, [tokens]), domain=_GRAPHCORE)
+                x = b.node("Identity", b.input("indices_expanded", b.dtype, expanded))
+        if host == "ALL":
+            x = b.node("Add", x, b.input("pos_expanded", b.dtype, expanded))
+        done = 2 if host in ("ALL", "MERGE") else 1
+        return self.add_rows(x, tables[done:], [self._token_input(name) for name in indices[done:]])
 
     def host_inputs(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Those of the packed inputs that this graph has, with any lookups that the host does."""
-        host = self.program.options.placement.host_embedding
+        host = self.program.runtime.ipu.placement.host_embedding
         inputs = inputs | {"head_sequence_ids": inputs["sequence_ids"]}
         if host != "NONE":
             words, positions = (
@@ -122,49 +119,51 @@ class PopartGraph(Layers):
 
     def build(self, objectives: Sequence[Objective], watched: Collection[str]) -> list[str]:
         """Returns the anchors: in inference the logits; in training each label's loss and prediction, and `watched`."""
-        b, program, config, placement = self.b, self.program, self.config, self.program.placement
-        x, sequence_ids = self._embed()
+        b, program, spec, placement = self.b, self.program, self.spec, self.program.placement
+        encoder, inputs = self.encoder(program.training), Inputs("indices", "segments", "positions", None)
+        with self._at(placement.embeddings, "Embedding"):
+            x = encoder.embed(inputs)
+            # An input may stream to one IPU only. This copy is what travels down the pipeline.
+            sequence_ids = b.node("Detach", self._token_input("sequence_ids"), domain=_GRAPHCORE)
         masks: dict[int, str] = {}
-        for index, (attention, feed_forward) in enumerate(placement.layers):
-            with self._at(attention, f"Layer{index}"):
+        for layer, (attention, feed_forward) in enumerate(placement.layers):
+            with self._at(attention, f"Layer{layer}"):
                 masks[attention.stage] = masks.get(attention.stage) or self.mask_by_sequence(sequence_ids)
-                x = self.attention(x, masks[attention.stage], index)
-            with self._at(feed_forward, f"Layer{index}"):
-                x = self.feed_forward(x, index)
-
-        logits: dict[str, tuple[str, list[int], Location]] = {}
-        with self._at(placement.head, "Head"):
-            if config.pools:
-                shape = [program.rows * program.pack, len(config.labels) or 2]
-                first = b.node("Gather", x, b.input("first_slots", np.int32, shape[:1]))
-                logits["nsp" if config.predicts_words else "label"] = self.classify(first), shape, placement.head
-            if config.head == Head.SPAN:
-                # A pipeline cannot restore one tensor both for the first layers' backward pass and for the head.
-                head_ids = b.input("head_sequence_ids", np.int32, [program.rows * program.length])
-                for name, scores in zip(("start", "end"), self.span(x), strict=True):
-                    logits[name] = (
-                        self._by_sequence(scores, head_ids),
-                        [program.rows * program.pack, program.length],
-                        placement.head,
-                    )
-            if config.head == Head.NONE:
-                logits["hidden"] = x, [program.rows * program.length, config.hidden_size], placement.head
-            if config.predicts_words:
-                shape = [program.rows * program.mask_slots, config.vocab_length]
-                masked = self.transform_words(b.node("Gather", x, b.input("masked_slots", np.int32, shape[:1])))
-        if config.predicts_words:
-            with self._at(placement.decoder, "MLM"):
-                logits["mlm"] = self.decode_words(masked), shape, placement.decoder
-
+                x = encoder.attend(x, dataclasses.replace(inputs, sequences=masks[attention.stage]), layer)
+            with self._at(feed_forward, f"Layer{layer}"):
+                x = encoder.feed_forward(x, None, layer)
+        logits: dict[str, Placed] = {}
+        for output in sorted(spec.head.outputs, key=lambda output: output.rows is Rows.MASKED):  # the decoder last
+            logits |= self._logits(encoder, output, x)
         for name, (value, shape, place) in logits.items():
             if not program.training or name in watched:
                 with self._at(place, "Output"):
                     b.output(name, value, shape)
         if program.training:
             terms = [self._loss(objective, *logits[objective.name]) for objective in objectives]
-            with self._at(placement.decoder if config.predicts_words else placement.head, "Loss"):
+            with self._at(placement.decoder if spec.predicts_words else placement.head, "Loss"):
                 b.output(LOSS, b.node("Sum", *terms), [], np.float32)
         return [output.name for output in b.graph.output if output.name != LOSS]
+
+    def _logits(self, encoder: Encoder, output: Output, x: str) -> dict[str, Placed]:
+        b, program, placement = self.b, self.program, self.program.placement
+        shape = [program.rows * program.slots(output.rows), self.spec.width_of(output)]
+        with self._at(placement.head, "Head"):
+            if output.rows in SLOTS:
+                x = b.node("Gather", x, b.input(SLOTS[output.rows], np.int32, shape[:1]))
+            if output.columns:
+                # A pipeline cannot restore one tensor both for the first layers' backward pass and for the head.
+                sequence_ids, shape = (
+                    self._token_input("head_sequence_ids"),
+                    [program.rows * program.pack, program.length],
+                )
+                columns = encoder.logits(output, x).items()
+                return {name: (self._by_sequence(y, sequence_ids), shape, placement.head) for name, y in columns}
+            steps = self.spec.steps(output)
+            x = encoder.apply_steps(steps[:-1], x)
+        place = placement.decoder if output.rows is Rows.MASKED else placement.head
+        with self._at(place, "Logits"):
+            return {output.name: (encoder.apply_steps(steps[-1:], x), shape, place)}
 
     def _by_sequence(self, scores: str, sequence_ids: str) -> str:
         """[rows x pack, length]: a row's scores once for each of its sequences, with the other tokens masked."""
@@ -178,7 +177,7 @@ class PopartGraph(Layers):
         """The weighted sum. The host sets the weights, so it is this micro-batch's share of the whole update's loss."""
         b, name, slots = self.b, objective.name, shape[:1]
         with self._at(place, "Loss"):
-            if objective.kind is Kind.VALUE:
+            if isinstance(objective, SquaredError):
                 error = b.node(
                     "Sub", b.cast(b.reshape(logits, *slots), np.float32), b.input(f"{name}_labels", np.float32, slots)
                 )

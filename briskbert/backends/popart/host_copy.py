@@ -1,6 +1,5 @@
 """The host's copy of the weights and the optimizer's state, from which each program starts and to which it returns."""
 
-import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,6 @@ from briskbert.backends.session import OptimizerState, RunSpec
 from briskbert.base.errors import RunError
 from briskbert.base.randomness import Stream, random_key
 from briskbert.data.examples import Array
-from briskbert.optim.optimizer import slot_types
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +21,7 @@ Call = Callable[..., tuple[dict[str, Any], dict[str, Array]]]  # of the worker
 
 class HostCopy:
     def __init__(self, run_spec: RunSpec, dtype: Any, call: Call) -> None:
-        self._options, self._trained, self._dtype, self._call = run_spec.options, run_spec.trained, dtype, call
+        self._runtime, self._trained, self._dtype, self._call = run_spec.runtime, run_spec.trained, dtype, call
         self.weights = run_spec.weights
         self.state = OptimizerState({}, 0)  # without tensors until some are restored or read
         self.has_lost_state = False
@@ -34,18 +32,19 @@ class HostCopy:
         """With zeros for a fresh optimizer."""
         if self.state.tensors:
             return self.state
-        names = itertools.product(slot_types(self._options.optim), self._trained)
+        optim = self._runtime.optim
+        names = [(slot, name) for name, tensor in self._trained.items() for slot in tensor.rule.slots(optim)]
         zeros = {f"{slot}/{name}": torch.zeros_like(self.weights[name]) for slot, name in names}
         return OptimizerState(zeros, 0 if self.has_lost_state else self.state.updates)
 
     def start_training(self, on_device: DeviceState) -> None:
         """Even fresh state is written, as a cached program comes with that of the run which compiled it."""
         is_first, self._on_device = self._on_device is None, on_device
-        seed = random_key(self._options.run.seed, Stream.DROPOUT, self.state.updates) >> 1
-        if self._options.data.synthetic_data:  # for which PopART has no buffers on the host
+        seed = random_key(self._runtime.seed, Stream.DROPOUT, self.state.updates) >> 1
+        if self._runtime.ipu.synthetic_data:  # for which PopART has no buffers on the host
             self._call("start", seed=seed)
             return
-        if self.has_lost_state and not self._options.checkpoint.no_load_optim:
+        if self.has_lost_state and not self._runtime.ipu.waives_optimizer_state:
             raise RunError(f"The optimizer's state is lost, so training cannot go on. {_WITHOUT_STATE}")
         written = on_device.state_to_write(self.whole_state(), self.weights)
         self._call("start", written, seed=seed)
@@ -54,7 +53,7 @@ class HostCopy:
 
     def note_updates(self, count: int) -> None:
         self.state.updates += count
-        self._is_behind = not self._options.data.synthetic_data
+        self._is_behind = not self._runtime.ipu.synthetic_data
 
     def catch_up(self) -> None:
         """The weights come first and apart, so that they can be saved whatever becomes of the state."""
@@ -81,7 +80,7 @@ class HostCopy:
             if wrong:
                 raise RunError(f"{wrong[0]} does not come back from the IPU as it was sent.")
         except RunError as error:
-            if not self._options.checkpoint.no_load_optim:
+            if not self._runtime.ipu.waives_optimizer_state:
                 raise RunError(f"{error} The run could not be resumed, so it stops. {_WITHOUT_STATE}") from None
             log.warning(f"{error} The optimizer will start afresh after each validation.")
         else:

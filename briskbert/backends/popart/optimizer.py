@@ -8,42 +8,45 @@ import numpy as np
 from briskbert.backends.popart.settings import enum
 from briskbert.base.errors import InputError
 from briskbert.checkpoint.legacy.popart_names import popart_name
-from briskbert.config.options import Options
-from briskbert.optim.groups import TensorSettings
+from briskbert.optim.rules.adam import LAMB
+from briskbert.optim.rules.rule import TensorSettings
+from briskbert.spec.runtime import Runtime
 
+_ADAM_MODES = {"ADAMW": ("Adam", "Decay"), "ADAM": ("Adam", "L2Regularization"), "LAMB": ("Lamb", "Decay")}
 _LEAST_LOSS_SCALE, _MOST_LOSS_SCALE = 128, 8192  # a larger one could overflow the FLOAT16 accumulators
 
 
 @dataclass(frozen=True)
 class PopartOptimizer:
-    options: Options
+    runtime: Runtime
     trained: dict[str, TensorSettings]
     dtype: Any  # of the weights
     words_by_column: bool
 
     def __post_init__(self) -> None:
-        if self.options.optim.clip_value and self.options.optim.max_grad_norm:
+        if not self.is_sgd and self.runtime.optim.optimizer not in _ADAM_MODES:
+            raise InputError(f"PopART has no {self.runtime.optim.optimizer}. Use --optimizer ADAMW.")
+        if self.runtime.optim.clip_value and self.runtime.optim.max_grad_norm:
             raise InputError(
                 "PopART clips each tensor or all together, not both. Use --max-grad-norm 0, or --clip-value 0."
             )
 
     @property
     def is_sgd(self) -> bool:
-        return self.options.optim.optimizer == "SGD"
+        return self.runtime.optim.optimizer == "SGD"
 
     def automatic_loss_scale(self) -> float:
         """A mean over many labels gives each a gradient too small for FLOAT16. This scale gives each about a half."""
-        options, optim = self.options, self.options.optim
-        is_chosen = optim.loss_scaling != 1 or "loss_scaling" in options.flagged
-        if self.dtype != np.float16 or is_chosen or optim.ls_schedule_by_step or optim.ls_schedule_by_epoch:
+        runtime, optim = self.runtime, self.runtime.optim
+        if self.dtype != np.float16 or not runtime.ipu.picks_loss_scale:
             return 1.0
-        labels = options.update_size * (options.mask_tokens if self.words_by_column else 1)
+        labels = runtime.update_size * (runtime.mask_tokens if self.words_by_column else 1)
         scale = min(_MOST_LOSS_SCALE, max(_LEAST_LOSS_SCALE, 1 << (labels // 2).bit_length() >> 1))
         return 1.0 if optim.loss_reduction == "sum" else float(scale)
 
     def describe(self, rate: float, loss_scale: float) -> dict[str, Any]:
         """Each value is (value, is constant). Only the rate and the loss scale may change between steps."""
-        optim = self.options.optim
+        optim = self.runtime.optim
         specific = {
             popart_name(name): {"learningRate": (rate * tensor.rate_scale, False)}
             | {key: (float(value), True) for key, value in self._constants(tensor).items()}
@@ -54,11 +57,10 @@ class PopartOptimizer:
         if self.is_sgd:  # which then adds gradients straight into its velocity
             settings = {"accumulatorAndMomentum": enum("SGDAccumulatorAndMomentum.Combined")}
         else:
+            mode, decay = _ADAM_MODES[optim.optimizer]
             settings = {
-                "mode": enum("AdamMode.Lamb" if optim.optimizer == "LAMB" else "AdamMode.Adam"),
-                "weight_decay_mode": enum(
-                    f"WeightDecayMode.{'L2Regularization' if optim.optimizer == 'ADAM' else 'Decay'}"
-                ),
+                "mode": enum(f"AdamMode.{mode}"),
+                "weight_decay_mode": enum(f"WeightDecayMode.{decay}"),
                 "accl1_type": enum("DataType.FLOAT"),
                 "accl2_type": enum("DataType.FLOAT"),
             }
@@ -72,16 +74,16 @@ class PopartOptimizer:
         }
 
     def _constants(self, tensor: TensorSettings) -> dict[str, float]:
-        optim, decay = self.options.optim, {"weightDecay": tensor.weight_decay}
+        optim, decay = self.runtime.optim, {"weightDecay": tensor.weight_decay}
         if self.is_sgd:
             return decay | {
                 "momentum": tensor.momentum,
                 "dampening": tensor.dampening,
-                "velocityScaling": self.options.popart.velocity_scaling,
+                "velocityScaling": self.runtime.ipu.popart.velocity_scaling,
             }
         return decay | {
             "beta1": optim.beta1,
             "beta2": optim.beta2,
             "eps": optim.adam_eps,
-            "maxWeightNorm": tensor.max_weight_norm,
+            "maxWeightNorm": optim.max_weight_norm if tensor.rule == LAMB else 0.0,
         }

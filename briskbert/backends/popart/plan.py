@@ -6,9 +6,9 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 
+from briskbert.backends.popart.placement import Location
 from briskbert.backends.popart.program import Program
-from briskbert.config.placement import Location
-from briskbert.model.weights import WORD_TABLE, weight_shapes
+from briskbert.spec.tensors import WORD_TABLE
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,8 @@ def memory_bytes(program: Program, trained: Collection[str]) -> list[int]:
     placement, phased = program.placement, program.placement.mode == "PHASED"
     activations = _activation_bytes(program)
     sizes: dict[Location, dict[str, int]] = defaultdict(dict)
-    for name, shape in weight_shapes(program.config).items():
-        sizes[placement.place_of(name)][name] = math.prod(shape)
+    for name, tensor in program.spec.tensors.items():
+        sizes[placement.place_of(tensor)][name] = tensor.size
     totals = [0] * placement.ipus
     # Under PHASED an IPU holds one phase at a time; otherwise all of its stages.
     groups = [[place] for place in placement.places] if phased else _by_ipu(placement.places)
@@ -41,34 +41,34 @@ def _by_ipu(places: list[Location]) -> list[list[Location]]:
 
 def _tensor_bytes(program: Program, sizes: dict[str, int], trained: list[str]) -> tuple[int, int]:
     """Of weights, accumulators and state: those that stay, and those that the update needs as well."""
-    options, optim, width = program.options, program.options.optim, 2 if program.half else 4
+    runtime, optim, width = program.runtime, program.runtime.optim, 2 if program.half else 4
     values = sum(sizes[name] for name in trained)
     held = width * sum(sizes.values())
     if optim.optimizer == "SGD":  # whose velocity is also its accumulator
         return held + width * values, 0
     if program.accumulation > 1:
         held += width * values
-    shards = options.run.replication_factor if options.parallel.replicated_weight_sharding else 1
-    table_slices = program.slices("decoder")[1] if program.config.predicts_words and program.accumulation > 1 else 1
+    shards = runtime.replicas if runtime.shards_optimizer else 1
+    table_slices = program.slices("decoder")[1] if program.spec.predicts_words and program.accumulation > 1 else 1
     largest = max((sizes[name] // (table_slices if name == WORD_TABLE else 1) for name in trained), default=0)
     # The update casts a gradient to FLOAT. One norm over all of them keeps them all.
     gradients = 4 * (values if optim.max_grad_norm else max((sizes[name] for name in trained), default=0))
-    if options.placement.optimizer_state_offchip or program.placement.mode == "PHASED":
+    if runtime.ipu.placement.optimizer_state_offchip or program.placement.mode == "PHASED":
         return held, gradients + 8 * largest // shards
     return held + 8 * values // shards, gradients
 
 
 def _activation_bytes(program: Program) -> dict[Location, int]:
     """Training keeps a stage's activations for its backward pass, and in a pipeline its inputs until that comes."""
-    config, placement, width = program.config, program.placement, 2 if program.half else 4
-    rows = program.rows // ((program.options.placement.batch_serialize or 1) if placement.mode == "PHASED" else 1)
-    tokens, hidden = rows * program.length, config.hidden_size
+    spec, placement, width = program.spec, program.placement, 2 if program.half else 4
+    rows = program.rows // ((program.runtime.ipu.placement.batch_serialize or 1) if placement.mode == "PHASED" else 1)
+    tokens, hidden = rows * program.length, spec.hidden_size
     parts = [(placement.embeddings, tokens * 3 * hidden)]
     for attention, feed_forward in placement.layers:
-        parts.append((attention, tokens * (6 * hidden + 3 * config.attention_heads * program.length)))
-        parts.append((feed_forward, tokens * (2 * hidden + 2 * config.ff_size)))
-    if config.predicts_words:
-        parts.append((placement.decoder, 3 * rows * program.mask_slots * config.vocab_length))
+        parts.append((attention, tokens * (6 * hidden + 3 * spec.attention_heads * program.length)))
+        parts.append((feed_forward, tokens * (2 * hidden + 2 * spec.ff_size)))
+    if spec.predicts_words:
+        parts.append((placement.decoder, 3 * rows * program.mask_slots * spec.vocab_length))
     values: dict[Location, int] = defaultdict(int)
     for place, count in parts:
         values[place] = values[place] + count if program.training else max(values[place], count)
@@ -81,13 +81,13 @@ def _activation_bytes(program: Program) -> dict[Location, int]:
 
 def busy_shares(program: Program) -> list[float]:
     """For each IPU, from its products and from the time that a pipeline takes to fill and drain."""
-    config, placement = program.config, program.placement
+    spec, placement = program.spec, program.placement
     work = [0] * placement.ipus  # multiplications for a row
     for attention, feed_forward in placement.layers:
-        work[attention.ipu] += program.length * (4 * config.hidden_size + 2 * program.length) * config.hidden_size
-        work[feed_forward.ipu] += program.length * 2 * config.hidden_size * config.ff_size
-    if config.predicts_words:
-        work[placement.decoder.ipu] += program.mask_slots * config.hidden_size * config.vocab_length
+        work[attention.ipu] += program.length * (4 * spec.hidden_size + 2 * program.length) * spec.hidden_size
+        work[feed_forward.ipu] += program.length * 2 * spec.hidden_size * spec.ff_size
+    if spec.predicts_words:
+        work[placement.decoder.ipu] += program.mask_slots * spec.hidden_size * spec.vocab_length
     slowest = max(work) / _full_share(program) if placement.mode == "PIPELINE" else sum(work)
     return [products / slowest for products in work]
 
@@ -104,12 +104,12 @@ def report_plan(program: Program, trained: Collection[str]) -> None:
         halves = [(attention, f"attention {index}"), (feed_forward, f"feed-forward {index}")]
         parts += [(attention, f"layer {index}")] if attention == feed_forward else halves
     parts.append((placement.head, "head"))
-    if program.config.predicts_words:
+    if program.spec.predicts_words:
         parts.append((placement.decoder, "decoder"))
     unit = {"PIPELINE": "stage", "PHASED": "phase"}.get(placement.mode)
     log.info(
         f"Placement for {'training' if program.training else 'inference'}: {placement.mode} on {program.ipus} IPUs, "
-        f"{placement.ipus} for each of {program.options.run.replication_factor} replicas. "
+        f"{placement.ipus} for each of {program.runtime.replicas} replicas. "
         f"A micro-batch is {program.rows} x {program.length} tokens, with accumulation {program.accumulation}."
     )
     for place, named in itertools.groupby(parts, key=lambda part: part[0]):

@@ -3,53 +3,58 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from briskbert.config.bert_config import BertConfig
-from briskbert.config.options import Options
-from briskbert.config.placement import Placement
+from briskbert.backends.popart.placement import Placement
+from briskbert.spec.heads import Rows
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.runtime import Runtime
 
 CHIPS = {"ipu1": (1216, 262_144), "ipu2": (1472, 638_976), "ipu21": (1472, 638_976)}  # tiles, and the bytes of each
 
 
 @dataclass(frozen=True)
 class Program:
-    options: Options
-    config: BertConfig
+    runtime: Runtime
+    spec: ModelSpec
     training: bool
     batches: int  # updates, or inference batches, in one run of the program
     accumulation: int = 1
 
     @cached_property
     def placement(self) -> Placement:
-        return Placement.of(self.options.placement, self.config, self.training)
+        return Placement.of(self.runtime.ipu.placement, self.spec, self.training)
 
     @property
     def rows(self) -> int:
         """Of a micro-batch."""
-        return self.options.run.batch_size
+        return self.runtime.batch_size
 
     @property
     def length(self) -> int:
-        return self.options.data.sequence_length
+        return self.runtime.sequence_length
 
     @property
     def pack(self) -> int:
         """Most sequences in a row. Inference gives each its own, as a request is a fixed number of them."""
-        return self.options.placement.max_sequences_per_pack if self.training else 1
+        return self.runtime.ipu.placement.max_sequences_per_pack if self.training else 1
 
     @property
     def mask_slots(self) -> int:
         """Of a row. Each further sequence may round its share up by one."""
-        return self.options.mask_tokens + self.pack - 1
+        return self.runtime.mask_tokens + self.pack - 1
+
+    def slots(self, rows: Rows) -> int:
+        """How many of these a row has room for."""
+        return {Rows.TOKENS: self.length, Rows.MASKED: self.mask_slots, Rows.FIRST: self.pack}[rows]
 
     @property
     def micro_batches(self) -> int:
         """Of one update."""
-        return self.accumulation * self.options.run.replication_factor
+        return self.accumulation * self.runtime.replicas
 
     @property
     def ipus(self) -> int:
         """Devices come in powers of two."""
-        return 1 << (self.placement.ipus * self.options.run.replication_factor - 1).bit_length()
+        return 1 << (self.placement.ipus * self.runtime.replicas - 1).bit_length()
 
     @property
     def pipeline_depth(self) -> int:
@@ -59,7 +64,7 @@ class Program:
 
     def slices(self, module: str) -> tuple[str, int]:
         """How a product is serialised: along which dimension, and in how many parts."""
-        asked, config, kind = self.options.placement, self.config, module.rpartition(".")[2]
+        asked, spec, kind = self.runtime.ipu.placement, self.spec, module.rpartition(".")[2]
         phased = self.placement.mode == "PHASED"
         mode = "reducing_dim" if kind in ("attention_out", "ff_out") else "output_channels"
         if kind == "decoder":
@@ -70,20 +75,20 @@ class Program:
         if phased and splits.get(kind, 1) > 1:
             return mode, splits[kind]
         squares = max(
-            parts for parts in range(1, max(1, config.ff_size // config.hidden_size) + 1) if config.ff_size % parts == 0
+            parts for parts in range(1, max(1, spec.ff_size // spec.hidden_size) + 1) if spec.ff_size % parts == 0
         )
         return mode, {"qkv": 3, "ff_in": squares, "ff_out": squares}.get(kind, 1) if asked.split_linear_layers else 1
 
     @property
     def chip(self) -> tuple[int, int]:
-        return CHIPS.get(self.options.popart.ipu_model_version or "ipu2", CHIPS["ipu2"])
+        return CHIPS.get(self.runtime.ipu.popart.ipu_model_version or "ipu2", CHIPS["ipu2"])
 
     @property
     def matmul_share(self) -> float:
-        """Of a tile's memory. 2020's presets state theirs in the bytes of the first chip's smaller tiles."""
-        _, tile_bytes = CHIPS["ipu1"] if self.options.as_in_2020 else self.chip
-        return min(1.0, self.options.placement.max_matmul_memory / tile_bytes)
+        """Of a tile's memory."""
+        _, tile_bytes = CHIPS.get(self.runtime.ipu.matmul_chip or "", self.chip)
+        return min(1.0, self.runtime.ipu.placement.max_matmul_memory / tile_bytes)
 
     @property
     def half(self) -> bool:
-        return self.options.hardware.dtype != "FLOAT"
+        return self.runtime.hardware.dtype != "FLOAT"

@@ -9,8 +9,9 @@ import numpy as np
 
 from briskbert.backends.popart.program import Program
 from briskbert.base.errors import InputError
-from briskbert.data.examples import IGNORED, Array, Example
-from briskbert.tasks.objectives import Kind, Objective
+from briskbert.data.examples import Array, Example
+from briskbert.spec.heads import Rows
+from briskbert.tasks.objectives import Objective, PositionLoss, SquaredError
 
 
 @dataclass
@@ -83,34 +84,21 @@ class Packed:
         self._columns = np.array(
             [slots[0] % program.length for slots in tokens], np.int64
         )  # where each starts in its row
-        self._tokens, self._words, self._sequences = (
-            np.concatenate([np.empty(0, np.int64), *p]) for p in (tokens, words, sequences)
-        )
-
-    def _slots(self, name: str) -> tuple[Array, int]:
-        """Where an objective's labels lie, and how many slots it has."""
-        return (
-            (self._words, self._rows * self._program.mask_slots)
-            if name == "mlm"
-            else (self._sequences, self._rows * self._program.pack)
-        )
+        places = {Rows.TOKENS: tokens, Rows.MASKED: words, Rows.FIRST: sequences}
+        self._slots = {kind: np.concatenate([np.empty(0, np.int64), *parts]) for kind, parts in places.items()}
 
     def add_labels(self, objective: Objective, reduction: str) -> None:
         labels = np.concatenate([example.labels[objective.name] for example in self._examples])
-        counted = ~np.isnan(labels) if objective.kind is Kind.VALUE else labels != IGNORED
-        slots, size = self._slots(objective.name)
-        values, weights = (
-            np.zeros(size, np.float32 if objective.kind is Kind.VALUE else np.int32),
-            np.zeros(size, np.float32),
-        )
-        values[slots[counted]] = (labels + self._columns if objective.kind is Kind.POSITION else labels)[counted]
+        counted, slots = objective.counted(labels), self._slots[objective.label_rows]
+        size = self._rows * self._program.slots(objective.label_rows)
+        values = np.zeros(size, np.float32 if isinstance(objective, SquaredError) else np.int32)
+        weights = np.zeros(size, np.float32)
+        values[slots[counted]] = (labels + self._columns if isinstance(objective, PositionLoss) else labels)[counted]
         weights[slots[counted]] = objective.weight(int(counted.sum()), reduction)
         self.inputs |= {f"{objective.name}_labels": values, f"{objective.name}_weights": weights}
 
-    def logits(self, name: str, output: Array) -> Array:
+    def logits(self, name: str, anchor: Array) -> Array:
         """In the layout of the other back ends."""
-        if name in ("start", "end", "hidden"):
-            values = output.reshape(self._rows * self._program.length, -1)[self._tokens].astype(np.float32)
-            return values if name == "hidden" else values[:, 0]
-        slots, size = self._slots(name)
-        return output.reshape(size, -1)[slots].astype(np.float32)
+        output = self._program.spec.head.output_of(name)
+        values = anchor.reshape(self._rows * self._program.slots(output.rows), -1)[self._slots[output.rows]]
+        return (values[:, 0] if output.columns else values).astype(np.float32)

@@ -34,10 +34,11 @@ from briskbert.backends.session import (
     TrainingSession,
     UpdateResult,
 )
-from briskbert.base.errors import InputError, RunError
+from briskbert.base.errors import RunError
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Array, Batch
 from briskbert.model.weights import Weights
+from briskbert.spec.model import ModelSpec
 from briskbert.tasks.task import Logits
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,12 @@ _PACKING_MARGIN = 1.03
 
 def compile_session(run_spec: RunSpec) -> Session:
     return PopartSession(run_spec)
+
+
+def unsupported(spec: ModelSpec) -> str | None:
+    if not spec.family.is_original:
+        return f"PopART runs the original BERT alone, and this is a {spec.family.model_type} model"
+    return "--quantization-aware has no PopART graph" if spec.quantization_aware else None
 
 
 def finds_ipus(python: str | None) -> bool:
@@ -61,22 +68,24 @@ def finds_ipus(python: str | None) -> bool:
         worker.close()
 
 
+def _cycles(figures: dict[str, Any]) -> dict[str, int]:
+    return {"cycles": figures["cycles"]} if figures["cycles"] else {}
+
+
 class PopartSession(TrainingSession):
     def __init__(self, run_spec: RunSpec) -> None:
-        options, config = run_spec.options, run_spec.config
-        if config.quantization_aware:
-            raise InputError("--quantization-aware has no PopART graph. Use --backend pytorch.")
-        if options.hardware.dtype == "BFLOAT16":
+        runtime, spec = run_spec.runtime, run_spec.spec
+        if runtime.hardware.dtype == "BFLOAT16":
             log.warning("An IPU has no BFLOAT16, so the run uses FLOAT16.")
-        dtype = "FLOAT" if options.hardware.dtype == "FLOAT" else "FLOAT16"
+        dtype = "FLOAT" if runtime.hardware.dtype == "FLOAT" else "FLOAT16"
         self._run_spec, self._dtype = run_spec, np.float32 if dtype == "FLOAT" else np.float16
         self._host = HostCopy(run_spec, self._dtype, self._call)
-        self._optimizer = PopartOptimizer(options, run_spec.trained, self._dtype, config.predicts_words)
+        self._optimizer = PopartOptimizer(runtime, run_spec.trained, self._dtype, spec.predicts_words)
         self._loss_scale = self._optimizer.automatic_loss_scale()
 
-        scoring = options if options.run.inference else options.for_validation()
-        self._inference = Program(scoring, config, False, scoring.run.batches_per_step)
-        if run_spec.trained or not options.as_in_2020:  # empty batches fill the pipeline of a short step
+        self.reads_inputs = not runtime.ipu.synthetic_data
+        self._inference = Program(run_spec.scoring, spec, False, run_spec.scoring.batches_per_step)
+        if run_spec.trained or runtime.ipu.fills_short_steps:
             self._inference = dataclasses.replace(
                 self._inference, batches=max(self._inference.batches, self._inference.pipeline_depth)
             )
@@ -85,20 +94,20 @@ class PopartSession(TrainingSession):
         check_program(first)
         if self._training:
             check_optimizer(self._training, run_spec.trained)
-        if self._training and not options.validation.no_validation:
+        if self._training and runtime.ipu.validates:
             check_program(self._inference)
         report_plan(first, run_spec.trained)
         if self._training and self._loss_scale != 1:
             log.info(f"The loss is scaled by {self._loss_scale:,.0f} for FLOAT16. --loss-scaling sets another scale.")
-        if options.data.synthetic_data:
+        if runtime.ipu.synthetic_data:
             log.warning("With --synthetic-data an IPU sends nothing back, so losses show as 0 and no weight changes.")
 
         phased = first.placement.mode == "PHASED"
-        held = {Scope.PHASED: phased, Scope.PHASED_DECODER: phased and config.predicts_words}
-        held[Scope.REPLICAS] = options.run.replication_factor > 1
-        held[Scope.RESUME] = options.trains and options.checkpoint.no_load_optim  # it waives the optimizer's state
+        held = {Scope.PHASED: phased, Scope.PHASED_DECODER: phased and spec.predicts_words}
+        held[Scope.REPLICAS] = runtime.replicas > 1
+        held[Scope.RESUME] = runtime.trains and runtime.ipu.waives_optimizer_state
         self.scopes = frozenset({Scope.IPU, Scope.PLACEMENT, *(scope for scope, holds in held.items() if holds)})
-        device = "ipu-model" if options.popart.use_ipu_model else "ipu"
+        device = "ipu-model" if runtime.ipu.popart.use_ipu_model else "ipu"
         self.description = {
             "backend": "popart",
             "device": device,
@@ -108,16 +117,16 @@ class PopartSession(TrainingSession):
         }
         self._loaded: PopartGraph | None = None
         self._turn = threading.Lock()
-        self._worker = None if options.popart.compile_only else WorkerProcess(options.popart.popart_python)
+        self._worker = None if runtime.ipu.popart.compile_only else WorkerProcess(runtime.ipu.popart.popart_python)
 
     def _training_program(self) -> Program:
-        options, plan, dataset = self._run_spec.options, self._run_spec.plan, self._run_spec.dataset
+        runtime, plan, dataset = self._run_spec.runtime, self._run_spec.plan, self._run_spec.dataset
         program = Program(
-            options,
-            self._run_spec.config,
+            runtime,
+            self._run_spec.spec,
             True,
-            options.run.batches_per_step,
-            options.run.gradient_accumulation_factor,
+            runtime.batches_per_step,
+            runtime.accumulation,
         )
         if plan is None or dataset is None:
             return program
@@ -139,11 +148,9 @@ class PopartSession(TrainingSession):
         return program
 
     def _with_rows(self, program: Program, rows: int) -> Program:
-        run = program.options.run
-        needed = math.ceil(rows * _PACKING_MARGIN / (run.batch_size * run.replication_factor))
-        return dataclasses.replace(
-            program, accumulation=min(run.gradient_accumulation_factor, max(needed, program.pipeline_depth, 2))
-        )
+        run = program.runtime
+        needed = math.ceil(rows * _PACKING_MARGIN / (run.batch_size * run.replicas))
+        return dataclasses.replace(program, accumulation=min(run.accumulation, max(needed, program.pipeline_depth, 2)))
 
     def _write_graph(self, program: Program, path: Path) -> tuple[PopartGraph, dict[str, Any]]:
         """Also what the worker needs to compile it."""
@@ -168,7 +175,7 @@ class PopartSession(TrainingSession):
         _, request = self._write_graph(self._training or self._inference, folder / "graph.onnx")
         log.info(f"The graph is in {request['graph']}.")
         try:
-            self._worker = WorkerProcess(self._run_spec.options.popart.popart_python)
+            self._worker = WorkerProcess(self._run_spec.runtime.ipu.popart.popart_python)
         except MissingSdk:
             log.warning("It passed briskbert's own checks, but was not compiled: the Poplar SDK is not here.")
             return
@@ -199,15 +206,15 @@ class PopartSession(TrainingSession):
         self, program: Program, parts: Sequence[Packed], optimizer: dict[str, Any] | None
     ) -> tuple[dict[str, Any], list[dict[str, Array]]]:
         """One run of a program: its figures, and each part's anchors."""
-        graph, options = self._load(program), program.options
+        graph, runtime = self._load(program), program.runtime
         feeds = [graph.host_inputs(part.inputs) for part in parts]
         inputs = {name: np.stack([feed[name] for feed in feeds]) for name in feeds[0]}
-        by_callback = options.run.low_latency_inference and not options.data.synthetic_data
+        by_callback = runtime.low_latency and not runtime.ipu.synthetic_data
         figures, anchors = self._call(
             "run",
             inputs,
             optimizer=optimizer,
-            cycles=options.popart.report_hw_cycle_count,
+            cycles=runtime.ipu.popart.report_hw_cycle_count,
             timed_parts=len(parts) * program.micro_batches if by_callback else 0,
         )
         return figures, [
@@ -235,14 +242,14 @@ class PopartSession(TrainingSession):
             figures, outputs = self._run(self._training, filled, optimizer)
             self._host.note_updates(len(filled))
             results += [self._anchors(part, output) for part, output in zip(parts, outputs, strict=False)]
-            results[-1] = dataclasses.replace(results[-1], cycles=figures["cycles"])
+            results[-1] = dataclasses.replace(results[-1], counts=_cycles(figures))
             step.progress(sum(map(len, group)))
         return results
 
     def _labelled(self, examples: Any, rows: Sequence[Row], program: Program) -> Packed:
         part = Packed(examples, rows, program)
         for objective in self._run_spec.objectives:
-            part.add_labels(objective, program.options.optim.loss_reduction)
+            part.add_labels(objective, program.runtime.optim.loss_reduction)
         return part
 
     def _anchors(self, part: Packed, outputs: dict[str, Array]) -> UpdateResult:
@@ -282,7 +289,7 @@ class PopartSession(TrainingSession):
         ).max(1)
         for batch, part, anchors, latency in zip(real, parts, outputs, latencies.tolist(), strict=False):
             logits = {name: part.logits(name, output) for name, output in anchors.items()}
-            yield InferenceResult(batch, logits, latency, figures["seconds"] / len(real), figures["cycles"])
+            yield InferenceResult(batch, logits, latency, figures["seconds"] / len(real), _cycles(figures))
 
     def weights(self) -> Weights:
         self._host.catch_up()

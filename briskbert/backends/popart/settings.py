@@ -11,7 +11,7 @@ def enum(member: str) -> dict[str, str]:
 
 
 def device_request(program: Program) -> dict[str, Any]:
-    popart = program.options.popart
+    popart = program.runtime.ipu.popart
     version = popart.ipu_model_version or "ipu2"
     return {
         "kind": "offline" if popart.compile_only else "model" if popart.use_ipu_model else "ipu",
@@ -27,14 +27,14 @@ def patterns(program: Program) -> list[str]:
     The second cannot find its way past ADAM's L2 term or an off-chip table, and the first alone would cut a gradient.
     """
     loses_its_way = program.placement.mode == "PHASED" or (
-        program.training and program.options.optim.optimizer == "ADAM"
+        program.training and program.runtime.optim.optimizer == "ADAM"
     )
-    return ["TiedGather", "TiedGatherAccumulate"] if program.config.predicts_words and not loses_its_way else []
+    return ["TiedGather", "TiedGatherAccumulate"] if program.spec.predicts_words and not loses_its_way else []
 
 
 def session_options(program: Program, constants_digest: str) -> dict[str, Any]:
     """By the dotted path of each field of SessionOptions."""
-    options, popart, mode = program.options, program.options.popart, program.placement.mode
+    runtime, popart, mode = program.runtime, program.runtime.ipu.popart, program.placement.mode
     cached = bool(popart.engine_cache) and not popart.gc_profile
     rounds_at_random = program.half if popart.stochastic_rounding is None else popart.stochastic_rounding
     settings: dict[str, Any] = {
@@ -42,14 +42,14 @@ def session_options(program: Program, constants_digest: str) -> dict[str, Any]:
         "enablePipelining": mode == "PIPELINE",
         "enableGradientAccumulation": program.accumulation > 1,
         "accumulationFactor": program.accumulation,
-        "enableReplicatedGraphs": options.run.replication_factor > 1,
-        "replicatedGraphCount": options.run.replication_factor,
+        "enableReplicatedGraphs": runtime.replicas > 1,
+        "replicatedGraphCount": runtime.replicas,
         "disableGradAccumulationTensorStreams": True,
         "enableFloatingPointChecks": popart.floating_point_exceptions,
         "enableStochasticRounding": program.training and rounds_at_random,
         "enableStableNorm": True,
         "partialsTypeMatMuls": "half" if popart.enable_half_partials else "float",
-        "enablePrefetchDatastreams": not options.run.low_latency_inference,
+        "enablePrefetchDatastreams": not runtime.low_latency,
         "enableOutlining": not popart.no_outlining,
         "outlineThreshold": -1e9
         if mode == "PHASED"
@@ -62,26 +62,26 @@ def session_options(program: Program, constants_digest: str) -> dict[str, Any]:
     }
     if cached:  # PopART's key leaves out the values of constants, such as frozen weights
         settings["cachePath"] = str(user_path(popart.engine_cache or "") / constants_digest)
-    if program.training and mode == "PIPELINE" and (options.optim.max_grad_norm or options.optim.clip_value):
+    if program.training and mode == "PIPELINE" and (runtime.optim.max_grad_norm or runtime.optim.clip_value):
         # The default, which updates one IPU after another, cannot wait for a norm.
         settings["accumulateOuterFragmentSettings.schedule"] = enum(
             "AccumulateOuterFragmentSchedule.OverlapMemoryOptimized"
         )
     if not program.training:  # a cached program with its weights compiled in would ignore the checkpoint
         settings["constantWeights"] = not (popart.variable_weights_inference or cached or mode == "PHASED")
-    elif mode != "DEFAULT" or options.parallel.recompute:
+    elif mode != "DEFAULT" or runtime.recomputes:
         settings["autoRecomputation"] = enum(
             "RecomputationType.Pipeline" if mode == "PIPELINE" else "RecomputationType.Standard"
         )
-    if options.data.synthetic_data:
+    if runtime.ipu.synthetic_data:
         zeros = popart.synthetic_data_initializer == "zeros"
         settings["syntheticDataMode"] = enum("SyntheticDataMode.Zeros" if zeros else "SyntheticDataMode.RandomNormal")
     return settings | _locations(program) | (_phases(program) if mode == "PHASED" else {})
 
 
 def _phases(program: Program) -> dict[str, Any]:
-    asked, placement = program.options.placement, program.placement
-    last = placement.decoder if program.config.predicts_words else placement.head
+    asked, placement = program.runtime.ipu.placement, program.placement
+    last = placement.decoder if program.spec.predicts_words else placement.head
     return {
         "executionPhaseSettings.phases": last.stage + 1,
         "executionPhaseSettings.stages": 2,
@@ -95,9 +95,9 @@ def _phases(program: Program) -> dict[str, Any]:
 
 
 def _locations(program: Program) -> dict[str, Any]:
-    asked, phased = program.options.placement, program.placement.mode == "PHASED"
+    asked, phased = program.runtime.ipu.placement, program.placement.mode == "PHASED"
     fields = {"storage": "TensorStorage.OffChip"} if phased or asked.optimizer_state_offchip else {}
-    if program.options.parallel.replicated_weight_sharding:
+    if program.runtime.shards_optimizer:
         fields["replicatedTensorSharding"] = "ReplicatedTensorSharding.On"
     if phased and asked.num_io_tiles:
         fields |= {"loadTileSet": "TileSet.IO", "storageTileSet": "TileSet.IO"}
@@ -110,7 +110,7 @@ def _locations(program: Program) -> dict[str, Any]:
 
 
 def _engine_options(program: Program) -> dict[str, str]:
-    popart = program.options.popart
+    popart = program.runtime.ipu.popart
     chosen = {
         "opt.maxCopyMergeSize": popart.max_copy_merge_size >= 0 and str(popart.max_copy_merge_size),
         "opt.internalExchangeOptimisationTarget": popart.internal_exchange_optimisation_target,

@@ -47,7 +47,7 @@ class DeviceState:
 
     def _stored_form(self, name: str, weight: torch.Tensor) -> tuple[float, torch.Tensor | float]:
         """PopART stores factor x slot + offset. SGD's velocity has the next update's momentum and decay in it."""
-        settings, scaling = self._optimizer.trained[name], self._optimizer.options.popart.velocity_scaling
+        settings, scaling = self._optimizer.trained[name], self._optimizer.runtime.ipu.popart.velocity_scaling
         if self._optimizer.is_sgd:
             return scaling * settings.momentum, scaling * (1 - settings.dampening) * settings.weight_decay * weight
         return 1.0, 0.0

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from briskbert.base.rounding import divide_up, round_up
-from briskbert.data.examples import IGNORED, Array, Batch, Example, collate
-from briskbert.model.bert import Inputs
+from briskbert.data.examples import Array, Batch, Example, collate
+from briskbert.model.encoder import Inputs
 from briskbert.ops.settings import Sequences
-from briskbert.tasks.objectives import Kind, Objective
+from briskbert.spec.heads import Head, Rows
+from briskbert.tasks.objectives import Objective
 
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is not so aligned
 _LEAST_STEP = 128  # tokens between two sizes of a filled batch
@@ -45,7 +46,7 @@ class Feed:
             tensors[name] = self.buffer[start : start + size].view(dtype)
             start += size + -size % _ALIGNMENT
         ids, segments, offsets, positions, masked, keys = map(tensors.pop, _INPUTS)
-        return Inputs(ids, segments, Sequences(offsets, positions, self.longest), masked, keys), tensors
+        return Inputs(ids, segments, positions, Sequences(offsets, positions, self.longest), masked, keys), tensors
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:
@@ -56,12 +57,8 @@ def to_device(array: Array, device: torch.device) -> Tensor:
 
 def filler(objectives: Sequence[Objective], length: int = 1, masked: int = 1) -> Example:
     """An example whose labels are all ignored, so that it adds exactly nothing to a loss or a gradient."""
-    labels = {
-        objective.name: np.full(
-            masked if objective.name == "mlm" else 1, np.float32("nan") if objective.kind is Kind.VALUE else IGNORED
-        )
-        for objective in objectives
-    }
+    counts = {Rows.TOKENS: length, Rows.MASKED: masked, Rows.FIRST: 1}
+    labels = {objective.name: np.full(counts[objective.label_rows], objective.ignored) for objective in objectives}
     return Example(np.zeros(length, np.int64), np.zeros(length, np.int64), labels, np.zeros(masked, np.int64))
 
 
@@ -88,8 +85,8 @@ def filled(examples: Sequence[Example], objectives: Sequence[Objective], longest
     return collate([*examples, *fillers])
 
 
-def without_fillers(logits: dict[str, Tensor], batch: Batch, examples: int) -> dict[str, Tensor]:
+def without_fillers(logits: dict[str, Tensor], head: Head, batch: Batch, examples: int) -> dict[str, Tensor]:
     """The logits of a batch's first so many examples."""
-    masked = sum(len(example.masked) for example in batch.examples[:examples]) if "mlm" in logits else 0
-    rows = {"mlm": masked, "nsp": examples, "label": examples}
-    return {name: tensor[: rows.get(name, batch.offsets[examples])] for name, tensor in logits.items()}
+    masked = sum(len(example.masked) for example in batch.examples[:examples])
+    counts = {Rows.TOKENS: batch.offsets[examples], Rows.MASKED: masked, Rows.FIRST: examples}
+    return {name: tensor[: counts[head.output_of(name).rows]] for name, tensor in logits.items()}

@@ -11,17 +11,18 @@ from briskbert.config.sections import DeviceOptions
 from briskbert.ops.gpu.flash import CudaOps
 from briskbert.ops.plain import Ops
 from briskbert.ops.select import select_cuda_ops, select_ops
+from briskbert.spec.tensors import WORD_TABLE
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"FLOAT": torch.float32, "BFLOAT16": torch.bfloat16, "FLOAT16": torch.float16}
 
 
-def choose_device(options: DeviceOptions) -> torch.device:
-    if options.device == "cuda" and not has_usable_gpu():
+def choose_device(asked: DeviceOptions) -> torch.device:
+    if asked.device == "cuda" and not has_usable_gpu():
         reason = why_gpu_is_unusable() or "PyTorch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         raise InputError(f"--device cuda: {reason} --device cpu runs without one.")
-    return torch.device("cuda" if options.device != "cpu" and has_usable_gpu() else "cpu")
+    return torch.device("cuda" if asked.device != "cpu" and has_usable_gpu() else "cpu")
 
 
 def choose_dtype(asked: str, device: torch.device) -> str:
@@ -37,7 +38,7 @@ def choose_dtype(asked: str, device: torch.device) -> str:
 
 
 def choose_ops(run_spec: RunSpec, device: torch.device, dtype: torch.dtype) -> Ops:
-    kernels = run_spec.options.hardware.kernels
+    kernels = run_spec.runtime.hardware.kernels
     if device.type == "cpu":
         return select_ops(kernels, dtype)
     if kernels == "reference":
@@ -52,19 +53,19 @@ def choose_micro_batch_tokens(run_spec: RunSpec, device: torch.device, dtype: to
 
     A token of BERT-base keeps 0.6 MB of fp32 activations for the backward pass, so its 2,048 tokens take 1.2 GB.
     """
-    options, config = run_spec.options, run_spec.config
-    if options.hardware.micro_batch_tokens:
-        return options.hardware.micro_batch_tokens
+    runtime, spec = run_spec.runtime, run_spec.spec
+    if runtime.hardware.micro_batch_tokens:
+        return runtime.hardware.micro_batch_tokens
     if device.type == "cpu":
-        return max(min(4096, 2048 * 768 // config.hidden_size), 64 * torch.get_num_threads())
+        return max(min(4096, 2048 * 768 // spec.hidden_size), 64 * torch.get_num_threads())
     free, total = torch.cuda.mem_get_info(device)
     # In eighths of the card, so that a little more or less held elsewhere changes neither the cut nor its rounding.
     memory = max(1, round(8 * (free + torch.cuda.memory_reserved(device)) / total)) * total // 8
-    encoder = 12 * config.hidden_size**2 * config.num_layers
-    weights = 20 * (config.hidden_size * config.vocab_length + encoder)
-    layer = 24 * config.hidden_size + 4 * config.ff_size
-    if config.quantization_aware:  # rounding keeps fp32 copies of each product's input and weight
-        layer, weights = layer + 160 * config.hidden_size // dtype.itemsize, weights + 16 * encoder
-    kept = layer + config.num_layers * config.hidden_size if options.recomputes else config.num_layers * layer
-    per_token = kept * dtype.itemsize + 2 * config.vocab_length
+    encoder = sum(tensor.size for tensor in spec.tensors.values() if tensor.layer is not None)
+    weights = 20 * (spec.tensors[WORD_TABLE].size + encoder)  # with gradients, moments and a copy in 16 bits
+    layer = 24 * spec.hidden_size + 4 * spec.ff_size
+    if spec.quantization_aware:  # rounding keeps fp32 copies of each product's input and weight
+        layer, weights = layer + 160 * spec.hidden_size // dtype.itemsize, weights + 16 * encoder
+    kept = layer + spec.num_layers * spec.hidden_size if runtime.recomputes else spec.num_layers * layer
+    per_token = kept * dtype.itemsize + 2 * spec.vocab_length
     return max(512, (memory - weights // run_spec.world.stages.size) // 2 // per_token // 512 * 512)

@@ -3,22 +3,21 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 from briskbert.backends.pytorch.feed import Feed, filler, without_fillers
 from briskbert.backends.session import RunSpec
 from briskbert.base.timeline import begin_activity
 from briskbert.data.examples import Batch, Example, collate, micro_batches
-from briskbert.model.bert import Inputs
-from briskbert.model.weights import build_model
+from briskbert.model.encoder import Inputs
+from briskbert.model.network import Network
 from briskbert.ops.plain import Ops
+from briskbert.spec.tensors import TensorSpec
 from briskbert.tasks.objectives import Tallies
 from briskbert.tasks.task import Logits
 
@@ -38,15 +37,17 @@ class Part(NamedTuple):
 class Measured:
     """What an update's micro-batches have handed back."""
 
-    def __init__(self, objectives: int, device: torch.device) -> None:
-        self.sums = torch.zeros(objectives, 2, dtype=torch.float64, device=device)  # the loss, and the right labels
+    def __init__(self, run_spec: RunSpec, device: torch.device) -> None:
+        self._head = run_spec.spec.head
+        # For each objective: the loss, and the right labels.
+        self.sums = torch.zeros(len(run_spec.objectives), 2, dtype=torch.float64, device=device)
         self.watched: list[dict[str, Tensor]] = []
 
     def add(self, part: Part, outputs: dict[str, Tensor]) -> None:
         self.sums += outputs[_SUMS]
         logits = {name: tensor for name, tensor in outputs.items() if name != _SUMS}
         if part.examples and logits:
-            kept = without_fillers(logits, part.batch, part.examples)
+            kept = without_fillers(logits, self._head, part.batch, part.examples)
             self.watched.append({name: tensor.clone() for name, tensor in kept.items()})
 
 
@@ -58,12 +59,13 @@ def on_host(parts: Sequence[dict[str, Tensor]]) -> Logits:
 class Passes:
     def __init__(self, run_spec: RunSpec, ops: Ops, device: torch.device, most_tokens: int) -> None:
         self.run_spec, self.world, self.device, self.most_tokens = run_spec, run_spec.world, device, most_tokens
-        weights = {name: tensor.to(device) for name, tensor in run_spec.weights.items() if self.holds(name)}
-        self.model = build_model(ops, run_spec.config, weights).requires_grad_(False)
-        if run_spec.options.recomputes:
-            for layer in self.model.layers:
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        self.weights = {name: self.model.get_parameter(name) for name in weights}
+        weights = {
+            name: tensor.to(device)
+            for name, tensor in run_spec.weights.items()
+            if self.holds(run_spec.spec.tensors[name])
+        }
+        self.model = Network(ops, run_spec.spec, weights, run_spec.runtime.recomputes)
+        self.weights = self.model.weights
         self.trained = {name: self.weights[name] for name in run_spec.trained if name in weights}
         for weight in self.trained.values():
             weight.requires_grad_().grad = torch.zeros_like(weight)
@@ -75,7 +77,7 @@ class Passes:
         if run_spec.trained:
             self.connect()
 
-    def holds(self, name: str) -> bool:
+    def holds(self, tensor: TensorSpec) -> bool:
         return True
 
     def connect(self) -> None:
@@ -83,7 +85,9 @@ class Passes:
             # DDP lays gradients end to end, so one of an odd size would misalign those after it for cuBLAS.
             odd = [name for name, weight in self.trained.items() if weight.numel() % _ALIGNED_FLOATS]
             self._apart = odd if len(odd) < len(self.trained) else []
-            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.model, self._apart)
+            listed = dict(zip(self.weights, dict(self.model.named_parameters()), strict=True))
+            ignored = [listed[name] for name in self._apart]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.model, ignored)
             self._replicated = DistributedDataParallel(
                 self.model, process_group=self.world.replicas.handle, gradient_as_bucket_view=True, init_sync=False
             )
@@ -111,7 +115,7 @@ class Passes:
     def accumulate(self, examples: Sequence[Example], done: Callable[[int], object] = lambda count: None) -> Measured:
         """Add the whole update's gradient, over all replicas, to each trained tensor's."""
         begin_activity("data")
-        measured = Measured(len(self.loss_weights), self.device)
+        measured = Measured(self.run_spec, self.device)
         ready, self._ready = self._ready, None
         for part in ready[1] if ready and ready[0] is examples else self._parts(examples):
             measured.add(part, self._pass(part))

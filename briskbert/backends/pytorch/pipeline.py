@@ -16,9 +16,9 @@ from briskbert.base.errors import InputError
 from briskbert.base.rounding import divide_up
 from briskbert.base.timeline import begin_activity
 from briskbert.data.examples import Batch, Example
-from briskbert.model.bert import Inputs
-from briskbert.model.weights import WORD_TABLE, layer_of
+from briskbert.model.encoder import Inputs
 from briskbert.ops.plain import Ops
+from briskbert.spec.tensors import WORD_TABLE, Block, TensorSpec
 from briskbert.tasks.task import Logits
 
 # A round of the schedule has up to so many micro-batches for each stage. More would idle less, but each has buffers.
@@ -33,7 +33,7 @@ class _Call(nn.Module):
 
 class Stage(Passes):
     def __init__(self, run_spec: RunSpec, ops: Ops, device: torch.device, most_tokens: int) -> None:
-        self.stages, layers = run_spec.world.stages, run_spec.config.num_layers
+        self.stages, layers = run_spec.world.stages, run_spec.spec.num_layers
         if self.stages.size > layers:
             raise InputError(f"--pipeline-stages {self.stages.size}: the model has only {layers} layers. Lower it.")
         self.first, self.last = self.stages.leads, self.stages.index == self.stages.size - 1
@@ -42,23 +42,24 @@ class Stage(Passes):
         self._measured: Measured
         super().__init__(run_spec, ops, device, most_tokens)
 
-    def holds(self, name: str) -> bool:
-        if (layer := layer_of(name)) is not None:
-            return layer in self.layers
-        tied = name == WORD_TABLE and self.run_spec.config.predicts_words
-        return self.first or (tied and self.last) if name.startswith("embeddings.") else self.last
+    def holds(self, tensor: TensorSpec) -> bool:
+        if tensor.layer is not None:
+            return tensor.layer in self.layers
+        if tensor.name == WORD_TABLE and self.run_spec.spec.predicts_words:  # which is also the decoder
+            return self.first or self.last
+        return self.first if tensor.block is Block.EMBEDDINGS else self.last
 
     def _part_of_forward(self, inputs: Inputs, received: Tensor) -> Tensor:
-        x = self.model.embeddings(inputs) if self.first else received[: len(inputs.ids)]
+        x = self.model.encoder.embed(inputs) if self.first else received[: len(inputs.ids)]
         return self.model.encode(x, inputs, self.layers)
 
     def _activations(self, rows: int) -> Tensor:
-        return torch.empty(rows, self.model.config.hidden_size, dtype=self.model.ops.dtype, device=self.device)
+        return torch.empty(rows, self.model.spec.hidden_size, dtype=self.model.ops.dtype, device=self.device)
 
     def connect(self) -> None:
-        options, stages = self.run_spec.options, self.stages
-        length = options.data.sequence_length
-        examples = divide_up(options.update_size, self.world.replicas.size)
+        runtime, stages = self.run_spec.runtime, self.stages
+        length = runtime.sequence_length
+        examples = divide_up(runtime.update_size, self.world.replicas.size)
         self.most_tokens = max(length, min(self.most_tokens, divide_up(examples, 2 * stages.size) * length))
         self._round = min(max(stages.size, divide_up(examples * length, self.most_tokens)), _DEPTH * stages.size)
         # With both shapes given, the stages need no trial pass, and exchange no pickled shapes.
@@ -100,14 +101,14 @@ class Stage(Passes):
 
     def accumulate(self, examples: Sequence[Example], done: Callable[[int], object] = lambda count: None) -> Measured:
         parts, nothing = self._cut(examples), torch.zeros(self._round, device=self.device)
-        self._waiting, self._measured = iter(parts), Measured(len(self.loss_weights), self.device)
+        self._waiting, self._measured = iter(parts), Measured(self.run_spec, self.device)
         for start in range(0, len(parts), self._round):
             inputs = [nothing] if self.first else []
             self._schedule.step(*inputs, target=nothing if self.last else None)
             done(sum(map(len, parts[start : start + self._round])))
         gradients = {name: weight.grad for name, weight in self.trained.items() if weight.grad is not None}
         self.world.replicas.all_reduce(*gradients.values())
-        if WORD_TABLE in gradients and self.model.config.predicts_words:
+        if WORD_TABLE in gradients and self.model.spec.predicts_words:
             self.world.ends.all_reduce(gradients[WORD_TABLE])
         return self._measured
 

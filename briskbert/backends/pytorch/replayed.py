@@ -23,10 +23,10 @@ class ReplayedPasses(Passes):
     ) -> None:
         super().__init__(run_spec, ops, device, most_tokens)
         self._ops, self._graphs = ops, Graphs(self._train_on, record)
-        self._longest = min(run_spec.options.data.sequence_length, run_spec.config.max_positional_length)
+        self._longest = min(run_spec.runtime.sequence_length, run_spec.spec.max_positional_length)
         # Fillers add nothing, so they can serve as the recorder's trial. Smaller shapes then fit in this one's memory.
-        count = max(1, min(run_spec.options.update_size, most_tokens // self._longest))
-        masked = self._longest // 6 if run_spec.config.predicts_words else 0
+        count = max(1, min(run_spec.runtime.update_size, most_tokens // self._longest))
+        masked = self._longest // 6 if run_spec.spec.predicts_words else 0
         full = filler(run_spec.objectives, self._longest, masked)
         self._pass(self._part([full] * count, last=True))
 

@@ -55,10 +55,10 @@ def buckets_for(batch_size: int, length: int, masked_each: int, most_tokens: int
 
 class ReplayedInference:
     def __init__(self, passes: Passes, record: Recorder) -> None:
-        options, model = passes.run_spec.options, passes.model.eval()
-        length = min(options.data.sequence_length, model.config.max_positional_length)
-        masked_each = options.mask_tokens if model.config.predicts_words else 0
-        batch_size = divide_up(options.update_size, passes.world.replicas.size)
+        runtime, model = passes.run_spec.runtime, passes.model.eval()
+        length = min(runtime.sequence_length, model.spec.max_positional_length)
+        masked_each = runtime.mask_tokens if model.spec.predicts_words else 0
+        batch_size = divide_up(runtime.update_size, passes.world.replicas.size)
         self._passes, self._graphs = passes, Graphs(lambda feed: model(feed.unpacked()[0]), record)
         self._turn = threading.Lock()  # a graph has one set of inputs and outputs
         self._buckets: list[Bucket] = []
@@ -78,7 +78,7 @@ class ReplayedInference:
     def _replay(self, bucket: Bucket, whole: Batch, examples: int) -> Logits:
         with self._turn:
             outputs = self._graphs(Feed.of(whole, self._passes.device, bucket.longest))
-            logits = without_fillers(outputs, whole, examples)
+            logits = without_fillers(outputs, self._passes.model.spec.head, whole, examples)
             return {name: tensor.to("cpu", torch.float32, copy=True).numpy() for name, tensor in logits.items()}
 
     def close(self) -> None:

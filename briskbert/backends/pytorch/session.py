@@ -29,30 +29,35 @@ from briskbert.ops.select import uses_tf32
 from briskbert.optim.fused import FusedAdam
 from briskbert.optim.loss_scale import LossScale
 from briskbert.optim.optimizer import Optimizer, Update, clip_factors
+from briskbert.spec.model import ModelSpec
 from briskbert.tasks.objectives import Objective, Tallies
 from briskbert.tasks.task import Logits
 
 log = logging.getLogger(__name__)
 
 
+def unsupported(spec: ModelSpec) -> str | None:
+    return None
+
+
 def compile_session(run_spec: RunSpec) -> Session:
-    options = run_spec.options.hardware
-    device = hardware.choose_device(options)
-    torch.set_num_threads(thread_count(options.threads, run_spec.world.cores))
-    dtype = hardware.DTYPES[hardware.choose_dtype(options.dtype, device)]
+    asked = run_spec.runtime.hardware
+    device = hardware.choose_device(asked)
+    torch.set_num_threads(thread_count(asked.threads, run_spec.world.cores))
+    dtype = hardware.DTYPES[hardware.choose_dtype(asked.dtype, device)]
     record = CudaRecorder() if device.type == "cuda" else None
     return PyTorchSession(run_spec, hardware.choose_ops(run_spec, device, dtype), device, record)
 
 
 def _passes(run_spec: RunSpec, ops: Ops, device: torch.device, record: Recorder | None) -> Passes:
-    options, world = run_spec.options, run_spec.world
+    runtime, world = run_spec.runtime, run_spec.world
     most_tokens = min(world.everyone.all_gather(hardware.choose_micro_batch_tokens(run_spec, device, ops.dtype)))
     if world.stages.size > 1:
         from briskbert.backends.pytorch.pipeline import Stage
 
         return Stage(run_spec, ops, device, most_tokens)
     # A graph would hide its parts from DDP's hooks and from the profile.
-    one_piece = world.everyone.size == 1 and not options.recomputes and not options.report.profile
+    one_piece = world.everyone.size == 1 and not runtime.recomputes and not runtime.profiles
     if record and run_spec.trained and one_piece and isinstance(ops, KernelOps):
         return ReplayedPasses(run_spec, ops, device, most_tokens, record)
     return Passes(run_spec, ops, device, most_tokens)
@@ -62,8 +67,8 @@ class PyTorchSession(TrainingSession):
     tallies_on_device = True
 
     def __init__(self, run_spec: RunSpec, ops: Ops, device: torch.device, record: Recorder | None = None) -> None:
-        options, world = run_spec.options, run_spec.world
-        self.options, self.objectives, self.watched = options, run_spec.objectives, run_spec.watched
+        runtime, world = run_spec.runtime, run_spec.world
+        self.runtime, self.objectives, self.watched = runtime, run_spec.objectives, run_spec.watched
         self.ops, self.device, self.world, self.replicas = ops, device, world, world.replicas
         self.passes = _passes(run_spec, ops, device, record)
         self.model, self.trained = self.passes.model, self.passes.trained
@@ -81,9 +86,9 @@ class PyTorchSession(TrainingSession):
         if device.type == "cuda" and ops.dtype == torch.float32 and uses_tf32():
             self.description["products"] = "TF32"
             log.warning("Products run in TF32, as TORCH_ALLOW_TF32_CUBLAS_OVERRIDE or the calling program asks.")
-        held = {Scope.PYTORCH_TRAINING: options.trains, Scope.REPLICAS: options.trains and self.replicas.size > 1}
+        held = {Scope.PYTORCH_TRAINING: runtime.trains, Scope.REPLICAS: runtime.trains and self.replicas.size > 1}
         self.scopes = frozenset({Scope.PYTORCH, Scope.CPU_OR_GPU, *(scope for scope, holds in held.items() if holds)})
-        replays = options.run.low_latency_inference and not options.trains and world.stages.size == 1
+        replays = runtime.low_latency and not runtime.trains and world.stages.size == 1
         self._graphs = ReplayedInference(self.passes, record) if record and replays else None
         self.spare_cores = torch.get_num_threads() - 1 if device.type == "cuda" else 0
         self.updates = 0
@@ -91,7 +96,7 @@ class PyTorchSession(TrainingSession):
         self._create_optimizer(run_spec)
 
     def _create_optimizer(self, run_spec: RunSpec) -> None:
-        optim = self.options.optim
+        optim = self.runtime.optim
         groups = [
             {"params": [self.trained[name]], "name": name, "index": index, "settings": settings}
             for index, (name, settings) in enumerate(run_spec.trained.items())
@@ -99,7 +104,7 @@ class PyTorchSession(TrainingSession):
         ]
         kind: Any = FusedAdam if self.ops.queues_work and FusedAdam.serves(optim) else Optimizer
         self._sharded = None
-        if groups and self.options.parallel.replicated_weight_sharding and self.replicas.size > 1:
+        if groups and self.runtime.shards_optimizer and self.replicas.size > 1:
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
             self._sharded = ZeroRedundancyOptimizer(groups, kind, self.replicas.handle, ops=self.ops, options=optim)
@@ -124,7 +129,7 @@ class PyTorchSession(TrainingSession):
 
     def _update(self, examples: Sequence[Example], step: Step) -> UpdateResult:
         """On a GPU, the host reads nothing back until all of the update's work is queued."""
-        objectives, optim = self.objectives, self.options.optim
+        objectives, optim = self.objectives, self.runtime.optim
         begin_activity("exchange")
         size, *counts = self.replicas.all_reduce_counts([len(examples), *(o.count(examples) for o in objectives)])
         scale = step.loss_scale * (self.loss_scale.value if self.loss_scale else 1)
@@ -168,7 +173,7 @@ class PyTorchSession(TrainingSession):
             self.loss_scale.confirm()
         elif self.loss_scale and all(map(math.isfinite, sums)):
             rescaled = self.loss_scale.lower()
-        return UpdateResult(tallies, grad_norm, applied, logits, None, scale if self.loss_scale else None, rescaled)
+        return UpdateResult(tallies, grad_norm, applied, logits, {}, scale if self.loss_scale else None, rescaled)
 
     def weights(self) -> Weights:
         return self.world.everyone.gather_tensors(

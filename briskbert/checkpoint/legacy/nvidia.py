@@ -11,7 +11,7 @@ from briskbert.checkpoint.model_config import with_files_beside
 from briskbert.checkpoint.names import from_transformers
 from briskbert.checkpoint.store import LATEST
 from briskbert.checkpoint.torch_files import load_torch_file, state_dict_in
-from briskbert.config.options import typed_values
+from briskbert.config.catalog import typed_values
 from briskbert.model.weights import Weights
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")

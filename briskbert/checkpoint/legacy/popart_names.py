@@ -4,8 +4,7 @@ import re
 
 from torch import Tensor
 
-from briskbert.model.weights import WORD_TABLE
-from briskbert.ops.quantization import SCALES
+from briskbert.spec.tensors import SCALES, WORD_TABLE
 
 _NAMES = {
     "embeddings.word": "Embedding/Embedding_Dict",

@@ -1,5 +1,6 @@
 """Which format a user's file has, and what the user has said about reading it."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from briskbert.base import limits
 from briskbert.base.errors import InputError
 from briskbert.base.text import Lines, plain_suffix, read_head
 from briskbert.config.declare import Scope
-from briskbert.config.options import Options
+from briskbert.config.sections import DataOptions
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " ", "none": ""}
@@ -41,13 +42,15 @@ class Reading:
     quotes_are_text: bool = False  # as in GLUE's own files
 
     @classmethod
-    def of(cls, options: Options, names: Iterable[str | None] = (), quotes_are_text: bool = False) -> "Reading":
-        data = options.data
+    def of(cls, data: DataOptions, header: bool | None) -> "Reading":
         delimiter = data.delimiter and _DELIMITER_NAMES.get(data.delimiter.lower(), data.delimiter)
         if delimiter and (len(delimiter) > 1 or delimiter in '"\r\n'):
             raise InputError(f"--delimiter {delimiter!r}: give one character, `tab`, or `none` for whole lines.")
+        return cls(data.encoding, delimiter, data.sheet, header)
+
+    def naming(self, names: Iterable[str | None], quotes_are_text: bool = False) -> "Reading":
         named = tuple(name for name in names if name and not name.isdecimal())
-        return cls(data.encoding, delimiter, data.sheet, options.fine_tuning.header, named, quotes_are_text)
+        return dataclasses.replace(self, names=named, quotes_are_text=quotes_are_text)
 
 
 def file_format(path: Path, reading: Reading) -> Format:

@@ -1,17 +1,18 @@
 """Classification: one named label for each row."""
 
+import dataclasses
 import logging
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from briskbert.base.errors import InputError, did_you_mean, some_of
-from briskbert.config.bert_config import Head
 from briskbert.config.declare import Scope
-from briskbert.config.options import Options
 from briskbert.data.examples import IGNORED, Array, Example
 from briskbert.data.readers.cells import MISSING_MARKS
+from briskbert.spec.heads import CLASSIFIER
 from briskbert.tasks.classification import scores
 from briskbert.tasks.classification.labels import (
     check_last_row,
@@ -20,10 +21,10 @@ from briskbert.tasks.classification.labels import (
     missing_marks,
     refuse_several_labels,
 )
-from briskbert.tasks.classification.rows import Rows
+from briskbert.tasks.classification.rows import TableRows
 from briskbert.tasks.classification.task import TableTask
-from briskbert.tasks.objectives import Kind, Objective, softmax
-from briskbert.tasks.task import Logits, Results, Words
+from briskbert.tasks.objectives import ClassLoss, softmax
+from briskbert.tasks.task import Logits, Results, Watcher, Words
 
 log = logging.getLogger(__name__)
 
@@ -31,38 +32,59 @@ _MOST_CLASSES_SHOWN = 20
 _MOST_CLASSES_IN_A_TABLE = 200  # whose size is their square
 
 
-class Classification(TableTask):
-    head = Head.CLASSIFIER
-    objectives = (Objective("label", Kind.CLASS),)
-    best_score = ("accuracy", 1)
-    samples = ("sentiment/train.tsv", "sentiment/dev.tsv")
-    answer_fields = ("label", "probability")
+@dataclass
+class _MovingAuc:
+    size: int
+    window: Array = field(default_factory=lambda: np.empty((0, 2)))  # the latest examples' scores and labels
 
-    def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
-        super().__init__(options, known_labels)
-        self.labels = known_labels or (self.layout.labels if self.layout else ("0", "1"))
-        self.scopes.add(Scope.CLASSES)
-        self._meanings = (self.layout.meanings or self.layout.labels) if self.layout else ()  # of a file's numbers
-        self._window = np.empty((0, 2))  # the latest training examples' scores and labels
+    def __call__(self, logits: Logits, labels: dict[str, Array]) -> dict[str, float]:
+        latest = np.column_stack([logits["label"][:, 1] - logits["label"][:, 0], labels["label"]])
+        self.window = np.concatenate([self.window, latest])[-self.size :]
+        auc = scores.auc(self.window[:, 0], self.window[:, 1] == 1)
+        return {} if auc is None else {"window_auc": auc}
+
+
+@dataclass(frozen=True)
+class Classification(TableTask):
+    found_labels: tuple[str, ...] = ()
+    found_meanings: tuple[str, ...] = ()
+
+    head = CLASSIFIER
+    objectives = (ClassLoss("label"),)
+    usual_score = ("accuracy", 1)
+    usual_sample = "sentiment"
+    answer_fields = ("label", "probability")
+    scopes = frozenset({Scope.TABLE, Scope.CLASSES})
 
     @property
-    def watched(self) -> tuple[str, ...]:  # type: ignore[override]
+    def labels(self) -> tuple[str, ...]:
+        return self.found_labels or self.known_labels or (self.layout.labels if self.layout else ("0", "1"))
+
+    @property
+    def _meanings(self) -> tuple[str, ...]:
+        """Of a file's numbers."""
+        return self.found_meanings or ((self.layout.meanings or self.layout.labels) if self.layout else ())
+
+    @property
+    def watched(self) -> tuple[str, ...]:
         return ("label",) if len(self.labels) == 2 else ()
 
-    def _targets(self, rows: Rows, training: bool) -> tuple[Array, Array]:
-        self._meanings = rows.meanings or self._meanings
-        chooses = training or not (self.options.trains or self.known_labels or self.layout)
-        cells = self._without_missing(rows, chooses)
-        if not self.options.fine_tuning.exact_labels and not set(cells) <= {"", *self.known_labels, *self.labels}:
+    def watcher(self) -> Watcher:
+        return _MovingAuc(self.settings.fine_tuning.auc_window) if self.watched else super().watcher()
+
+    def _targets(self, rows: TableRows, training: bool) -> tuple[Self, Array]:
+        task = dataclasses.replace(self, found_meanings=rows.meanings or self.found_meanings)
+        chooses = training or not (self.settings.trains or self.known_labels or self.layout)
+        cells = task._without_missing(rows, chooses)
+        if not self.settings.fine_tuning.exact_labels and not set(cells) <= {"", *self.known_labels, *self.labels}:
             refuse_several_labels(cells, rows.place)
         if chooses:
-            self.labels = self._choose_labels(cells, rows)
-        indices = self._indices(cells, rows)
-        labels = np.array([indices.get(cell, IGNORED) for cell in cells], np.int64)
-        return labels, labels != IGNORED
+            task = dataclasses.replace(task, found_labels=task._choose_labels(cells, rows))
+        indices = task._indices(cells, rows)
+        return task, np.array([indices.get(cell, IGNORED) for cell in cells], np.int64)
 
-    def _without_missing(self, rows: Rows, chooses: bool) -> list[str]:
-        distinct, stated = set(rows.labels) - {""}, self.options.fine_tuning.missing_labels
+    def _without_missing(self, rows: TableRows, chooses: bool) -> list[str]:
+        distinct, stated = set(rows.labels) - {""}, self.settings.fine_tuning.missing_labels
         marks = set(stated) if stated else missing_marks(distinct) - set(() if chooses else self.labels)
         if not stated and not chooses:
             marks |= {cell for cell in distinct - set(self.labels) if cell.casefold() in MISSING_MARKS}
@@ -76,13 +98,13 @@ class Classification(TableTask):
             for cell in sorted(doubtful):
                 log.warning(f"{cell!r} is taken as a class. If it means no label, add --missing-labels={cell}.")
         cells = ["" if cell in marks else cell for cell in rows.labels]
-        if not self.options.fine_tuning.exact_labels:
+        if not self.settings.fine_tuning.exact_labels:
             check_last_row(rows.texts[-1], cells, rows.place(len(cells) - 1))
         return cells
 
-    def _indices(self, cells: list[str], rows: Rows) -> dict[str, int]:
+    def _indices(self, cells: list[str], rows: TableRows) -> dict[str, int]:
         """The output that each distinct cell stands for."""
-        key = str if self.options.fine_tuning.exact_labels else label_key
+        key = str if self.settings.fine_tuning.exact_labels else label_key
         distinct = [cell for cell in dict.fromkeys(cells) if cell]
         exact = {name: index for index, name in enumerate(self.labels)}
         by_key = {key(name): index for name, index in exact.items()}
@@ -105,7 +127,7 @@ class Classification(TableTask):
             )
         return indices
 
-    def _numbered(self, by_key: dict[str, int], keys: list[str], rows: Rows) -> dict[str, int]:
+    def _numbered(self, by_key: dict[str, int], keys: list[str], rows: TableRows) -> dict[str, int]:
         """Outputs for labels that the file numbers and the model names, or the other way round."""
         meanings = [label_key(name) for name in self._meanings]
         outputs = [by_key.get(meaning) for meaning in meanings]
@@ -120,23 +142,23 @@ class Classification(TableTask):
             )
         else:
             in_order = (
-                {str(index): index for index in range(len(self.labels))} if meanings or not self.options.trains else {}
+                {str(index): index for index in range(len(self.labels))} if meanings or not self.settings.trains else {}
             )
         if used := [key for key in keys if key in in_order]:
             pairs = some_of([f"{key} as {self.labels[in_order[key]]!r}" for key in sorted(used)])
             log.warning(f"{rows.tables[0].path}: its labels are read in the order of the model's outputs: {pairs}.")
         return in_order
 
-    def _choose_labels(self, cells: list[str], rows: Rows) -> tuple[str, ...]:
-        in_cells = tuple(sorted(set(cells) - {""})) if self.options.fine_tuning.exact_labels else label_names(cells)
+    def _choose_labels(self, cells: list[str], rows: TableRows) -> tuple[str, ...]:
+        in_cells = tuple(sorted(set(cells) - {""})) if self.settings.fine_tuning.exact_labels else label_names(cells)
         names = self.layout.labels if self.layout else rows.meanings or in_cells
-        key = str if self.options.fine_tuning.exact_labels else label_key
+        key = str if self.settings.fine_tuning.exact_labels else label_key
         known = set(map(key, self.known_labels))
         for spelling in names, self._meanings, in_cells if rows.meanings else ():
             if len(spelling) > 1 and known.issuperset(map(key, spelling)):
                 return self.known_labels  # so that the checkpoint's head goes on training
         if len(names) < 2:
-            if not self.options.trains:
+            if not self.settings.trains:
                 return self.labels
             found = f"only the label {names[0]!r}" if names else "no labels"
             raise InputError(
@@ -153,14 +175,6 @@ class Classification(TableTask):
 
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
         example.labels = {"label": rng.integers(len(self.labels), size=1)}
-
-    def step_metrics(self, logits: Logits, labels: dict[str, Array]) -> dict[str, float]:
-        if len(self.labels) != 2:
-            return {}
-        latest = np.column_stack([logits["label"][:, 1] - logits["label"][:, 0], labels["label"]])
-        self._window = np.concatenate([self._window, latest])[-self.options.fine_tuning.auc_window :]
-        auc = scores.auc(self._window[:, 0], self._window[:, 1] == 1)
-        return {} if auc is None else {"window_auc": auc}
 
     def kept_of(self, logits: Array) -> Array:
         return logits if len(self.labels) <= scores.MOST_RANKED_CLASSES else logits.argmax(1)

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from briskbert.base.errors import InputError
+from briskbert.base.errors import InputError, some_of
 from briskbert.data.examples import Array, Example, digest_of
 from briskbert.data.ragged import Ragged, in_blocks
 from briskbert.data.readers.cells import cell_text
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Rows:
+class TableRows:
     """Without those that are blank or repeat the header, as neither is an example."""
 
     texts: list[tuple[str, ...]] = field(default_factory=list)
@@ -54,6 +55,9 @@ class Rows:
     def identities(self) -> list[str]:
         """The id column if it tells every row apart, or else row numbers from 0, which count blank rows too."""
         return self._ids if len(set(self._ids) - {""}) == len(self.texts) else self._numbers
+
+    def texts_of(self, examples: "TextExamples") -> list[tuple[str, ...]]:
+        return [self.texts[row] for row in examples.rows]
 
     def place(self, row: int) -> str:
         table, table_row = self._origins[row]
@@ -123,3 +127,13 @@ class TextExamples:
         if self.labels is not None:
             example.labels["label"] = self.labels[row : row + 1]
         return example
+
+
+def check_examples(examples: TextExamples, files: Sequence[Path]) -> None:
+    name = some_of(files, 3)
+    if not len(examples):
+        raise InputError(f"{name}: no row with a text and a label is left to train on. Give more labelled rows.")
+    if examples.truncated:
+        log.warning(
+            f"{name}: {examples.truncated:,} of {len(examples):,} rows are cut to --sequence-length {examples.length}."
+        )

@@ -1,35 +1,36 @@
 """Regression: one number for each row."""
 
 import logging
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from briskbert.config.bert_config import Head
-from briskbert.config.options import Options
+from briskbert.config.declare import Scope
 from briskbert.data.examples import Array, Example
+from briskbert.spec.heads import REGRESSOR
 from briskbert.tasks.classification import scores
 from briskbert.tasks.classification.labels import check_last_row, parse_numbers
-from briskbert.tasks.classification.rows import Rows
+from briskbert.tasks.classification.rows import TableRows
 from briskbert.tasks.classification.task import TableTask
-from briskbert.tasks.objectives import Kind, Objective
+from briskbert.tasks.objectives import SquaredError
 from briskbert.tasks.task import Words
 
 log = logging.getLogger(__name__)
 
 
 class Regression(TableTask):
-    head = Head.REGRESSOR
-    objectives = (Objective("label", Kind.VALUE),)
-    best_score = ("mse", -1)
-    samples = ("similarity/train.tsv", "similarity/dev.tsv")
+    head = REGRESSOR
+    objectives = (SquaredError("label"),)
+    usual_score = ("mse", -1)
+    usual_sample = "similarity"
     answer_fields = ("value",)
+    scopes = frozenset({Scope.TABLE})
 
-    def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
-        super().__init__(options, known_labels)
-        self.labels = known_labels or ("value",)
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.known_labels or ("value",)
 
-    def _targets(self, rows: Rows, training: bool) -> tuple[Array, Array]:
+    def _targets(self, rows: TableRows, training: bool) -> tuple[Self, Array]:
         cells = list(rows.labels)
         check_last_row(rows.texts[-1], cells, rows.place(len(cells) - 1))
         values = parse_numbers(cells, rows.place)
@@ -38,7 +39,7 @@ class Regression(TableTask):
             log.warning(
                 f"The labels reach {largest:g}, but the model's output starts near 0. It learns faster on scaled ones."
             )
-        return values, labelled
+        return self, values
 
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
         example.labels = {"label": rng.random(1, np.float32)}

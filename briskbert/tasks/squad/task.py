@@ -1,12 +1,14 @@
 """The SQuAD task."""
 
+import dataclasses
 import json
 import logging
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,126 +18,136 @@ import numpy as np
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import user_path
 from briskbert.base.text import read_head, well_formed
-from briskbert.config.bert_config import Head
+from briskbert.config.catalog import Values
 from briskbert.config.declare import Scope
-from briskbert.config.options import Options, Values
 from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import warn_of_unknown_tokens
 from briskbert.data.examples import Batch, Dataset, Example, digest_of
-from briskbert.data.readers.formats import Reading, reading_key
+from briskbert.data.readers.formats import reading_key
 from briskbert.data.readers.squad import Question, is_nested, question_columns, question_records, read_questions
 from briskbert.data.readers.table import Table, read_table
+from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.data.windows import EncodedQuestions, Windows, stride_of
-from briskbert.tasks.objectives import Kind, Objective, Tallies
+from briskbert.data.windows import EncodedQuestions, Windows
+from briskbert.spec.heads import SPAN
+from briskbert.tasks.objectives import PositionLoss, Tallies
 from briskbert.tasks.squad.scores import score_answers, search_thresholds
 from briskbert.tasks.squad.spans import SpanCollector
-from briskbert.tasks.task import CUT, NUMBERED, Forward, Logits, Request, Results, Scorer, Task, Words, table_requests
+from briskbert.tasks.task import (
+    CUT,
+    NUMBERED,
+    Forward,
+    Logits,
+    Prepared,
+    Request,
+    Results,
+    Scorer,
+    Task,
+    Vocabulary,
+    Words,
+    table_requests,
+)
 
 log = logging.getLogger(__name__)
 
 
-def _questions(files: Sequence[Path], options: Options) -> list[Question]:
-    columns = options.fine_tuning.text_columns
-    return read_questions(files, options.data.max_examples, Reading.of(options, columns), columns)
+def _questions(settings: DataSpec) -> list[Question]:
+    columns = settings.fine_tuning.text_columns
+    return read_questions(settings.files, settings.max_examples, settings.reading.naming(columns), columns)
 
 
 class _FileWindows(Windows):
     """Training needs only the cached tokens. The files are parsed again when answers are wanted."""
 
-    def __init__(
-        self, files: Sequence[Path], encoded: EncodedQuestions, tokenizer: Tokenizer, options: Options
-    ) -> None:
-        super().__init__(encoded, tokenizer, options)
-        self.files, self.options = files, options
+    def __init__(self, encoded: EncodedQuestions, tokenizer: Tokenizer, settings: DataSpec) -> None:
+        super().__init__(encoded, tokenizer, settings)
+        self.settings = settings
 
     @cached_property
     def questions(self) -> list[Question]:
-        return _questions(self.files, self.options)
+        return _questions(self.settings)
 
     def digest(self) -> str:
         """Scoring reads every answer, where training reads the first."""
-        answers = None if self.options.trains else [question.answers for question in self.questions]
+        answers = None if self.settings.trains else [question.answers for question in self.questions]
         return digest_of(super().digest(), answers)
 
 
+def _load(settings: DataSpec, tokenizer: Tokenizer) -> _FileWindows:
+    def make(folder: Path) -> Facts:
+        encoded, facts = EncodedQuestions.of(_questions(settings), tokenizer)
+        encoded.save(folder)
+        return facts
+
+    files = settings.files
+    key: list[object] = [fingerprint(files), tokenizer.fingerprint, settings.max_examples, version("tokenizers")]
+    key += [*reading_key(files, settings.reading), *settings.fine_tuning.text_columns]
+    if any(b'"detected_answers"' in read_head(file, 2**20) for file in files):
+        key.append("MRQA")  # whose offsets release 0.1.0 left out of its entries
+    entry = settings.cache.get("squad", key, make)
+    windows = _FileWindows(EncodedQuestions.load(entry), tokenizer, settings)
+    _describe(windows, entry.facts, tokenizer)
+    return windows
+
+
+def _facts(dataset: Dataset | None) -> dict[str, str]:
+    assert isinstance(dataset, _FileWindows)
+    questions = dataset.questions
+    kinds = Counter("not given" if q.answers is None else "in the context" if q.answers else "none" for q in questions)
+    several = np.mean(dataset.counts > 1)
+    cut = np.mean(dataset.encoded.questions.lengths > dataset.longest_question)
+    return {
+        "format": "SQuAD " + ("2.0" if kinds["none"] else "1.1"),
+        "questions": f"{len(questions):,}, on {len(dataset.encoded.contexts):,} contexts",
+        "answers": ", ".join(f"{kind} {count:,} ({count / len(questions):.1%})" for kind, count in kinds.items()),
+        "truncated": f"{cut:.1%} of the questions; {several:.1%} need several windows",
+    }
+
+
+@dataclass(frozen=True)
 class Squad(Task):
-    head = Head.SPAN
-    objectives = (Objective("start", Kind.POSITION, share=0.5), Objective("end", Kind.POSITION, share=0.5))
+    learns_to_abstain: bool = False
+    scored: DataSpec | None = None
+
+    head = SPAN
+    objectives = (PositionLoss("start", share=0.5), PositionLoss("end", share=0.5))
     best_score = ("f1", 1)
     samples = ("squad/train.json", "squad/dev.json")
     answer_fields = ("answer", "probability", "start", "end")
+    scopes = frozenset({Scope.SQUAD})
 
-    def __init__(self, options: Options, known_labels: tuple[str, ...] = ()) -> None:
-        super().__init__(options, known_labels)
-        self.scopes.add(Scope.SQUAD)
-        self._learns_to_abstain = False
-        self._scored: _FileWindows | None = None
+    def read(self, training: DataSpec | None, scoring: DataSpec | None, vocabulary: Vocabulary) -> Prepared:
+        first = training or scoring
+        assert first is not None
 
-    def texts(self, files: Sequence[Path]) -> Iterator[str]:
-        questions = _questions(files, self.options.replace(max_examples=None))
-        return iter(dict.fromkeys(text for question in questions for text in (question.context, question.text)))
+        def texts() -> Iterator[str]:
+            questions = _questions(dataclasses.replace(first, max_examples=None))
+            return iter(dict.fromkeys(text for question in questions for text in (question.context, question.text)))
 
-    def load(self, files: Sequence[Path], tokenizer: Tokenizer | None, options: Options) -> Dataset:
+        tokenizer = vocabulary(texts)
         assert tokenizer is not None
-
-        def make(folder: Path) -> Facts:
-            encoded, facts = EncodedQuestions.of(_questions(files, options), tokenizer)
-            encoded.save(folder)
-            return facts
-
-        key: list[object] = [
-            fingerprint(files),
-            tokenizer.fingerprint,
-            options.data.max_examples,
-            version("tokenizers"),
-        ]
-        key += [*reading_key(files, Reading.of(options)), *options.fine_tuning.text_columns]
-        if any(b'"detected_answers"' in read_head(file, 2**20) for file in files):
-            key.append("MRQA")  # whose offsets release 0.1.0 left out of its entries
-        entry = self.cache.get("squad", key, make)
-        windows = _FileWindows(files, EncodedQuestions.load(entry), tokenizer, options)
-        _describe(windows, entry.facts, tokenizer)
-        if options.trains:
-            self._learns_to_abstain = windows.has_unanswerable
-        else:
-            self._scored = windows
-            script = options.fine_tuning.squad_evaluate_script
-            if script and not user_path(script).is_file():
-                raise InputError(
-                    f"{script}: no such script. Leave out --squad-evaluate-script: the scores are built in."
-                )
-        return windows
+        trained, scored = (_load(settings, tokenizer) if settings else None for settings in (training, scoring))
+        script = scoring and scoring.fine_tuning.squad_evaluate_script
+        if script and not user_path(script).is_file():
+            raise InputError(f"{script}: no such script. Leave out --squad-evaluate-script: the scores are built in.")
+        task = dataclasses.replace(self, learns_to_abstain=bool(trained and trained.has_unanswerable), scored=scoring)
+        return Prepared(task, tokenizer, trained, scored, partial(_facts, trained or scored))
 
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
         start, end = np.sort(rng.integers(len(example), size=(2, 1)), axis=0)
         example.labels = {"start": start, "end": end}
 
     def stored_options(self) -> Values:
-        tuning = self.options.fine_tuning
-        threshold = 0.0 if tuning.null_threshold is None and self._learns_to_abstain else tuning.null_threshold
-        names = ("sequence_length", "max_query_length", "max_answer_length")
-        stride = {"doc_stride": stride_of(self.options)}
-        return {name: self.options[name] for name in names} | stride | {"null_threshold": threshold}
+        tuning = self.settings.fine_tuning
+        threshold = 0.0 if tuning.null_threshold is None and self.learns_to_abstain else tuning.null_threshold
+        lengths = {"max_query_length": tuning.max_query_length, "max_answer_length": tuning.max_answer_length}
+        return (
+            super().stored_options() | lengths | {"doc_stride": self.settings.doc_stride, "null_threshold": threshold}
+        )
 
     def scorer(self, dataset: Dataset) -> Scorer:
         assert isinstance(dataset, _FileWindows)
-        return _AnswerScorer(dataset, self._learns_to_abstain)
-
-    def describe(self, files: Sequence[Path], dataset: Dataset) -> dict[str, str]:
-        assert isinstance(dataset, _FileWindows)
-        questions = dataset.questions
-        kinds = Counter(
-            "not given" if q.answers is None else "in the context" if q.answers else "none" for q in questions
-        )
-        several = np.mean(dataset.counts > 1)
-        cut = np.mean(dataset.encoded.questions.lengths > dataset.longest_question)
-        return {
-            "format": "SQuAD " + ("2.0" if kinds["none"] else "1.1"),
-            "questions": f"{len(questions):,}, on {len(dataset.encoded.contexts):,} contexts",
-            "answers": ", ".join(f"{kind} {count:,} ({count / len(questions):.1%})" for kind, count in kinds.items()),
-            "truncated": f"{cut:.1%} of the questions; {several:.1%} need several windows",
-        }
+        return _AnswerScorer(dataset, self.learns_to_abstain)
 
     def describe_labels(self, example: Example, words: Words) -> dict[str, str]:
         start, end = (int(example.labels[name][0]) for name in ("start", "end"))
@@ -143,13 +155,12 @@ class Squad(Task):
         return {"answer": span if start > 0 else "not in this window" if start == 0 else "not given"}
 
     def results_folder(self, run_folder: Path) -> Path:
-        options = self._scored.options if self._scored else self.options
-        return user_path(options.fine_tuning.squad_results_dir or run_folder)
+        return user_path((self.scored or self.settings).fine_tuning.squad_results_dir or run_folder)
 
     def announce(self, results: Results, folder: Path) -> None:
         scores = results.scores
-        if self._scored and results.files and (script := self._scored.options.fine_tuning.squad_evaluate_script):
-            scores = _run_script(user_path(script), self._scored.files[0], folder / "predictions.json") or scores
+        if self.scored and results.files and (script := self.scored.fine_tuning.squad_evaluate_script):
+            scores = _run_script(user_path(script), self.scored.files[0], folder / "predictions.json") or scores
         if "f1" in scores:
             log.info(
                 f"F1 Score: {scores['f1']} | Exact Match: {scores['exact_match']}",
@@ -176,7 +187,7 @@ class Squad(Task):
                 )
 
     def request_columns(self, table: Table) -> list[int]:
-        return question_columns(table, self.options.fine_tuning.text_columns)
+        return question_columns(table, self.settings.fine_tuning.text_columns)
 
     def predict(
         self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
@@ -188,11 +199,11 @@ class Squad(Task):
                     "Give --question, and --context or --context-file."
                 )
         questions = [Question(str(request.id), request.texts[0].strip(), request.texts[1]) for request in requests]
-        windows = Windows(EncodedQuestions.of(questions, tokenizer)[0], tokenizer, self.options)
-        collector = SpanCollector(questions, windows, self.options.fine_tuning)
+        windows = Windows(EncodedQuestions.of(questions, tokenizer)[0], tokenizer, self.settings)
+        collector = SpanCollector(questions, windows, self.settings.fine_tuning)
         for batch, logits in forward(windows):
             collector.add(batch, logits)
-        threshold, answers = self.options.fine_tuning.null_threshold, []
+        threshold, answers = self.settings.fine_tuning.null_threshold, []
         for found, length in zip(collector.candidates, windows.encoded.questions.lengths, strict=True):
             span, ranked = found.chosen(threshold), found.ranked(with_null=threshold is not None)
             probability = next(entry["probability"] for entry in ranked if entry["text"] == span.text)
@@ -204,13 +215,15 @@ class Squad(Task):
 
 
 def _describe(windows: _FileWindows, facts: Facts, tokenizer: Tokenizer) -> None:
-    encoded, name = windows.encoded, some_of(windows.files, 3)
+    encoded, name = windows.encoded, some_of(windows.settings.files, 3)
     log.info(f"{name}: {len(encoded.questions):,} questions in {len(windows):,} windows.")
     tokens = encoded.contexts.values
-    warn_of_unknown_tokens(int(np.count_nonzero(tokens == tokenizer.unk)), len(tokens), windows.files, tokenizer)
+    warn_of_unknown_tokens(
+        int(np.count_nonzero(tokens == tokenizer.unk)), len(tokens), windows.settings.files, tokenizer
+    )
     if cut := np.count_nonzero(encoded.questions.lengths > windows.longest_question):
         log.warning(f"{name}: {cut:,} questions are cut to {windows.longest_question} tokens.")
-    if not windows.options.trains:
+    if not windows.settings.trains:
         if facts["missing"]:
             log.info(
                 f"{name}: {len(facts['missing']):,} questions come without answers, and are answered but not scored."
@@ -234,7 +247,7 @@ class _AnswerScorer(Scorer):
     reads_logits = True
 
     def __init__(self, windows: _FileWindows, learns_to_abstain: bool) -> None:
-        self._questions, self._options = windows.questions, windows.options.fine_tuning
+        self._questions, self._options = windows.questions, windows.settings.fine_tuning
         self._learns_to_abstain = learns_to_abstain
         self._collector = SpanCollector(self._questions, windows, self._options)
 

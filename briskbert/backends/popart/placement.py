@@ -4,8 +4,10 @@ import itertools
 from dataclasses import dataclass
 
 from briskbert.base.errors import InputError
-from briskbert.config.bert_config import BertConfig, Head
 from briskbert.config.ipu import PlacementOptions
+from briskbert.spec.heads import NO_HEAD
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import WORD_TABLE, Block, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,18 @@ class Placement:
     decoder: Location  # on the word table's IPU, since they are tied; without a decoder, the same as the head
 
     @classmethod
-    def of(cls, options: PlacementOptions, config: BertConfig, training: bool) -> "Placement":
-        groups = _layer_groups(options.layers_per_ipu, config.num_layers)
+    def of(cls, options: PlacementOptions, spec: ModelSpec, training: bool) -> "Placement":
+        groups = _layer_groups(options.layers_per_ipu, spec.num_layers)
         if options.execution_mode == "PHASED":
             return cls._phased(groups, options.split_transformer)
         start = options.encoder_start_ipu
         layers = tuple((Location(start + group, start + group),) * 2 for group in groups)
         second, last = max(start - 1, 0), layers[-1][0]
-        if config.predicts_words:
+        if spec.predicts_words:
             head = Location(second, last.stage + 1)
             decoder = Location(0, head.stage + (start != 1))
         else:
-            head = decoder = Location(0, last.stage + 1) if training and config.head != Head.NONE else last
+            head = decoder = Location(0, last.stage + 1) if training and spec.head != NO_HEAD else last
         return cls(options.execution_mode, Location(0, 0), Location(second, second), layers, head, decoder)
 
     @classmethod
@@ -65,18 +67,18 @@ class Placement:
         """Neighbouring stages on one IPU count as one."""
         return len(list(itertools.groupby(place.ipu for place in self.places)))
 
-    def place_of(self, weight: str) -> Location:
-        parts = weight.split(".")
-        if parts[0] == "layers":
-            return self.layers[int(parts[1])][parts[2].startswith("ff_")]
-        if parts[0] == "embeddings":
-            return self.words if weight == "embeddings.word" else self.embeddings
-        return self.decoder if weight == "mlm.bias" else self.head
+    def place_of(self, tensor: TensorSpec) -> Location:
+        if tensor.layer is not None:
+            attention, feed_forward = self.layers[tensor.layer]
+            return attention if tensor.block is Block.ATTENTION else feed_forward
+        if tensor.block is Block.EMBEDDINGS:
+            return self.words if tensor.name == WORD_TABLE else self.embeddings
+        return self.decoder if tensor.block is Block.DECODER else self.head
 
-    def stage_of(self, weight: str) -> int:
+    def stage_of(self, tensor: TensorSpec) -> int:
         """The tied table counts with its decoder."""
-        is_tied = weight == "embeddings.word" and self.decoder is not self.head
-        return (self.decoder if is_tied else self.place_of(weight)).stage
+        is_tied = tensor.name == WORD_TABLE and self.decoder is not self.head
+        return (self.decoder if is_tied else self.place_of(tensor)).stage
 
 
 def _layer_groups(counts: tuple[int, ...], layers: int) -> list[int]:

@@ -1,0 +1,29 @@
+"""How one set of files becomes examples."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from briskbert.config.sections import FineTuningOptions, PretrainingOptions
+from briskbert.data.cache import Cache
+from briskbert.data.readers.formats import Reading
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    task: str
+    trains: bool  # or else the set is scored
+    reading: Reading
+    cache: Cache
+    pretraining: PretrainingOptions
+    fine_tuning: FineTuningOptions
+    seed: int
+    max_examples: int | None
+    sequence_length: int
+    longest: int  # what the model takes
+    mask_tokens: int  # the most in a sequence
+    doc_stride: int | None  # None where it follows from each question's length
+    validation_split: float  # 0 where other files are scored
+    # Columns that the user names must exist. Those that only a model remembers may give way to detection.
+    requires_text_columns: bool
+    requires_label_column: bool
+    files: tuple[Path, ...] = ()

@@ -1,0 +1,146 @@
+"""The operations of `ops.plain.Ops` as ONNX nodes. Activations are [batch, sequence, H].
+
+A value is the name of a node's result. A weight goes by our name for it, and enters the graph when it is first used.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from briskbert.graph.builder import Builder
+from briskbert.model.encoder import Encoder, Inputs
+from briskbert.model.weights import Weights
+from briskbert.ops.settings import Activation, Dropout
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import WORD_TABLE, Role
+
+MASKED_SCORE = -10000.0  # softmax gives exactly 0 there, and FLOAT16 holds it
+
+
+class OnnxOps:
+    def __init__(self, builder: Builder, spec: ModelSpec, weights: Weights) -> None:
+        self.b, self.spec, self.weights = builder, spec, weights
+        self.rows_and_length = (0, 0)  # in a Reshape, 0 keeps a dimension
+        self.tokens: tuple[int, ...] = (0, 0)  # an activation's dimensions before its last
+
+    def encoder(self, training: bool = False) -> Encoder:
+        names = {name: name for name, tensor in self.spec.tensors.items() if tensor.role is not Role.INT8_SCALE}
+        return Encoder(self, self.spec, names, training)
+
+    def encode(self, inputs: Inputs) -> str:
+        encoder = self.encoder()
+        with self.b.scope("Embedding"):
+            x: str = encoder.embed(inputs)
+        for layer in range(self.spec.num_layers):
+            with self.b.scope(f"Layer{layer}"):
+                x = encoder.feed_forward(encoder.attend(x, inputs, layer), None, layer)
+        return x
+
+    def stored(self, name: str) -> tuple[str, Tensor]:
+        """A weight's name and layout in the graph, where a matrix is [in, out]."""
+        tensor = self.weights[name]
+        return name, tensor.T if self.spec.tensors[name].role is Role.MATRIX else tensor
+
+    def weight(self, name: str) -> str:
+        stored_name, tensor = self.stored(name)
+        self.b.initializers[stored_name] = tensor.numpy().astype(self.b.dtype, copy=False)
+        return stored_name
+
+    def word_table(self, by_column: bool) -> str:
+        table = self.weight(WORD_TABLE)
+        return self.b.node("Transpose", table, perm=[1, 0]) if by_column else table
+
+    def index(self, value: int) -> str:
+        return self.b.constant(value, np.int64)
+
+    def mask(self, attended: str) -> str:
+        """What is added to the scores, from 1 where a key is attended and 0 elsewhere."""
+        b = self.b
+        return b.node("Mul", b.node("Sub", b.constant(1), b.cast(attended, b.dtype)), b.constant(MASKED_SCORE))
+
+    def matmul(self, x: str, matrix: str, module: str) -> str:
+        return self.b.node("MatMul", x, matrix)
+
+    def product(self, x: str, weight: str) -> str:
+        if weight == WORD_TABLE:
+            return self.matmul(x, self.word_table(by_column=True), "decoder")
+        return self.matmul(x, self.weight(weight), self.spec.tensors[weight].module)
+
+    def add_bias(self, x: str, bias: str | None) -> str:
+        return self.b.node("Add", x, self.weight(bias)) if bias else x
+
+    def add_rows(self, x: str, tables: Sequence[str], indices: Sequence[str]) -> str:
+        for table, index in zip(tables, indices, strict=True):
+            x = self.b.node("Add", x, self.b.node("Gather", self.weight(table), index))
+        return x
+
+    def norm(self, x: str, gamma: str, beta: str, eps: float) -> str:
+        return self.b.node("LayerNormalization", x, gamma, beta, epsilon=eps)
+
+    def activation(self, x: str, activation: Activation) -> str:
+        b, kind = self.b, activation.name
+
+        def times(value: str, factor: float) -> str:
+            return b.node("Mul", value, b.constant(factor))
+
+        if kind == "Relu":
+            return b.node("Relu", x)
+        if kind == "LRelu":
+            return b.node("Add", times(b.node("Relu", x), 1 - activation.leak), times(x, activation.leak))
+        if kind == "SGelu":
+            return b.node("Mul", x, b.node("Sigmoid", times(x, 1.702)))
+        if kind == "GeluErf":
+            gate = b.node("Erf", b.node("Div", x, b.constant(math.sqrt(2))))
+        else:
+            cubic = times(b.node("Pow", x, b.constant(3)), 0.044715)
+            gate = b.node("Tanh", times(b.node("Add", x, cubic), math.sqrt(2 / math.pi)))
+        return times(b.node("Mul", x, b.node("Add", gate, b.constant(1))), 0.5)
+
+    # The operations that the encoder calls.
+
+    def embed(self, tables: Sequence[str], indices: Sequence[str]) -> str:
+        words = self.b.node("Gather", self.word_table(by_column=False), indices[0])
+        return self.add_rows(words, tables[1:], indices[1:])
+
+    def positions_after_padding(self, ids: str, positions: str, padding_id: int) -> str:
+        b, padding = self.b, self.index(padding_id)
+        counted = b.cast(b.node("Not", b.node("Equal", ids, padding)), np.int64)
+        return b.node("Add", b.node("Mul", b.node("CumSum", counted, self.index(1)), counted), padding)
+
+    def linear(self, x: str, weight: str, bias: str | None = None) -> str:
+        return self.add_bias(self.product(x, weight), bias)
+
+    def columns(self, x: str, count: int) -> list[str]:
+        """Each [rows, length]."""
+        return [self.b.reshape(part, *self.rows_and_length) for part in self.b.split(x, count, len(self.tokens))]
+
+    def tanh(self, x: str) -> str:
+        return self.b.node("Tanh", x)
+
+    def detach(self, x: str) -> str:
+        return x
+
+    def dropout(self, x: str, dropout: Dropout | None) -> str:
+        return self.b.node("Dropout", x, ratio=float(dropout.rate)) if dropout and dropout.rate else x
+
+    def bias_activation(self, x: str, bias: str, activation: Activation) -> str:
+        return self.activation(self.add_bias(x, bias), activation)
+
+    def add_norm(
+        self, x: str, bias: str | None, dropout: Dropout | None, residual: str | None, gamma: str, beta: str, eps: float
+    ) -> str:
+        x = self.dropout(self.add_bias(x, bias), dropout)
+        return self.norm(self.b.node("Add", x, residual) if residual else x, self.weight(gamma), self.weight(beta), eps)
+
+    def attention(self, qkv: str, mask: str, heads: int, dropout: Dropout) -> str:
+        b, hidden = self.b, self.spec.hidden_size
+        orders = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
+        query, key, value = (
+            b.node("Transpose", b.reshape(part, *self.rows_and_length, heads, hidden // heads), perm=order)
+            for part, order in zip(b.split(qkv, 3, len(self.tokens)), orders, strict=True)
+        )
+        scores = b.node("Add", b.node("Mul", b.node("MatMul", query, key), b.constant((hidden // heads) ** -0.5)), mask)
+        context = b.node("MatMul", self.dropout(b.node("Softmax", scores, axis=3), dropout), value)
+        return b.reshape(b.node("Transpose", context, perm=[0, 2, 1, 3]), *self.tokens, hidden)

@@ -1,0 +1,116 @@
+"""The forward pass, written once over a set of operations: `ops.plain.Ops` computes, and `graph.ops` writes ONNX.
+
+T tokens in B sequences, M of them masked; H is the hidden size.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from briskbert.ops.settings import Activation, Dropout
+from briskbert.spec.heads import TANH, Dense, Drop, Output, Steps, TiedDecoder
+from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import POSITION_TABLE, PROJECTION, SCALES, SEGMENT_TABLE, WORD_TABLE
+
+Value = Any  # a tensor, or the name of one in a graph
+# Dropout's sites: the embeddings, a head's first dropout, three for each layer, and then a head's others.
+_EMBEDDING_SITE, _HEAD_SITE, _FIRST_LAYER_SITE, _SITES_IN_A_LAYER = 0, 1, 2, 3
+
+
+@dataclass(frozen=True)
+class Inputs:
+    ids: Value  # [T]
+    segments: Value  # [T]
+    positions: Value  # [T], each token's place in its sequence
+    sequences: Any  # which tokens attend to which, in the form that `ops.attention` takes
+    masked: Value = None  # [M]
+    keys: Value = None  # [T], which fix each token's dropout
+
+
+@dataclass
+class Encoder:
+    ops: Any
+    spec: ModelSpec
+    weights: Mapping[str, Value]
+    training: bool = False
+
+    def embed(self, inputs: Inputs) -> Value:
+        """[T, H]"""
+        ops, spec, weights = self.ops, self.spec, self.weights
+        words = weights[WORD_TABLE] if spec.update_embedding_dict else ops.detach(weights[WORD_TABLE])
+        positions = inputs.positions
+        if spec.padding_id is not None:
+            positions = ops.positions_after_padding(inputs.ids, positions, spec.padding_id)
+        tables, indices = [words, weights[POSITION_TABLE]], [inputs.ids, positions]
+        if spec.segment_types:
+            tables, indices = [*tables, weights[SEGMENT_TABLE]], [*indices, inputs.segments]
+        x = self._norm("embeddings.norm", ops.embed(tables, indices))
+        x = ops.dropout(x, self._dropout(spec.dropout_prob, inputs.keys, _EMBEDDING_SITE))
+        return x if spec.embedding_width == spec.hidden_size else self._dense(PROJECTION, x)
+
+    def attend(self, x: Value, inputs: Inputs, layer: int, rows: Value = None) -> Value:
+        """[T, H] to [T, H], or to just `rows` of it."""
+        ops, spec, keys, site = self.ops, self.spec, inputs.keys, self._site(layer)
+        qkv = self._dense(f"layers.{layer}.qkv", x)
+        dropout = self._dropout(spec.attn_dropout_prob, keys, site)
+        context = ops.attention(qkv, inputs.sequences, spec.attention_heads, dropout)
+        if rows is not None:
+            x, context, keys = (ops.select(value, rows) for value in (x, context, keys))
+        dropout = self._dropout(spec.dropout_prob, keys, site + 1)
+        return self._add_norm(f"layers.{layer}.attention_out", f"layers.{layer}.attention_norm", context, dropout, x)
+
+    def feed_forward(self, x: Value, keys: Value, layer: int) -> Value:
+        inner = self._activated(f"layers.{layer}.ff_in", x, self.spec.activation_type)
+        dropout = self._dropout(self.spec.dropout_prob, keys, self._site(layer) + 2)
+        return self._add_norm(f"layers.{layer}.ff_out", f"layers.{layer}.ff_norm", inner, dropout, x)
+
+    def apply_steps(self, steps: Steps, x: Value, keys: Value = None) -> Value:
+        """The rows that an output reads, through its steps."""
+        ops, sites = self.ops, itertools.chain([_HEAD_SITE], itertools.count(self._site(self.spec.num_layers)))
+        for step in steps:
+            match step:
+                case Drop(rate):
+                    x = ops.dropout(x, self._dropout(rate, keys, next(sites)))
+                case TiedDecoder(bias):
+                    x = ops.linear(x, self.weights[WORD_TABLE], self.weights[bias] if bias else None)
+                case Dense(name, _, activation, norm):
+                    x = self._activated(name, x, activation) if activation else self._dense(name, x)
+                    x = self._norm(norm, x) if norm else x
+        return x
+
+    def logits(self, output: Output, x: Value, keys: Value = None) -> dict[str, Value]:
+        """By name, from the rows that the output reads."""
+        y = self.apply_steps(self.spec.steps(output), x, keys)
+        return dict(zip(output.names, self.ops.columns(y, len(output.names)) if output.columns else [y], strict=True))
+
+    def _site(self, layer: int) -> int:
+        return _FIRST_LAYER_SITE + _SITES_IN_A_LAYER * layer
+
+    def _dropout(self, rate: float, keys: Value, site: int) -> Dropout:
+        return Dropout(rate if self.training else 0.0, keys, site)
+
+    def _product(self, module: str, x: Value, bias: Value = None) -> Value:
+        weight, scales = self.weights[f"{module}.weight"], [self.weights.get(f"{module}.{scale}") for scale in SCALES]
+        if scales[0] is None:
+            return self.ops.linear(x, weight, bias)
+        return self.ops.quantized_linear(x, weight, bias, *scales)
+
+    def _dense(self, module: str, x: Value) -> Value:
+        return self._product(module, x, self.weights.get(f"{module}.bias"))
+
+    def _activated(self, module: str, x: Value, name: str) -> Value:
+        """A bias is left to the operation after the product, which adds it in the same pass over memory."""
+        if name == TANH:
+            return self.ops.tanh(self._dense(module, x))
+        activation = Activation(name, self.spec.leak(name))
+        return self.ops.bias_activation(self._product(module, x), self.weights[f"{module}.bias"], activation)
+
+    def _add_norm(self, module: str, norm: str, x: Value, dropout: Dropout, residual: Value) -> Value:
+        return self._norm(norm, self._product(module, x), self.weights.get(f"{module}.bias"), dropout, residual)
+
+    def _norm(
+        self, module: str, x: Value, bias: Value = None, dropout: Dropout | None = None, residual: Value = None
+    ) -> Value:
+        gamma, beta = self.weights[f"{module}.weight"], self.weights[f"{module}.bias"]
+        return self.ops.add_norm(x, bias, dropout, residual, gamma, beta, self.spec.layer_norm_eps)

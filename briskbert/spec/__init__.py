@@ -1,0 +1,1 @@
+"""What a model and a run are, as plain data. Nothing here imports PyTorch."""

@@ -1,0 +1,151 @@
+"""A head is its outputs. Each reads some rows of the encoder's result, and takes them through a list of steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from briskbert.spec.model import ModelSpec
+
+TANH = "Tanh"  # an activation that only heads have
+
+
+class Rows(Enum):
+    TOKENS = "tokens"
+    MASKED = "masked"  # the tokens whose word is predicted
+    FIRST = "first"  # each sequence's first token
+
+
+@dataclass(frozen=True)
+class Dense:
+    """layer_norm(activation(x · weightᵀ + bias)). `name` and `norm` are the names of its modules."""
+
+    name: str
+    outputs: int
+    activation: str | None = None
+    norm: str | None = None
+
+
+@dataclass(frozen=True)
+class Drop:
+    rate: float
+
+
+@dataclass(frozen=True)
+class TiedDecoder:
+    """The product with the word table."""
+
+    bias: str | None
+
+
+Steps = tuple[Dense | Drop | TiedDecoder, ...]
+StepsOf = Callable[["ModelSpec"], Steps]
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    rows: Rows
+    steps: StepsOf  # as BERT has them. A family may give its own.
+    columns: tuple[str, ...] = ()  # if each column is handed out by itself, under these names
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.columns or (self.name,)
+
+
+@dataclass(frozen=True)
+class Head:
+    name: str
+    outputs: tuple[Output, ...]
+    class_suffix: str  # of transformers' class, after the family's prefix
+    served_names: tuple[str, ...]  # transformers' name for each of `logit_names`
+    task: str = "PRETRAINING"  # the one that a model with this head does
+    pipeline_tag: str = "fill-mask"
+    purpose: str = ""
+    problem_type: str | None = None  # for a head that has labels
+
+    def __post_init__(self) -> None:
+        if len({output.rows is Rows.TOKENS for output in self.outputs}) > 1:
+            raise ValueError("the last layer goes on either with every token or with a few, so outputs cannot mix them")
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def logit_names(self) -> list[str]:
+        return [name for output in self.outputs for name in output.names]
+
+    def output_of(self, logit_name: str) -> Output:
+        return next(output for output in self.outputs if logit_name in output.names)
+
+    def reads(self, rows: Rows) -> bool:
+        return any(output.rows is rows for output in self.outputs)
+
+
+def word_steps(spec: "ModelSpec", activation: str | None = None) -> Steps:
+    transform = Dense("mlm.transform", spec.embedding_width, activation or spec.activation_type, norm="mlm.norm")
+    decoder = TiedDecoder("mlm.bias" if spec.projection_bias else None)
+    return (decoder,) if spec.no_cls_layer else (transform, decoder)
+
+
+def _next_sentence_steps(spec: "ModelSpec") -> Steps:
+    return Dense("pooler", spec.hidden_size, TANH), Dense("nsp", 2)
+
+
+def _label_steps(spec: "ModelSpec") -> Steps:
+    return Dense("pooler", spec.hidden_size, TANH), Drop(spec.dropout_prob), Dense("classifier", len(spec.labels))
+
+
+def _span_steps(spec: "ModelSpec") -> Steps:
+    return (Dense("span", 2),)
+
+
+def _no_steps(spec: "ModelSpec") -> Steps:
+    return ()
+
+
+WORDS = Output("mlm", Rows.MASKED, word_steps)
+NEXT_SENTENCE = Output("nsp", Rows.FIRST, _next_sentence_steps)
+LABEL = Output("label", Rows.FIRST, _label_steps)
+START_AND_END = Output("span", Rows.TOKENS, _span_steps, columns=("start", "end"))
+
+PRETRAINING = Head(
+    "pretraining",
+    (WORDS, NEXT_SENTENCE),
+    "ForPreTraining",
+    ("prediction_logits", "seq_relationship_logits"),
+    purpose="masked words and next sentences",
+)
+MASKED_LM = Head("masked_lm", (WORDS,), "ForMaskedLM", ("logits",), purpose="masked words")
+SPAN = Head(
+    "span",
+    (START_AND_END,),
+    "ForQuestionAnswering",
+    ("start_logits", "end_logits"),
+    task="SQUAD",
+    pipeline_tag="question-answering",
+    purpose="extractive question answering",
+)
+CLASSIFIER = Head(
+    "classifier",
+    (LABEL,),
+    "ForSequenceClassification",
+    ("logits",),
+    task="CLASSIFICATION",
+    pipeline_tag="text-classification",
+    purpose="classification",
+    problem_type="single_label_classification",
+)
+REGRESSOR = Head(
+    "regressor",
+    (LABEL,),
+    "ForSequenceClassification",
+    ("logits",),
+    task="REGRESSION",
+    pipeline_tag="text-classification",
+    purpose="regression",
+    problem_type="regression",
+)
+NO_HEAD = Head("none", (Output("hidden", Rows.TOKENS, _no_steps),), "Model", ("last_hidden_state",))

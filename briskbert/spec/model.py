@@ -1,0 +1,105 @@
+"""One model: all that the PyTorch model, the ONNX graph and the engine are built from."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+
+from briskbert.base.errors import InputError
+from briskbert.spec.family import Family
+from briskbert.spec.heads import PRETRAINING, Dense, Head, Output, Rows, Steps, TiedDecoder
+from briskbert.spec.tensors import TensorSpec, tensors_of
+
+GOOGLE_VOCAB_LENGTH = 30522
+USUAL_LEAK = 0.01  # of transformers' leaky_relu
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Fields that share a name with an option share its meaning. The defaults are BERT-base's."""
+
+    family: Family
+    head: Head = PRETRAINING
+    labels: tuple[str, ...] = ()  # the name of each output of a classifier or regressor
+    vocab_length: int = GOOGLE_VOCAB_LENGTH
+    hidden_size: int = 768
+    embedding_size: int | None = None  # if it is not the hidden size
+    ff_size: int = 3072
+    num_layers: int = 12
+    attention_heads: int = 12
+    max_positional_length: int = 512  # the most tokens in a sequence
+    # If set, positions count from the row after this id's. A token with this id takes that row, and is not counted.
+    padding_id: int | None = None
+    segment_types: int = 2  # 0 for no table
+    positional_embedding_init_fn: str = "DEFAULT"
+    activation_type: str = "Gelu"
+    relu_leak: float = 0.1
+    layer_norm_eps: float = 1e-12
+    dropout_prob: float = 0.1
+    attn_dropout_prob: float = 0.1
+    attention_bias: bool = True
+    no_cls_layer: bool = False
+    projection_bias: bool = True
+    update_embedding_dict: bool = True
+    quantization_aware: bool = False
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % self.attention_heads:
+            divisors = [heads for heads in range(1, 129) if self.hidden_size % heads == 0]
+            usual = min(divisors, key=lambda heads: abs(self.hidden_size // heads - 64))
+            raise InputError(
+                f"--attention-heads {self.attention_heads} does not divide --hidden-size {self.hidden_size}. "
+                f"Try --attention-heads {usual}."
+            )
+        if not self.family.offers(self.head):
+            raise InputError(f"{self.family.title} has no head for {self.head.purpose}. Add --next-sentence false.")
+        if not self.family.is_original and (option := self._unstated_option()):
+            raise InputError(
+                f"{option}: a {self.family.title} folder cannot state it, so other programs would run the model "
+                "wrongly. Leave it out."
+            )
+
+    def _unstated_option(self) -> str | None:
+        if self.no_cls_layer and self.predicts_words:
+            return "--no-cls-layer"
+        if self.activation_type == "LRelu" and self.relu_leak != USUAL_LEAK:
+            return f"--activation-type LRelu with --relu-leak {self.relu_leak}"
+        if "layer_norm_eps" not in self.family.config_keys and self.layer_norm_eps != ModelSpec.layer_norm_eps:
+            return f"--layer-norm-eps {self.layer_norm_eps}"
+        return None
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        return {tensor.name: tensor for tensor in tensors_of(self)}
+
+    def steps(self, output: Output) -> Steps:
+        return self.family.steps.get(output.name, output.steps)(self)
+
+    def width_of(self, output: Output) -> int:
+        """The number of its columns."""
+        for step in reversed(self.steps(output)):
+            if isinstance(step, Dense | TiedDecoder):
+                return step.outputs if isinstance(step, Dense) else self.vocab_length
+        return self.hidden_size
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden_size
+
+    @property
+    def first_position(self) -> int:
+        return 0 if self.padding_id is None else self.padding_id + 1
+
+    @property
+    def position_rows(self) -> int:
+        return self.first_position + self.max_positional_length
+
+    @property
+    def predicts_words(self) -> bool:
+        return self.head.reads(Rows.MASKED)
+
+    def leak(self, activation: str) -> float:
+        """The slope below zero of either ReLU."""
+        return self.relu_leak if activation == "LRelu" else 0.0
+
+
+FIELDS = frozenset(field.name for field in dataclasses.fields(ModelSpec))

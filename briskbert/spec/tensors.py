@@ -1,0 +1,120 @@
+"""Every tensor of a model, with its shape and its role."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from briskbert.spec.heads import Dense, Steps, TiedDecoder
+
+if TYPE_CHECKING:
+    from briskbert.spec.model import ModelSpec
+
+WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE = "embeddings.word", "embeddings.position", "embeddings.segment"
+TABLES = WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE
+PROJECTION = "embeddings.projection"  # from narrow embeddings to the encoder's width
+SCALES = ("balance", "clip")  # of a matrix that trains for int8: see ops/quantization.py
+
+
+class Role(Enum):
+    TABLE = "table"  # [rows, width]
+    MATRIX = "matrix"  # [outputs, inputs]
+    BIAS = "bias"
+    NORM_WEIGHT = "norm weight"
+    NORM_BIAS = "norm bias"
+    INT8_SCALE = "int8 scale"
+
+
+class Block(Enum):
+    EMBEDDINGS = "embeddings"
+    ATTENTION = "attention"
+    FEED_FORWARD = "feed-forward"
+    HEAD = "head"
+    DECODER = "decoder"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    role: Role
+    block: Block
+    module: str  # such as layers.3.qkv
+    layer: int | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def in_encoder(self) -> bool:
+        return self.block not in (Block.HEAD, Block.DECODER)
+
+    @property
+    def part(self) -> str:
+        """The name that messages give its group: `embeddings`, `layers`, `pooler`, `mlm` and so on."""
+        return self.module.partition(".")[0]
+
+
+def _dense(
+    module: str, inputs: int, outputs: int, block: Block, layer: int | None = None, bias: bool = True
+) -> Iterator[TensorSpec]:
+    yield TensorSpec(f"{module}.weight", (outputs, inputs), Role.MATRIX, block, module, layer)
+    if bias:
+        yield TensorSpec(f"{module}.bias", (outputs,), Role.BIAS, block, module, layer)
+
+
+def _norm(module: str, width: int, block: Block, layer: int | None = None) -> Iterator[TensorSpec]:
+    yield TensorSpec(f"{module}.weight", (width,), Role.NORM_WEIGHT, block, module, layer)
+    yield TensorSpec(f"{module}.bias", (width,), Role.NORM_BIAS, block, module, layer)
+
+
+def _embeddings(spec: "ModelSpec") -> Iterator[TensorSpec]:
+    width = spec.embedding_width
+    tables = {WORD_TABLE: spec.vocab_length, POSITION_TABLE: spec.position_rows, SEGMENT_TABLE: spec.segment_types}
+    for name, rows in tables.items():
+        if rows:
+            yield TensorSpec(name, (rows, width), Role.TABLE, Block.EMBEDDINGS, name)
+    yield from _norm("embeddings.norm", width, Block.EMBEDDINGS)
+    if width != spec.hidden_size:
+        yield from _dense(PROJECTION, width, spec.hidden_size, Block.EMBEDDINGS)
+
+
+def _layer(spec: "ModelSpec", layer: int) -> Iterator[TensorSpec]:
+    hidden = spec.hidden_size
+
+    def dense(part: str, inputs: int, outputs: int, block: Block, bias: bool = True) -> Iterator[TensorSpec]:
+        module = f"layers.{layer}.{part}"
+        yield from _dense(module, inputs, outputs, block, layer, bias)
+        if spec.quantization_aware:
+            for scale, size in zip(SCALES, (inputs, outputs), strict=True):
+                yield TensorSpec(f"{module}.{scale}", (size,), Role.INT8_SCALE, block, module, layer)
+
+    yield from dense("qkv", hidden, 3 * hidden, Block.ATTENTION, spec.attention_bias)
+    yield from dense("attention_out", hidden, hidden, Block.ATTENTION, spec.attention_bias)
+    yield from _norm(f"layers.{layer}.attention_norm", hidden, Block.ATTENTION, layer)
+    yield from dense("ff_in", hidden, spec.ff_size, Block.FEED_FORWARD)
+    yield from dense("ff_out", spec.ff_size, hidden, Block.FEED_FORWARD)
+    yield from _norm(f"layers.{layer}.ff_norm", hidden, Block.FEED_FORWARD, layer)
+
+
+def _head(spec: "ModelSpec", steps: Steps) -> Iterator[TensorSpec]:
+    width = spec.hidden_size
+    for step in steps:
+        if isinstance(step, Dense):
+            yield from _dense(step.name, width, step.outputs, Block.HEAD)
+            width = step.outputs
+            if step.norm:
+                yield from _norm(step.norm, width, Block.HEAD)
+        elif isinstance(step, TiedDecoder) and step.bias:
+            yield TensorSpec(step.bias, (spec.vocab_length,), Role.BIAS, Block.DECODER, step.bias)
+
+
+def tensors_of(spec: "ModelSpec") -> Iterator[TensorSpec]:
+    """In the order of their use."""
+    yield from _embeddings(spec)
+    for layer in range(spec.num_layers):
+        yield from _layer(spec, layer)
+    for output in spec.head.outputs:
+        yield from _head(spec, spec.steps(output))
