@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from briskbert.backends.pytorch.session import PyTorchSession
+from briskbert.backends.session import Step
 from briskbert.checkpoint import huggingface
 from briskbert.checkpoint.loaded import LoadedModel
 from briskbert.cli import main
@@ -161,7 +162,7 @@ def random_examples(config, lengths, seed=0):
             "end": rng.integers(length, size=1),
             "label": rng.random(1, np.float32) if config.head == REGRESSOR else rng.integers(3, size=1),
         }
-        segments = (np.arange(length) > length // 2).astype(np.int64)
+        segments = (np.arange(length) > length // 2).astype(np.int64) * (config.segment_types > 1)
         examples.append(
             Example(rng.integers(config.vocab_length, size=length), segments, labels, masked, int(rng.integers(2**62)))
         )
@@ -205,10 +206,26 @@ def in_transformers(folder):
 def twin_in_transformers(config, weights, folder="twin"):
     huggingface.write(Path(folder), LoadedModel(config, weights))
     model = in_transformers(folder)
-    model.base_model.embeddings.word_embeddings.padding_idx = (
-        None  # random ids use 0 as a word, whose gradient must count
-    )
+    return without_padding_rows(model)
+
+
+def without_padding_rows(model):
+    """Random ids use the padding token as a word, whose gradient must count."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None
     return model
+
+
+def gradients(config, weights, examples, kernels="auto", dtype=torch.float32, **values):
+    """One update of plain SGD leaves the gradient in the velocity."""
+    session = session_for(
+        config, weights, kernels, dtype, optimizer="SGD", momentum=0, weight_decay=0, max_grad_norm=0, **values
+    )
+    (result,) = session.run(Step([examples], learning_rate=0.0, loss_scale=values.get("loss_scaling", 1)))
+    return result, {
+        name.removeprefix("velocity/"): tensor for name, tensor in session.optimizer_state().tensors.items()
+    }
 
 
 @torch.no_grad()
@@ -221,6 +238,9 @@ def transformers_logits(model, examples):
     if "prediction_logits" in output:
         words = [logits[example.masked] for logits, example in zip(output.prediction_logits, examples, strict=True)]
         return {"mlm": torch.cat(words).numpy(), "nsp": output.seq_relationship_logits.numpy()}
+    if output.logits.dim() == 3:
+        words = [logits[example.masked] for logits, example in zip(output.logits, examples, strict=True)]
+        return {"mlm": torch.cat(words).numpy()}
     return {"label": output.logits.numpy()}
 
 

@@ -17,6 +17,7 @@ from tests.helpers import (
     TASK_OF,
     VARIANTS,
     assert_same_logits,
+    gradients,
     lively_weights,
     padded_inputs,
     random_examples,
@@ -43,17 +44,6 @@ def assert_same_tensors(ours, theirs, floor=2e-6):
         torch.testing.assert_close(
             tensor, theirs[name], rtol=1e-4, atol=floor, msg=lambda text, name=name: f"{name}: {text}"
         )
-
-
-def gradients(config, weights, examples, kernels="auto", dtype=torch.float32, **values):
-    """One update of plain SGD leaves the gradient in the velocity."""
-    session = session_for(
-        config, weights, kernels, dtype, optimizer="SGD", momentum=0, weight_decay=0, max_grad_norm=0, **values
-    )
-    (result,) = session.run(Step([examples], learning_rate=0.0, loss_scale=values.get("loss_scaling", 1)))
-    return result, {
-        name.removeprefix("velocity/"): tensor for name, tensor in session.optimizer_state().tensors.items()
-    }
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -143,6 +143,7 @@ def _completed(
     """With its class's pipeline, its special tokens, and the tokens that the settings add."""
     kind = class_named(stated["tokenizer_class"], source)
     settings = {key: value for key, value in stated.items() if key not in (*_STALE_KEYS, *ROLES) and "_file" not in key}
+    settings = {key: _by_content(value) if "_token" in key else value for key, value in settings.items()}
     settings.setdefault("model_max_length", stated.get("max_len"))
     if not isinstance(settings.get("model_input_names"), list):
         # Release 5 of transformers, whose generic class is TokenizersBackend, gives segments to BERT's class alone.
@@ -196,6 +197,13 @@ def _tokens_by_id(backend: tokenizers.Tokenizer, source: str) -> list[str]:
 
 def _content(token: Any) -> str:
     return str(token.get("content") if isinstance(token, dict) else token)
+
+
+def _by_content(setting: Any) -> Any:
+    """A token or a list of them as plain text. transformers refuses the older form in a tokenizer_config.json."""
+    if isinstance(setting, list):
+        return list(map(_by_content, setting))
+    return setting["content"] if isinstance(setting, dict) and "content" in setting else setting
 
 
 def _added_token(entry: Any, special: bool) -> AddedToken:

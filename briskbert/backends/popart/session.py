@@ -53,7 +53,7 @@ def compile_session(run_spec: RunSpec) -> Session:
 
 def unsupported(spec: ModelSpec) -> str | None:
     if not spec.family.is_original:
-        return f"PopART runs the original BERT alone, and this is a {spec.family.model_type} model"
+        return f"PopART runs the original BERT alone, and this is {spec.family.title}"
     return "--quantization-aware has no PopART graph" if spec.quantization_aware else None
 
 

@@ -1,0 +1,85 @@
+"""Published models give transformers' tokens and answers, on awkward text in several scripts."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import briskbert
+from briskbert.data.tokenizer_files import load_tokenizer
+
+TEXTS = [
+    "A gorgeous, witty film — isn't it?  Two  spaces,\ta tab\nand a new line. ",
+    "  Ça va très bien, naïve Zoë; STRASSE Straße ǅ ﬁn İstanbul e\u0301",
+    "Это был худший фильм года… Η ταινία ήταν υπέροχη!",
+    "東京は大きい都市です。这部电影很好看。영화가 정말 재미있었어요",
+    "هذا الفيلم رائع جدًا ‏שלום עולם यह फ़िल्म बहुत अच्छी थी ภาพยนตร์เรื่องนี้ดี",
+    "🙂👩‍👩‍👧 $3.50 a@b.co #tag ½ ２０２６ \u00a0nbsp\u200bzero\u00adsoft \x00\x7f",
+    "Markers in the text: [SEP] [PAD] <s> </s> <pad> <unk> " + "x" * 120,
+]
+MASKED = ["distilbert/distilroberta-base", "FacebookAI/xlm-roberta-base"]
+CLASSIFIERS = []
+READERS = ["deepset/roberta-base-squad2"]
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+def theirs(name, kind):
+    return transformers.AutoTokenizer.from_pretrained(name), getattr(transformers, kind).from_pretrained(name).eval()
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("name", [*MASKED, *CLASSIFIERS, *READERS, RANKER])
+def test_ids_segments_and_offsets(hub, name, tmp_path):
+    ours = briskbert.load(hub(name)).tokenizer
+    ours.save(tmp_path, 512)
+    expected, copy = (transformers.AutoTokenizer.from_pretrained(source) for source in (name, tmp_path))
+    for tokenizer in ours, load_tokenizer(str(tmp_path)):
+        for text, other in zip(TEXTS, TEXTS[::-1], strict=True):
+            wanted = expected(text, add_special_tokens=False, return_offsets_mapping=True)
+            encoding = tokenizer.backend.encode(text, add_special_tokens=False)
+            assert (encoding.ids, encoding.offsets) == (wanted.input_ids, wanted.offset_mapping)
+            pair, wanted = (
+                tokenizer.template.frame(*map(np.array, tokenizer.encode([text, other]))),
+                expected(text, other),
+            )
+            assert pair.ids.tolist() == wanted.input_ids == copy(text, other).input_ids
+            assert pair.segments.tolist() == wanted.get("token_type_ids", [0] * len(pair))
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_filling_masks(hub, name):
+    (tokenizer, model), ours = theirs(hub(name), "AutoModelForMaskedLM"), briskbert.load(name, dtype="FLOAT")
+    texts = [f"{text[:20]} {tokenizer.mask_token} {text[20:]}" for text in TEXTS]
+    for text, answer in zip(texts, ours.predict(texts, top=1), strict=True):
+        inputs = tokenizer(text, return_tensors="pt")
+        best = model(**inputs).logits[inputs.input_ids == tokenizer.mask_token_id].softmax(1).max(1)
+        assert answer["masks"] == [pytest.approx({tokenizer.decode(best.indices): float(best.values)}, abs=1e-4)]
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_answering(hub, name):
+    tokenizer, model = theirs(hub(name), "AutoModelForQuestionAnswering")
+    ours = briskbert.load(name, dtype="FLOAT")
+    for text in TEXTS:
+        question, context = "Who built the bridge?", f"{text} The bridge was built by  Zoë Müller in 1887. {text}"
+        inputs = tokenizer(question, context, return_tensors="pt")
+        output, inside = model(**inputs), torch.tensor([part == 1 for part in inputs.sequence_ids()])
+        first, last = (int(logits[0].where(inside, -torch.inf).argmax()) for logits in output.values())
+        start, end = inputs.token_to_chars(first).start, inputs.token_to_chars(last).end
+        (answer,) = ours.predict([(question, context)])
+        assert (answer["answer"], answer["start"], answer["end"]) == (context[start:end], start, end)
+
+
+def test_a_long_pair_is_scored_at_the_models_own_length(hub):
+    tokenizer, model = theirs(hub(RANKER), "AutoModelForSequenceClassification")
+    filler = " ".join(TEXTS[:3])
+    pairs = [("who built the bridge", f"{filler * times} Zoë built the bridge.") for times in (1, 5, 30)]
+    pairs.append((filler * 9, filler * 7))
+    for pair, answer in zip(pairs, briskbert.load(RANKER, dtype="FLOAT").predict(pairs), strict=True):
+        logit = model(**tokenizer(*pair, truncation=True, return_tensors="pt")).logits
+        assert answer["value"] == pytest.approx(float(logit), abs=1e-3)
