@@ -42,6 +42,7 @@ CONFIGS = {
     "roberta": LIKE_ROBERTA,
     "xlm-roberta": LIKE_ROBERTA | {"hidden_act": "relu"},  # which its heads do not follow
     "camembert": LIKE_ROBERTA,
+    "distilbert": {"dim": 36, "hidden_dim": 50, "n_layers": 2, "n_heads": 3, "attention_dropout": 0.15},
     "electra": SIZES | RATES | {"embedding_size": 20, "hidden_act": "gelu_new"},
 }
 CLASSES = {

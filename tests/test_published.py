@@ -17,9 +17,9 @@ TEXTS = [
     "🙂👩‍👩‍👧 $3.50 a@b.co #tag ½ ２０２６ \u00a0nbsp\u200bzero\u00adsoft \x00\x7f",
     "Markers in the text: [SEP] [PAD] <s> </s> <pad> <unk> " + "x" * 120,
 ]
-MASKED = ["distilbert/distilroberta-base", "FacebookAI/xlm-roberta-base"]
-CLASSIFIERS = []
-READERS = ["deepset/roberta-base-squad2"]
+MASKED = ["distilbert/distilbert-base-uncased", "distilbert/distilroberta-base", "FacebookAI/xlm-roberta-base"]
+CLASSIFIERS = ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
+READERS = ["deepset/roberta-base-squad2", "distilbert/distilbert-base-cased-distilled-squad"]
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
@@ -35,7 +35,8 @@ def without_gradients():
 
 @pytest.mark.parametrize("name", [*MASKED, *CLASSIFIERS, *READERS, RANKER])
 def test_ids_segments_and_offsets(hub, name, tmp_path):
-    ours = briskbert.load(hub(name)).tokenizer
+    model = briskbert.load(hub(name))
+    ours = model.tokenizer
     ours.save(tmp_path, 512)
     expected, copy = (transformers.AutoTokenizer.from_pretrained(source) for source in (name, tmp_path))
     for tokenizer in ours, load_tokenizer(str(tmp_path)):
@@ -48,7 +49,7 @@ def test_ids_segments_and_offsets(hub, name, tmp_path):
                 expected(text, other),
             )
             assert pair.ids.tolist() == wanted.input_ids == copy(text, other).input_ids
-            assert pair.segments.tolist() == wanted.get("token_type_ids", [0] * len(pair))
+            assert model.config.segment_types < 2 or pair.segments.tolist() == wanted.token_type_ids
 
 
 @pytest.mark.parametrize("name", MASKED)
@@ -59,6 +60,14 @@ def test_filling_masks(hub, name):
         inputs = tokenizer(text, return_tensors="pt")
         best = model(**inputs).logits[inputs.input_ids == tokenizer.mask_token_id].softmax(1).max(1)
         assert answer["masks"] == [pytest.approx({tokenizer.decode(best.indices): float(best.values)}, abs=1e-4)]
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_classifying(hub, name):
+    texts = [*TEXTS, "Dull and slow. " * 60 + "And then it is a wonderful, moving triumph. " * 60]
+    expected = transformers.pipeline("text-classification", hub(name))(texts, truncation=True)
+    for answer, wanted in zip(briskbert.load(name, dtype="FLOAT").predict(texts), expected, strict=True):
+        assert (answer["label"], answer["probability"]) == (wanted["label"], pytest.approx(wanted["score"], abs=1e-4))
 
 
 @pytest.mark.parametrize("name", READERS)

@@ -57,7 +57,7 @@ class Encoder:
         context = ops.attention(qkv, inputs.sequences, spec.attention_heads, dropout)
         if rows is not None:
             x, context, keys = (ops.select(value, rows) for value in (x, context, keys))
-        dropout = self._dropout(spec.dropout_prob, keys, site + 1)
+        dropout = self._dropout(spec.dropout_prob if spec.drops_attention_output else 0.0, keys, site + 1)
         return self._add_norm(f"layers.{layer}.attention_out", f"layers.{layer}.attention_norm", context, dropout, x)
 
     def feed_forward(self, x: Value, keys: Value, layer: int) -> Value:

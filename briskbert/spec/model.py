@@ -36,6 +36,7 @@ class ModelSpec:
     layer_norm_eps: float = 1e-12
     dropout_prob: float = 0.1
     attn_dropout_prob: float = 0.1
+    drops_attention_output: bool = True
     attention_bias: bool = True
     no_cls_layer: bool = False
     projection_bias: bool = True
