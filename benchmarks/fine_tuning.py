@@ -17,6 +17,8 @@ TINY = "google/bert_uncased_L-2_H-128_A-2"
 CASES = {  # the model, task and file; the batch size, and how many examples
     "BERT-base, SQuAD": (BASE, "SQUAD", "squad/train-v1.1.json", 12, 96),
     "BERT-base, MRPC": (BASE, "MRPC", "glue/MRPC/train.tsv", 32, 256),
+    "DistilBERT, SST-2": ("distilbert/distilbert-base-uncased", "SST-2", "glue/SST-2/train.tsv", 32, 1600),
+    "DistilRoBERTa, SST-2": ("distilbert/distilroberta-base", "SST-2", "glue/SST-2/train.tsv", 32, 1600),
     "2 layers of 128, SQuAD": (TINY, "SQUAD", "squad/train-v1.1.json", 32, 4000),
     "2 layers of 128, SST-2": (TINY, "SST-2", "glue/SST-2/train.tsv", 32, 67349),
 }
@@ -35,7 +37,7 @@ def hugging_face(values: dict[str, Any]) -> float:
     options = make_options(**values)
     dataset = set_up(options, starting_checkpoint(options)).training
     assert dataset is not None
-    kind = "BertForQuestionAnswering" if values["task"] == "SQUAD" else "BertForSequenceClassification"
+    kind = "AutoModelForQuestionAnswering" if values["task"] == "SQUAD" else "AutoModelForSequenceClassification"
     model = getattr(transformers, kind).from_pretrained(values["init_from"]).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, lr=5e-5)
     names = {"start": "start_positions", "end": "end_positions", "label": "labels"}

@@ -1,13 +1,21 @@
 """Each command that the manual shows is run, on tiny files under the names that it uses and for a step or two."""
 
+import dataclasses
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 
-from tests.helpers import ROOT, SAMPLES, SHAPE, write
+from briskbert.backends.engine.session import EngineSession
+from briskbert.checkpoint.detect import open_checkpoint
+from briskbert.checkpoint.fitting import load_model
+from briskbert.data.examples import collate
+from briskbert.families import FAMILIES
+from briskbert.ops.library import Library
+from tests.helpers import ROOT, SAMPLES, SHAPE, assert_same_logits, padded_inputs, random_examples, session_for, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = "--training-steps 1 --max-examples 4 --sequence-length 48 --log-level warning"
@@ -39,7 +47,13 @@ def users_files(fine_tuned):
     for name in "reviews.csv", "new-reviews.csv":
         write(name, "Reviews;\ntext;label\n" + "Good soup;yes\nCold bread;no\n" * 5)
     write("report.txt", "Ada wrote it in 1843.")
-    for name in "google-bert/bert-base-uncased", "uncased_L-12_H-768_A-12", "OTHER-RUN", "ckpts/pretrain":
+    for name in (
+        "google-bert/bert-base-uncased",
+        "FacebookAI/xlm-roberta-base",
+        "uncased_L-12_H-768_A-12",
+        "OTHER-RUN",
+        "ckpts/pretrain",
+    ):
         shutil.copytree(fine_tuned["pretraining"], name)
 
 
@@ -77,6 +91,24 @@ def test_the_python_and_yaml_examples(cli, fine_tuned, users_files):
     assert names["model"].predict("Good")[0]["label"]
     write("my.yaml", *blocks(ROOT / "docs/pretraining.md", "yaml"))
     assert cli(f"--config my.yaml:short {SHAPE} {SHORT}").json("config.json")["optimizer"] == "LAMB"
+
+
+def test_the_worked_family_and_head(monkeypatch):
+    names = {}
+    for code in blocks(ROOT / "docs/extending.md", "python"):
+        exec(code, names)
+    monkeypatch.setitem(FAMILIES, "data2vec-text", names["DATA2VEC"])
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Data2VecTextConfig(vocab_size=50, initializer_range=0.3, **sizes)
+    theirs = transformers.Data2VecTextForTokenClassification(config).eval()
+    theirs.save_pretrained("model")
+    checkpoint = open_checkpoint("model")
+    model = load_model(checkpoint, dataclasses.replace(checkpoint.spec(), head=names["PER_TOKEN"], labels=("a", "b")))
+    examples = random_examples(model.spec, [9])
+    expected = {"token": theirs(**padded_inputs(examples)).logits[0].detach().numpy()}
+    engine = EngineSession(Library("portable"), model.spec, model.weights, "FLOAT", 1)
+    for session in engine, session_for(model.spec, model.weights, inference=True):
+        assert_same_logits(session.infer(collate(examples)), expected)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""Pretrain, fine-tune or benchmark BERT.
+"""Pretrain, fine-tune or benchmark BERT and its family.
 
   briskbert --config pretrain_tiny
   briskbert --config pretrain_base --input-files corpus/
