@@ -12,11 +12,14 @@ ISAS := portable $(if $(findstring x86_64,$(MACHINE)),avx2 avx512)
 FLAGS_avx2 := -mavx2 -mfma
 FLAGS_avx512 := -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
 
+# An assembler from before 2021 lacks this instruction, and the library then does without it.
+AVX_VNNI := $(shell echo '{vex} vpdpbusd %ymm0, %ymm1, %ymm2' | $(CXX) -x assembler -c - -o /dev/null 2>/dev/null && echo yes)
+
 KERNELS := $(filter-out cpu.cpp,$(wildcard *.cpp))
 HEADERS := $(wildcard *.h) Makefile
 OBJECTS := $(BUILD)/cpu.o $(foreach isa,$(ISAS),$(KERNELS:%.cpp=$(BUILD)/$(isa)/%.o))
 COMPILE = $(CXX) -std=c++17 $(OPTIMISE) -fPIC -fopenmp -fvisibility=hidden -ffp-contract=fast -fno-math-errno \
-	-Wall -Wextra -Wshadow $(EXTRA)
+	-Wall -Wextra -Wshadow $(if $(AVX_VNNI),-DASSEMBLES_AVX_VNNI) $(EXTRA)
 
 $(OUT): $(OBJECTS)
 	$(COMPILE) -shared $^ -o $@.tmp && mv $@.tmp $@

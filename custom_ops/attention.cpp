@@ -5,16 +5,18 @@
 
 #include "multiply.h"
 #include "parallel.h"
+#include "words.h"
 
 namespace ISA {
 namespace {
 
 constexpr Index kQueries = 8 * kTileRows;
 
-// One head of one sequence, with scratch matrices that are padded with zeros to whole vectors.
+// One head of one sequence. Its scratch matrices hold words of precision P, and zeros up to whole vectors.
+template <Precision P>
 class Task {
  public:
-  Task(const Attention& shape, Index task, int matrices)
+  Task(const Attention& shape, Index task, int matrices, int blocks)
       : head(task % shape.heads),
         start(shape.offsets[task / shape.heads]),
         length(shape.offsets[task / shape.heads + 1] - start),
@@ -22,75 +24,162 @@ class Task {
         hidden(shape.heads * size),
         padded_length(round_up(length, kLanes)),
         width(round_up(size, kLanes)),
+        row_words(round_up(words(size), kLanes)),
         stride(padded_length + 16),  // off a power of two, whose rows would share cache sets
-        scale(1 / __builtin_sqrtf(size)) {
+        scale(1 / __builtin_sqrtf(size)),
+        multiply_(multiplier(P, shape.hardware_dot)) {
     static thread_local Scratch scratch;
-    next_ = scratch.get(stride * (matrices * width + 2 * kQueries));
+    next_ = scratch.get(stride * (matrices * width + blocks * kQueries));
   }
 
-  float* matrix() { return take(stride * width); }  // [padded_length, width], or its transpose [width, stride]
+  static Index words(Index values) { return divide_up(values, P); }
+
+  float* matrix() { return take(stride * width); }
   float* block() { return take(stride * kQueries); }  // [kQueries, stride]
 
-  // This head's columns of a [tokens, columns] tensor, from `column` on.
+  // c [rows, columns] = a * b, or += if `add`, over `depth` values.
+  void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float* b, Index b_stride, float* c,
+                Index c_stride, bool add = false) const {
+    multiply_(rows, columns, words(depth), a, b, b_stride, c, c_stride, add, nullptr);
+  }
+
+  // This head's part of a [tokens, columns] tensor. Of qkv, part 0 is the queries, 1 the keys and 2 the values.
   template <class T>
-  float* gather(const T* tensor, Index columns, Index column, float factor) {
+  T* part_of(T* tensor, Index columns, int part = 0) const {
+    return tensor + start * columns + part * hidden + head * size;
+  }
+
+  // As [padded_length, row_words], for a product over the head's size.
+  template <class T>
+  float* by_rows(const T* from, Index columns) {
     float* const to = matrix();
     for (Index row = 0; row < length; ++row) {
-      const T* from = tensor + (start + row) * columns + column;
+      if (P > 1) store(to + (row + 1) * row_words - kLanes, Floats{});
       for_lanes(size, [&](Index at, int count) LAMBDA_INLINE {
-        __builtin_prefetch(from + at + min<Index>(8, length - 1 - row) * columns);
-        store(to + row * width + at, load(from + at, count) * factor);
+        prefetch(from, (row + 8) * columns + at, 1);
+        store_narrow<P>(to + row * row_words, at, load_narrow<P>(from + row * columns + at, count));
       });
     }
-    std::memset(to + length * width, 0, (padded_length - length) * width * sizeof(float));
+    std::memset(to + length * row_words, 0, (padded_length - length) * row_words * sizeof(float));
     return to;
   }
 
-  // Part 0 is the queries, already scaled; 1 the keys; 2 the values.
-  template <class T>
-  float* gather_part(const T* qkv, int part) {
-    return gather(qkv, 3 * hidden, part * hidden + head * size, part ? 1 : scale);
+  // From `by_rows`, as [row_words, stride].
+  float* transposed(const float* from) {
+    float* const to = matrix();
+    transpose(padded_length, row_words, from, row_words, to, stride);
+    return to;
   }
 
+  // As [words of the length, width], for a product over the tokens.
   template <class T>
-  void scatter(const float* from, T* tensor, Index columns, Index column, float factor) const {
-    for (Index row = 0; row < length; ++row) {
-      T* to = tensor + (start + row) * columns + column;
-      for_lanes(size,
-                [&](Index at, int count) LAMBDA_INLINE { store(to + at, load(from + row * width + at) * factor, count); });
+  float* by_columns(const T* from, Index columns) {
+    float* const to = matrix();
+    const auto bits = [=](Index row, Index at, int count) LAMBDA_INLINE {
+      prefetch(from, (row + 8) * columns + at, 1);
+      return load_narrow<P>(from + row * columns + at, count);
+    };
+    join_all_rows<P>(length, size, width, bits, [=](Index word, Index at) LAMBDA_INLINE { return to + word * width + at; });
+    return to;
+  }
+
+  // The same from `by_rows`, which in fp32 is that already.
+  const float* by_columns(const float* rows) {
+    if constexpr (P == kFloatWords) return rows;
+    return by_columns(reinterpret_cast<const BFloat16*>(rows), P * row_words);
+  }
+
+  // Makes the first rows of a block of floats into words, in place, for a product over those rows.
+  void join_in_place(float* block, Index rows) const {
+    if constexpr (P == kFloatWords) return;
+    join_all_rows<P>(
+        rows, padded_length, 0, [=](Index row, Index at, int) LAMBDA_INLINE { return narrow<P>(load(block + row * stride + at)); },
+        [=](Index word, Index at) LAMBDA_INLINE { return block + word * stride + at; });
+  }
+
+  // from [rows, width], each row times factor(row).
+  template <class T, class Factor>
+  void scatter(const float* from, Index rows, T* to, Index columns, Factor factor) const {
+    for (Index row = 0; row < rows; ++row) {
+      const float times = factor(row);
+      for_lanes(size, [&](Index at, int count) LAMBDA_INLINE {
+        prefetch(to, (row + 8) * columns + at, 1);
+        store(to + row * columns + at, load(from + row * width + at) * times, count);
+      });
     }
   }
 
-  float* transposed(const float* from) {
-    float* const to = matrix();
-    transpose(padded_length, width, from, width, to, stride);
-    return to;
-  }
-
-  const Index head, start, length, size, hidden, padded_length, width, stride;
+  const Index head, start, length, size, hidden, padded_length, width, row_words, stride;
   const float scale;
 
  private:
   float* take(Index count) { return (next_ += count) - count; }
 
+  const Multiply multiply_;
   float* next_;
 };
 
-template <class T>
-void attend_backward(const Attention& shape, Index index, const Dropout& dropout, const T* qkv, const float* log_sums,
-                     const T* context_grad, T* qkv_grad) {
-  Task task(shape, index, 9);
-  const Index length = task.length, width = task.width, stride = task.stride, column = task.head * task.size;
-  const float *queries = task.gather_part(qkv, 0), *keys = task.gather_part(qkv, 1);
-  const float *keys_t = task.transposed(keys), *values_t = task.transposed(task.gather_part(qkv, 2));
-  const float* incoming = task.gather(context_grad, task.hidden, column, 1);
-  float *query_grad = task.matrix(), *key_grad = task.matrix(), *value_grad = task.matrix();
-  float *weights = task.block(), *score_grad = task.block();
+template <Precision P, class T>
+void attend_forward(const Attention& shape, Index index, const Dropout& dropout, const T* qkv, T* context, float* log_sums) {
+  Task<P> task(shape, index, 4, 1);
+  const Index length = task.length, width = task.width, stride = task.stride, columns = 3 * task.hidden;
+  const float* queries = task.by_rows(task.part_of(qkv, columns, 0), columns);
+  float* const result = task.by_rows(task.part_of(qkv, columns, 1), columns);  // holds the keys until they are turned
+  const float *keys_t = task.transposed(result), *values = task.by_columns(task.part_of(qkv, columns, 2), columns);
+  float* const weights = task.block();
+  const float scale = task.scale;
 
   for (Index begin = 0; begin < length; begin += kQueries) {
-    const Index rows = min(kQueries, length - begin), offset = begin * width;
-    multiply(rows, task.padded_length, task.size, {queries + offset, width, 1}, keys_t, stride, weights, stride);
-    multiply(rows, task.padded_length, task.size, {incoming + offset, width, 1}, values_t, stride, score_grad, stride);
+    const Index rows = min(kQueries, length - begin);
+    float inverse_sums[kQueries];
+    task.multiply(rows, task.padded_length, task.size, {queries + begin * task.row_words, task.row_words, 1}, keys_t, stride,
+                  weights, stride);
+    for (Index row = 0; row < rows; ++row) {
+      const Index token = task.start + begin + row;
+      const RowDropout drop = dropout.row(token, task.head);
+      float* w = weights + row * stride;
+      Floats peaks = splat(-kInfinity), sums{};
+      for_lanes(length,
+                [&](Index at, int count) LAMBDA_INLINE { peaks = max(peaks, first(load(w + at), count, -kInfinity)); });
+      const float peak = max_of(peaks) * scale;
+      for_lanes(length, [&](Index at, int count) LAMBDA_INLINE {
+        const Floats weight = first(exp(load(w + at) * scale - peak), count);
+        sums += weight;
+        store_narrow<P>(w, at, narrow<P>(drop(weight, at)));
+      });
+      const float sum = sum_of(sums);
+      inverse_sums[row] = 1 / sum;
+      if (log_sums) log_sums[token * shape.heads + task.head] = peak + __builtin_logf(sum);
+    }
+    task.multiply(rows, width, length, {weights, stride, 1}, values, width, result, width);
+    // Dividing here is cheaper: a head is narrower than a sequence is long.
+    task.scatter(result, rows, task.part_of(context, task.hidden) + begin * task.hidden, task.hidden,
+                 [&](Index row) LAMBDA_INLINE { return inverse_sums[row]; });
+  }
+}
+
+template <Precision P, class T>
+void attend_backward(const Attention& shape, Index index, const Dropout& dropout, const T* qkv, const float* log_sums,
+                     const T* context_grad, T* qkv_grad) {
+  Task<P> task(shape, index, 11, 3);
+  const Index length = task.length, width = task.width, stride = task.stride, columns = 3 * task.hidden;
+  const float *queries = task.by_rows(task.part_of(qkv, columns, 0), columns);
+  const float *keys = task.by_rows(task.part_of(qkv, columns, 1), columns);
+  float* const query_grad = task.by_rows(task.part_of(qkv, columns, 2), columns);  // holds the values until they are turned
+  const float *incoming = task.by_rows(task.part_of(context_grad, task.hidden), task.hidden);
+  const float *keys_t = task.transposed(keys), *values_t = task.transposed(query_grad);
+  const float *query_columns = task.by_columns(queries), *key_columns = task.by_columns(keys);
+  const float* incoming_columns = task.by_columns(incoming);
+  float *key_grad = task.matrix(), *value_grad = task.matrix(), *weights = task.block(), *score_grad = task.block();
+  float* const score_words = P == kFloatWords ? score_grad : task.block();
+  const float scale = task.scale;
+  const auto scaled = [=](Index) LAMBDA_INLINE { return scale; };
+
+  for (Index begin = 0; begin < length; begin += kQueries) {
+    const Index rows = min(kQueries, length - begin), words = task.row_words;
+    task.multiply(rows, task.padded_length, task.size, {queries + begin * words, words, 1}, keys_t, stride, weights, stride);
+    task.multiply(rows, task.padded_length, task.size, {incoming + begin * words, words, 1}, values_t, stride, score_grad,
+                  stride);
     for (Index row = 0; row < rows; ++row) {
       const Index token = task.start + begin + row;
       const float log_sum = log_sums[token * shape.heads + task.head];
@@ -100,7 +189,7 @@ void attend_backward(const Attention& shape, Index index, const Dropout& dropout
       // holds w * g, and `w` holds p with a minus sign where it was dropped.
       Floats dot{};
       for_lanes(length, [&](Index at, int count) LAMBDA_INLINE {
-        const Floats p = first(exp(load(w + at) - log_sum), count), kept = drop(p, at);
+        const Floats p = first(exp(load(w + at) * scale - log_sum), count), kept = drop(p, at);
         const Floats product = kept * load(g + at);
         dot += product;
         store(g + at, product);
@@ -108,18 +197,22 @@ void attend_backward(const Attention& shape, Index index, const Dropout& dropout
       });
       const float expected = sum_of(dot);
       for_lanes(length, [&](Index at, int) LAMBDA_INLINE {
-        const Floats signed_p = load(w + at);
-        store(g + at, load(g + at) - abs(signed_p) * expected);
+        const Floats signed_p = load(w + at), grad = load(g + at) - abs(signed_p) * expected;
+        store(g + at, grad);
+        if (P != kFloatWords) store_narrow<P>(score_words + row * stride, at, narrow<P>(grad));
         store(w + at, max(signed_p, Floats{}) * drop.scale);
       });
     }
-    multiply(rows, width, length, {score_grad, stride, 1}, keys, width, query_grad + offset, width);
-    multiply(length, width, rows, {score_grad, 1, stride}, queries + offset, width, key_grad, width, begin > 0);
-    multiply(length, width, rows, {weights, 1, stride}, incoming + offset, width, value_grad, width, begin > 0);
+    task.multiply(rows, width, length, {score_words, stride, 1}, key_columns, width, query_grad, width);
+    task.scatter(query_grad, rows, task.part_of(qkv_grad, columns, 0) + begin * columns, columns, scaled);
+    task.join_in_place(score_grad, rows);
+    task.join_in_place(weights, rows);
+    const Index offset = begin / P * width;
+    task.multiply(length, width, rows, {score_grad, 1, stride}, query_columns + offset, width, key_grad, width, begin > 0);
+    task.multiply(length, width, rows, {weights, 1, stride}, incoming_columns + offset, width, value_grad, width, begin > 0);
   }
-  task.scatter(query_grad, qkv_grad, 3 * task.hidden, column, task.scale);
-  task.scatter(key_grad, qkv_grad, 3 * task.hidden, task.hidden + column, 1);
-  task.scatter(value_grad, qkv_grad, 3 * task.hidden, 2 * task.hidden + column, 1);
+  task.scatter(key_grad, length, task.part_of(qkv_grad, columns, 1), columns, scaled);
+  task.scatter(value_grad, length, task.part_of(qkv_grad, columns, 2), columns, [](Index) LAMBDA_INLINE { return 1.f; });
 }
 
 // Sequences differ in length, so tasks go to whichever thread is free. None reads another's result.
@@ -135,42 +228,8 @@ void for_tasks(const Attention& shape, Body body) {
 
 template <class T>
 void attend(const Attention& shape, Index index, const Dropout& dropout, const T* qkv, T* context, float* log_sums) {
-  Task task(shape, index, 5);
-  const Index length = task.length, width = task.width, stride = task.stride;
-  const float *queries = task.gather_part(qkv, 0), *keys_t = task.transposed(task.gather_part(qkv, 1));
-  const float* values = task.gather_part(qkv, 2);
-  float *result = task.matrix(), *weights = task.block();
-
-  for (Index begin = 0; begin < length; begin += kQueries) {
-    const Index rows = min(kQueries, length - begin);
-    float inverse_sums[kQueries];
-    multiply(rows, task.padded_length, task.size, {queries + begin * width, width, 1}, keys_t, stride, weights, stride);
-    for (Index row = 0; row < rows; ++row) {
-      const Index token = task.start + begin + row;
-      const RowDropout drop = dropout.row(token, task.head);
-      float* w = weights + row * stride;
-      Floats peaks = splat(-kInfinity), sums{};
-      for_lanes(length,
-                [&](Index at, int count) LAMBDA_INLINE { peaks = max(peaks, first(load(w + at), count, -kInfinity)); });
-      const float peak = max_of(peaks);
-      for_lanes(length, [&](Index at, int count) LAMBDA_INLINE {
-        const Floats weight = first(exp(load(w + at) - peak), count);
-        sums += weight;
-        store(w + at, drop(weight, at));
-      });
-      const float sum = sum_of(sums);
-      inverse_sums[row] = 1 / sum;
-      if (log_sums) log_sums[token * shape.heads + task.head] = peak + __builtin_logf(sum);
-    }
-    float* const part = result + begin * width;
-    multiply(rows, width, length, {weights, stride, 1}, values, width, part, width);
-    for (Index row = 0; row < rows; ++row) {  // dividing here is cheaper: a head is narrower than a sequence is long
-      for (Index at = row * width; at < (row + 1) * width; at += kLanes) {
-        store(part + at, load(part + at) * inverse_sums[row]);
-      }
-    }
-  }
-  task.scatter(result, context, task.hidden, task.head * task.size, 1);
+  const auto run = shape.precision == kFloatWords ? attend_forward<kFloatWords, T> : attend_forward<kBFloat16Words, T>;
+  run(shape, index, dropout, qkv, context, log_sums);
 }
 
 template void attend(const Attention&, Index, const Dropout&, const float*, float*, float*);
@@ -190,9 +249,10 @@ KERNEL(void, attention_backward)
  const void* context_grad, void* qkv_grad) {
   with_type(type, [&](auto tag) {
     using T = decltype(tag);
+    const auto run = shape->precision == kFloatWords ? attend_backward<kFloatWords, T> : attend_backward<kBFloat16Words, T>;
     for_tasks(*shape, [=](Index task) {
-      attend_backward(*shape, task, *dropout, static_cast<const T*>(qkv), log_sums,
-                      static_cast<const T*>(context_grad), static_cast<T*>(qkv_grad));
+      run(*shape, task, *dropout, static_cast<const T*>(qkv), log_sums, static_cast<const T*>(context_grad),
+          static_cast<T*>(qkv_grad));
     });
   });
 }

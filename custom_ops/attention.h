@@ -1,6 +1,7 @@
 // Attention over unpadded sequences. One head of one sequence is a task that fits a core's own cache.
 #pragma once
 
+#include "dot.h"
 #include "random.h"
 
 namespace ISA {
@@ -8,6 +9,8 @@ namespace ISA {
 // qkv is [tokens, 3 * heads * head_size]: all queries, all keys, then all values.
 struct Attention {
   Index sequences, heads, head_size;
+  Precision precision;  // of the products: fp32 or bf16
+  int64_t hardware_dot;
   const int64_t* offsets;  // [sequences + 1]
 };
 

@@ -2,12 +2,16 @@
 
 #include <cstdint>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raised whenever a signature changes, so that Python refuses a stale build. See briskbert/ops/abi.py.
-EXPORT int64_t briskbert_interface_version() { return 5; }
+EXPORT int64_t briskbert_interface_version() { return 6; }
 
-// Bit 0: AVX2. Bit 1: AVX-512. Bit 2: its VNNI extension. Bit 3: its BF16 extension. Bit 4: made by Intel.
+// From bit 0: AVX2, AVX-512, its VNNI extension, its BF16 extension, made by Intel, AVX-VNNI, AMX for bf16.
 EXPORT int64_t briskbert_cpu_features() {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -15,7 +19,14 @@ EXPORT int64_t briskbert_cpu_features() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
-  return avx2 | avx512 << 1 | vnni << 2 | bf16 << 3 | (__builtin_cpu_is("intel") != 0) << 4;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;  // older compilers have no names for the last two
+  const bool amx = bf16 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && edx >> 22 & 1;
+  bool avx_vnni = false;
+#if defined(ASSEMBLES_AVX_VNNI)
+  avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
+#endif
+  const bool intel = __builtin_cpu_is("intel");
+  return avx2 | avx512 << 1 | vnni << 2 | bf16 << 3 | intel << 4 | avx_vnni << 5 | amx << 6;
 #else
   return 0;
 #endif

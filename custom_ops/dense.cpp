@@ -46,11 +46,8 @@ void prepare_row(const Dense& dense, const float* x, Index row, const Operand& o
 void multiply_block(const Dense& dense, Index rows, Index depth, LeftMatrix a, const float* panel, float* sums, bool add) {
   const bool int8 = dense.precision == kInt8Words;
   if (int8 && !dense.hardware_dot) return multiply_int8(rows, depth, a, panel, sums, add, panel + depth * kPanel);
-  auto product = dense.precision == kFloatWords ? multiply<FloatDot> : multiply<BFloat16Dot>;
-#if defined(__AVX512F__)
-  if (dense.hardware_dot) product = int8 ? multiply<HardwareInt8Dot> : multiply<HardwareBFloat16Dot>;
-#endif
-  product(rows, kPanel, depth, a, panel, kPanel, sums, kPanel, add, panel + depth * kPanel);
+  multiplier(dense.precision, dense.hardware_dot)(rows, kPanel, depth, a, panel, kPanel, sums, kPanel, add,
+                                                  panel + depth * kPanel);
 }
 
 KERNEL(void, panel_width)(int64_t* width) { *width = kPanel; }

@@ -9,9 +9,6 @@ namespace ISA {
 // So many words of a panel, and the next so many, stay in a core's L2 cache while a block of rows streams past them.
 constexpr Index kBlockDepth = 768, kBlockRows = 144;
 
-// The number of values in a 32-bit word.
-enum Precision : int64_t { kFloatWords = 1, kBFloat16Words = 2, kInt8Words = 4 };
-
 // Packed by briskbert/backends/engine/packing.py, as [panels][words][kPanel].
 // The vectors over outputs are padded to whole panels.
 struct Dense {

@@ -6,6 +6,9 @@
 
 namespace ISA {
 
+// The number of values in a word.
+enum Precision : int64_t { kFloatWords = 1, kBFloat16Words = 2, kInt8Words = 4 };
+
 struct FloatDot {
   static INLINE Floats dot(Floats sum, Floats a, Floats b) { return sum + a * b; }
   static INLINE Floats add(Floats a, Floats b) { return a + b; }
@@ -20,7 +23,8 @@ struct BFloat16Dot : FloatDot {
 };
 
 // `a` is unsigned and `b` signed. Without VNNI, products come in pairs of 16 bits, and widening them costs as much as
-// multiplying. So the pairs of kWords words are added up first; briskbert/ops/quantization.py makes sure that they fit.
+// multiplying. `dot` needs one operand to have 7 bits, so that a pair fits. The engine first adds up the pairs of
+// kWords words; briskbert/ops/quantization.py makes sure that those fit.
 struct Int8Dot {
   static constexpr int kWords = 4;
   using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
@@ -44,11 +48,24 @@ struct Int8Dot {
     return (Floats)(((Ints)((Bits)sums << 16) >> 16) + ((Ints)sums >> 16));
 #endif
   }
-  static INLINE Floats add(Floats a, Floats b) { return (Floats)((Ints)a + (Ints)b); }
+  static INLINE Floats add(Floats a, Floats b) { return (Floats)((Bits)a + (Bits)b); }
+  static INLINE Floats dot(Floats sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // A tile leaves one register free, so the ones must be read from memory.
+    static const Shorts kOnes = Shorts{} + 1;
+    Floats part;
+    asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+        : "+x"(sum), "=&x"(part)
+        : "x"(a), "x"(b), "m"(kOnes));
+    return sum;
+#else
+    return add(sum, widen(pairs(a, b)));
+#endif
+  }
 };
 
+// In assembly, so that the rest of each build runs on CPUs without these extensions.
 #if defined(__AVX512F__)
-// In assembly, so that the rest of the AVX-512 build runs on CPUs without these two extensions.
 struct HardwareBFloat16Dot : BFloat16Dot {
   static INLINE Floats dot(Floats sum, Floats a, Floats b) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -62,6 +79,18 @@ struct HardwareInt8Dot : Int8Dot {
     return sum;
   }
 };
+#elif defined(__AVX2__) && defined(ASSEMBLES_AVX_VNNI)
+using HardwareBFloat16Dot = BFloat16Dot;
+
+struct HardwareInt8Dot : Int8Dot {
+  static INLINE Floats dot(Floats sum, Floats a, Floats b) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+  }
+};
+#else
+using HardwareBFloat16Dot = BFloat16Dot;
+using HardwareInt8Dot = Int8Dot;
 #endif
 
 }  // namespace ISA

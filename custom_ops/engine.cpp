@@ -226,7 +226,7 @@ class Pass {
   }
 
   void layer(Index index) {
-    const Attention shape{request_.sequences, model_.heads, hidden_ / model_.heads, request_.offsets};
+    const Attention shape{request_.sequences, model_.heads, hidden_ / model_.heads, kFloatWords, false, request_.offsets};
 #pragma omp for schedule(dynamic)
     for (Index task = 0; task < shape.sequences * shape.heads; ++task) {
       attend(shape, task, Dropout{}, qkv_, context_, nullptr);

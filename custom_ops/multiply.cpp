@@ -70,8 +70,6 @@ auto tile_of(int rows, int vectors, bool fetches, std::integer_sequence<int, Sha
   return kTiles[(rows - 1) * kTileVectors + vectors - 1][fetches];
 }
 
-}  // namespace
-
 template <class Dot>
 void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float* b, Index b_stride, float* c,
               Index c_stride, bool add, const float* next) {
@@ -93,14 +91,13 @@ void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float*
   }
 }
 
-#define INSTANTIATE(Dot) \
-  template void multiply<Dot>(Index, Index, Index, LeftMatrix, const float*, Index, float*, Index, bool, const float*)
-INSTANTIATE(FloatDot);
-INSTANTIATE(BFloat16Dot);
-#if defined(__AVX512F__)
-INSTANTIATE(HardwareBFloat16Dot);
-INSTANTIATE(HardwareInt8Dot);
-#endif
+}  // namespace
+
+Multiply multiplier(Precision precision, bool hardware_dot) {
+  if (precision == kInt8Words) return hardware_dot ? multiply<HardwareInt8Dot> : multiply<Int8Dot>;
+  if (precision == kBFloat16Words) return hardware_dot ? multiply<HardwareBFloat16Dot> : multiply<BFloat16Dot>;
+  return multiply<FloatDot>;
+}
 
 void multiply_int8(Index rows, Index depth, LeftMatrix a, const float* panel, float* c, bool add, const float* next) {
   constexpr Index kWords = Int8Dot::kWords, kRows = 16;

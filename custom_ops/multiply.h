@@ -1,4 +1,4 @@
-// The matrix product of one thread, for attention and for the engine.
+// The matrix product of one thread, which training, attention and the engine share.
 #pragma once
 
 #include "dot.h"
@@ -17,11 +17,13 @@ struct LeftMatrix {
 
 // C [rows, columns] = A [rows, depth] * B [depth, columns], or += if `add`. `columns` is a multiple of kLanes.
 // Meanwhile the panel of the same size at `next`, if there is one, is drawn into the cache.
-template <class Dot = FloatDot>
-void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float* b, Index b_stride, float* c,
-              Index c_stride, bool add = false, const float* next = nullptr);
+using Multiply = void (*)(Index rows, Index columns, Index depth, LeftMatrix a, const float* b, Index b_stride, float* c,
+                          Index c_stride, bool add, const float* next);
 
-// The same for one whole panel of int8, with C [rows, kPanel], on a CPU without VNNI. A's words lie side by side.
+// `hardware_dot` says whether to use VNNI or AVX-512 BF16.
+Multiply multiplier(Precision precision, bool hardware_dot);
+
+// The same for one whole panel of the engine's int8, with C [rows, kPanel], without VNNI. A's words lie side by side.
 void multiply_int8(Index rows, Index depth, LeftMatrix a, const float* panel, float* c, bool add, const float* next);
 
 // to [columns, rows] = from [rows, columns], where both are multiples of kLanes.

@@ -81,6 +81,8 @@ INLINE Vector load_lanes(const T* from, int count) {
 #if defined(__AVX512F__)
   } else if constexpr (sizeof(T) == 4) {
     value = (Vector)_mm512_maskz_loadu_epi32((1u << count) - 1, from);
+  } else if constexpr (sizeof(T) == 2) {
+    value = (Vector)_mm256_maskz_loadu_epi16((1u << count) - 1, from);
 #endif
   } else {
     Vector part{};  // a copy of unknown size needs memory, which `value` is spared on the usual path
@@ -97,6 +99,8 @@ INLINE void store_lanes(T* to, Vector value, int count) {
 #if defined(__AVX512F__)
   } else if constexpr (sizeof(T) == 4) {
     _mm512_mask_storeu_epi32(to, (1u << count) - 1, (__m512i)value);
+  } else if constexpr (sizeof(T) == 2) {
+    _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)value);
 #endif
   } else {
     const Vector part = value;
@@ -104,19 +108,50 @@ INLINE void store_lanes(T* to, Vector value, int count) {
   }
 }
 
+// The compiler would convert these in pieces.
+#if defined(__AVX512F__)
+INLINE Bits widen(Halves halves) { return (Bits)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)halves); }
+INLINE Bits widen(Bytes bytes) { return (Bits)_mm512_maskz_cvtepu8_epi32(0xFFFF, (__m128i)bytes); }
+INLINE Halves low_halves(Bits bits) { return (Halves)_mm512_maskz_cvtepi32_epi16(0xFFFF, (__m512i)bits); }
+INLINE Bytes low_bytes(Bits bits) { return (Bytes)_mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)bits); }
+#elif defined(__AVX2__)
+INLINE Bits widen(Halves halves) { return (Bits)_mm256_cvtepu16_epi32((__m128i)halves); }
+INLINE Bits widen(Bytes bytes) { return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes)); }
+INLINE Halves low_halves(Bits bits) {
+  const __m256i parts = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi64x(0x0D0C090805040100));
+  return (Halves)_mm256_castsi256_si128(_mm256_permute4x64_epi64(parts, 0x08));
+}
+INLINE Bytes low_bytes(Bits bits) {
+  const __m256i parts = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi32(0x0C080400));
+  return (Bytes)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(parts), _mm256_extracti128_si256(parts, 1)));
+}
+#else
+INLINE Bits widen(Halves halves) { return __builtin_convertvector(halves, Bits); }
+INLINE Bits widen(Bytes bytes) { return __builtin_convertvector(bytes, Bits); }
+INLINE Halves low_halves(Bits bits) { return __builtin_convertvector(bits, Halves); }
+INLINE Bytes low_bytes(Bits bits) { return __builtin_convertvector(bits, Bytes); }
+#endif
+
+INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
 INLINE Floats load(const float* from, int count = kLanes) { return load_lanes<Floats>(from, count); }
 INLINE Floats load(const BFloat16* from, int count = kLanes) {
-  return (Floats)(__builtin_convertvector(load_lanes<Halves>(from, count), Bits) << 16);
+  return (Floats)(widen(load_lanes<Halves>(from, count)) << 16);
 }
 
 INLINE void store(float* to, Floats value, int count = kLanes) { store_lanes(to, value, count); }
-// Adds `rounding` to the 16 bits that are cut off.
+// bf16 in each lane's low half. `rounding` is added to the 16 bits that are cut off.
+INLINE Bits bfloat16_bits(Floats value, Bits rounding) {
+  return value == value ? ((Bits)value + rounding) >> 16 : Bits{} + 0x7FC0;
+}
+// To nearest, ties to even.
+INLINE Bits bfloat16_bits(Floats value) { return bfloat16_bits(value, 0x7FFF + ((Bits)value >> 16 & 1)); }
+
 INLINE void store_rounded(BFloat16* to, Floats value, Bits rounding, int count) {
-  const Bits bits = value == value ? ((Bits)value + rounding) >> 16 : Bits{} + 0x7FC0;
-  store_lanes(to, __builtin_convertvector(bits, Halves), count);
+  store_lanes(to, low_halves(bfloat16_bits(value, rounding)), count);
 }
 INLINE void store(BFloat16* to, Floats value, int count = kLanes) {
-  store_rounded(to, value, 0x7FFF + ((Bits)value >> 16 & 1), count);  // to nearest, ties to even
+  store_lanes(to, low_halves(bfloat16_bits(value)), count);
 }
 INLINE void add_to(float* to, Floats value, int count = kLanes) { store(to, load(to, count) + value, count); }
 
@@ -174,18 +209,6 @@ INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xFFFF, b, a)
 INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, b, a); }
 #endif
 
-// The compiler would take the lanes out one by one.
-INLINE Bytes low_bytes(Bits bits) {
-#if defined(__AVX512F__)
-  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)bits);
-#elif defined(__AVX2__)
-  const __m256i halves = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi32(0x0C080400));
-  return (Bytes)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
-#else
-  return __builtin_convertvector(bits, Bytes);
-#endif
-}
-
 INLINE Floats abs(Floats value) { return (Floats)((Bits)value & 0x7FFFFFFF); }
 
 INLINE Floats sqrt(Floats value) {
@@ -211,6 +234,20 @@ INLINE Floats exp(Floats x) {
   const Floats r = bounded - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts; |r| <= 0.35
   const Floats series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
   return x < -60 ? Floats{} : series * (Floats)(((Bits)shifted + 127) << 23);
+}
+
+// For memory that the hardware cannot see coming. `ahead` may lead past a tensor's end, which does no harm.
+template <class T>
+INLINE void prefetch(const T* from, Index ahead, Index count) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(from) + ahead * sizeof(T);
+  for (Index at = 0; at < count * Index{sizeof(T)}; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(start + at));
+}
+
+// The same for memory that is needed later, which should not crowd the nearest cache until then.
+template <class T>
+INLINE void prefetch_far(const T* from, Index ahead, Index count) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(from) + ahead * sizeof(T);
+  for (Index at = 0; at < count * Index{sizeof(T)}; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
 }
 
 // How Python names a tensor's type.

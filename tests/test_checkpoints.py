@@ -125,7 +125,7 @@ def test_what_does_not_fit_gets_one_message(cli, theirs):
     cli.refuses(f"--init-from text.txt {TRAIN}", "no checkpoint")
     shutil.copytree("hf", "roberta")
     write("roberta/config.json", Path("hf/config.json").read_text().replace('"bert"', '"roberta"'))
-    cli.refuses(f"--init-from roberta {TRAIN}", "roberta model")
+    cli.refuses(f"--init-from roberta {TRAIN}", "not a whole RoBERTa")
     saved("model.pt", theirs.state_dict())
     cli("convert --init-from hf --output model.onnx")
     for name in "hf/model.safetensors", "model.pt", "model.onnx":

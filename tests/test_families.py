@@ -191,7 +191,7 @@ def test_pretraining_goes_on_and_its_model_fine_tunes(cli, family):
 @pytest.mark.parametrize("family", ["roberta", "electra"])
 def test_several_processes_give_the_same_losses(cli, family):
     publish(family, MASKED_LM, with_tokenizer=True)
-    flags = "--task classification --init-from model --training-steps 3 --learning-rate 1e-2"
+    flags = "--task classification --init-from model --training-steps 3 --learning-rate 1e-2 --dtype float"
     alone = cli(f"{flags} --batch-size 8")
     in_new_process(f"{flags} --batch-size 4 --replication-factor 2 --run-dir two")
     losses = [json.loads(line)["loss"] for line in Path("two/metrics.jsonl").read_text().splitlines()]

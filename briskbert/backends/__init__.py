@@ -40,7 +40,7 @@ def choose_backend(runtime: Runtime, spec: ModelSpec | None = None) -> str:
     hardware = runtime.hardware
     if hardware.backend != "auto":
         return hardware.backend
-    may_use_ipus = hardware.device == "auto" and hardware.dtype != "INT8"
+    may_use_ipus = hardware.device == "auto" and (runtime.trains or hardware.dtype != "INT8")
     if may_use_ipus and _wants_popart(runtime) and (runtime.ipu.popart.compile_only or _runs("popart", spec)):
         return "popart"
     on_cpu = hardware.device == "cpu" or (hardware.device == "auto" and not has_usable_gpu())
@@ -52,6 +52,8 @@ def choose_backend(runtime: Runtime, spec: ModelSpec | None = None) -> str:
 def compile_session(run_spec: RunSpec) -> Session:
     backend, hardware = choose_backend(run_spec.runtime, run_spec.spec), run_spec.runtime.hardware
     module = import_module(BACKENDS[backend])
+    if backend == "popart" and hardware.dtype == "INT8":
+        raise InputError("--dtype INT8 trains on CPUs alone. Use --dtype FLOAT16 for IPUs, or add --device cpu.")
     if reason := module.unsupported(run_spec.spec):
         raise InputError(f"{reason}. Use --backend pytorch.")
     prefers_gpu = (

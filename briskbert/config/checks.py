@@ -31,10 +31,8 @@ def check_options(options: Options) -> None:
     length, masked = options.data.sequence_length, options.pretraining.mask_tokens
     if options.run.task == "PRETRAINING" and masked and masked >= length:
         raise InputError(f"--mask-tokens {masked} must be below --sequence-length {length}. Try {length // 6 or 1}.")
-    if options.hardware.dtype == "INT8" and options.trains:
-        raise InputError("--dtype INT8 is for inference. Add --inference, or train for it with --quantization-aware.")
-    if options.hardware.dtype == "INT8" and options.hardware.backend not in ("auto", "engine"):
-        raise InputError("--dtype INT8 runs on the engine alone. Leave out --backend.")
+    if options.hardware.dtype == "INT8":
+        _check_int8(options)
     if options.placement.squeeze_model:
         raise InputError("--squeeze-model was withdrawn. Use --encoder-start-ipu 0 or 1.")
     if options.data.mpi_rank >= options.data.mpi_size:
@@ -93,3 +91,11 @@ def note_idle_options(options: Options, scopes: Collection[Scope]) -> None:
         idle = [flag(key) for key in replaced if key in changed]
         if idle:
             log.warning(f"No effect here: {', '.join(idle)} (the schedule by step or epoch sets the rate).")
+
+
+def _check_int8(options: Options) -> None:
+    backend = options.hardware.backend
+    if not options.trains and backend not in ("auto", "engine"):
+        raise InputError("--dtype INT8 runs on the engine alone. Leave out --backend.")
+    if options.trains and (backend == "popart" or options.hardware.device == "cuda"):
+        raise InputError("--dtype INT8 trains on CPUs alone. Leave it out for a GPU or an IPU, or use --device cpu.")

@@ -331,14 +331,14 @@ class DeviceOptions:
     device: str = free_option("auto", "Where it runs.", choices=("auto", "cpu", "cuda"), scope=Scope.CPU_OR_GPU)
     dtype: str = option(
         "AUTO",
-        "Compute type; INT8 is for inference on a CPU. One that the device only emulates gives way to its fastest.",
+        "Compute type; INT8 is for CPUs. One that the device only emulates gives way to its fastest.",
         choices=("AUTO", "FLOAT", "BFLOAT16", "FLOAT16", "INT8"),
         aliases=("popart_dtype",),
     )
     kernels: str = free_option(
         "auto",
         "The CPU kernels; `reference` is plain PyTorch.",
-        choices=("auto", "reference", "portable", "avx2", "avx512"),
+        choices=("auto", "reference", "portable", "avx2", "avx_vnni", "avx512"),
         scope=Scope.CPU_OR_GPU,
     )
     threads: int | None = free_option(

@@ -128,6 +128,9 @@ class OnnxOps:
     def bias_activation(self, x: str, bias: str, activation: Activation) -> str:
         return self.activation(self.add_bias(x, bias), activation)
 
+    def activated_linear(self, x: str, bias: str, activation: Activation, weight: str) -> str:
+        return self.linear(self.bias_activation(x, bias, activation), weight)
+
     def add_norm(
         self, x: str, bias: str | None, dropout: Dropout | None, residual: str | None, gamma: str, beta: str, eps: float
     ) -> str:

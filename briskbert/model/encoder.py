@@ -58,12 +58,20 @@ class Encoder:
         if rows is not None:
             x, context, keys = (ops.select(value, rows) for value in (x, context, keys))
         dropout = self._dropout(spec.dropout_prob if spec.drops_attention_output else 0.0, keys, site + 1)
-        return self._add_norm(f"layers.{layer}.attention_out", f"layers.{layer}.attention_norm", context, dropout, x)
+        module = f"layers.{layer}.attention_out"
+        y, bias = self._product(module, context), self.weights.get(f"{module}.bias")
+        return self._norm(f"layers.{layer}.attention_norm", y, bias, dropout, x)
 
     def feed_forward(self, x: Value, keys: Value, layer: int) -> Value:
-        inner = self._activated(f"layers.{layer}.ff_in", x, self.spec.activation_type)
-        dropout = self._dropout(self.spec.dropout_prob, keys, self._site(layer) + 2)
-        return self._add_norm(f"layers.{layer}.ff_out", f"layers.{layer}.ff_norm", inner, dropout, x)
+        spec, weights, first, second = self.spec, self.weights, f"layers.{layer}.ff_in", f"layers.{layer}.ff_out"
+        if spec.quantization_aware:
+            y = self._product(second, self._activated(first, x, spec.activation_type))
+        else:
+            activation = Activation(spec.activation_type, spec.leak(spec.activation_type))
+            inner = self._product(first, x)
+            y = self.ops.activated_linear(inner, weights[f"{first}.bias"], activation, weights[f"{second}.weight"])
+        dropout = self._dropout(spec.dropout_prob, keys, self._site(layer) + 2)
+        return self._norm(f"layers.{layer}.ff_norm", y, weights[f"{second}.bias"], dropout, x)
 
     def apply_steps(self, steps: Steps, x: Value, keys: Value = None) -> Value:
         """The rows that an output reads, through its steps."""
@@ -105,9 +113,6 @@ class Encoder:
             return self.ops.tanh(self._dense(module, x))
         activation = Activation(name, self.spec.leak(name))
         return self.ops.bias_activation(self._product(module, x), self.weights[f"{module}.bias"], activation)
-
-    def _add_norm(self, module: str, norm: str, x: Value, dropout: Dropout, residual: Value) -> Value:
-        return self._norm(norm, self._product(module, x), self.weights.get(f"{module}.bias"), dropout, residual)
 
     def _norm(
         self, module: str, x: Value, bias: Value = None, dropout: Dropout | None = None, residual: Value = None

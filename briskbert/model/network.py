@@ -38,7 +38,8 @@ class Network(nn.Module):
         return x
 
     def layer(self, x: Tensor, inputs: Inputs, layer: int) -> Tensor:
-        encoder, rows, keys = self.encoder, None, inputs.keys
+        ops = self.ops.int8 if self.ops.int8 and self.training else self.ops  # so scores are those of the saved model
+        encoder, rows, keys = Encoder(ops, self.spec, self.weights, self.training), None, inputs.keys
         if layer == self.spec.num_layers - 1 and not self.spec.head.reads(Rows.TOKENS):
             rows = torch.cat([_indices(output.rows, inputs) for output in self.spec.head.outputs])
             keys = keys[rows]

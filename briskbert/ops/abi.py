@@ -6,7 +6,7 @@ from typing import Any
 
 from briskbert.ops import settings
 
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 
 # A letter for each argument: i is an int64 or an enum, d a double, and p a pointer.
 SIGNATURES = {
@@ -24,12 +24,16 @@ SIGNATURES = {
     "embed": "iiiippp",
     "embed_backward": "iiippp",
     "engine_forward": "pp",
-    "linear": "iiipppp",
-    "linear_input_gradient": "iiippp",
-    "linear_weight_gradient": "iiippp",
+    "float_product": "iipppp",
+    "int8_input_gradient": "iipppp",
+    "int8_product": "iippppp",
+    "pack_weight": "ippp",
     "panel_width": "p",
+    "round_activated_rows": "iiiidppppp",
+    "round_rows": "iiippp",
     "sgd_step": "ipppp",
     "squared_norm": "ipp",
+    "weight_gradient": "iiiiiipppp",
 }
 C_TYPES = {"i": c_int64, "d": c_double, "p": c_void_p}
 STRUCTS: list[Any] = []  # whose sizes are compared with the library's on loading
@@ -43,7 +47,8 @@ def _struct(name: str, *groups: tuple[Any, str]) -> Any:
 
 
 Dropout = _struct("Dropout", (c_void_p, "keys"), (c_int64, "site threshold"), (c_double, "scale"))
-Attention = _struct("Attention", (c_int64, "sequences heads head_size"), (c_void_p, "offsets"))
+Attention = _struct("Attention", (c_int64, "sequences heads head_size precision hardware_dot"), (c_void_p, "offsets"))
+Packed = _struct("Packed", (c_int64, "depth columns precision hardware_dot"), (c_void_p, "panels offset_sums steps"))
 AdamStep = _struct("AdamStep", (c_double, " ".join(settings.AdamStep._fields[:-1])), (c_int64, "key"))
 SgdStep = _struct("SgdStep", (c_double, " ".join(settings.SgdStep._fields)))
 

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.nn.functional import pad
 
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.data.examples import IGNORED
 from briskbert.ops import abi
 from briskbert.ops.functions import KernelOps
+from briskbert.ops.int8 import slope_fits_a_byte
 from briskbert.ops.kernels import Kept, KernelSet, Totals
 from briskbert.ops.library import Library, address, cpu_features
+from briskbert.ops.packed import Products
+from briskbert.ops.packed_functions import ActivatedInt8Linear, PackedLinear
 from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
 
 
@@ -23,45 +27,36 @@ def _dropout(dropout: Dropout | None) -> Any:
     return abi.Dropout(address(dropout.keys), dropout.site, dropout.threshold, dropout.scale)
 
 
-def _attention(qkv: Tensor, sequences: Sequences, heads: int) -> Any:
-    return abi.Attention(len(sequences.offsets) - 1, heads, qkv.shape[1] // (3 * heads), address(sequences.offsets))
-
-
 def _activation(x: Tensor, activation: Activation) -> tuple[object, ...]:
     return x.dtype, *x.shape, ACTIVATIONS.index(activation.name), float(activation.leak)
 
 
+def _with_rounded_rows(x: Tensor) -> Tensor:
+    """PyTorch compiles a bf16 product for each new row count. Zeros bring it up to one of eight in each octave."""
+    step = max(32, (1 << len(x).bit_length()) // 16)
+    return pad(x, (0, 0, 0, -len(x) % step)) if x.dtype == torch.bfloat16 else x
+
+
 class CpuKernels(KernelSet):
+    """Its products are PyTorch's, for where those are quicker than the packed ones."""
+
     def __init__(self, library: Library) -> None:
         self.library = library
-        self._has_untuned_blas = library.instruction_set != "portable" and "intel" not in cpu_features()
-
-    def _takes(self, x: Tensor, weight: Tensor, few_rows: bool = False) -> bool:
-        """Whether custom_ops/linear.cpp is quicker than PyTorch's BLAS. On AMD's CPUs, MKL leaves AVX-512 unused."""
-        small = weight.numel() <= 2**18 and min(weight.shape) >= 16
-        untuned = self._has_untuned_blas and (few_rows or self.library.instruction_set == "avx512")
-        return x.dtype == torch.float32 and x.numel() > 0 and (small or untuned)
 
     def product(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        if not self._takes(x, matrix, few_rows=8 <= len(x) <= 512):
-            return super().product(x, matrix, bias)
-        y = x.new_empty(len(x), len(matrix))
-        self.library.linear(len(x), *matrix.shape, x, matrix, bias, y)
-        return y
+        y = super().product(_with_rounded_rows(x), matrix, bias)
+        return y if len(y) == len(x) else y[: len(x)].clone()  # autograd forbids changing a view in place
 
     def input_gradient(self, grad: Tensor, matrix: Tensor) -> Tensor:
-        if not self._takes(grad, matrix):
-            return super().input_gradient(grad, matrix)
-        x_grad = grad.new_empty(len(grad), matrix.shape[1])
-        self.library.linear_input_gradient(len(grad), *matrix.shape, grad, matrix, x_grad)
-        return x_grad
+        return super().input_gradient(_with_rounded_rows(grad), matrix)[: len(grad)]
 
     def add_weight_gradient(self, grad: Tensor, x: Tensor, total: Tensor) -> None:
-        # Its tasks share out the weight, and each needs enough of it to repay its packing.
-        if self._takes(grad, total) and total.numel() >= 2**13 * torch.get_num_threads():
-            self.library.linear_weight_gradient(len(grad), *total.shape, grad, x, total)
-        else:
-            super().add_weight_gradient(grad, x, total)
+        super().add_weight_gradient(_with_rounded_rows(grad), _with_rounded_rows(x), total)
+
+    def _attention(self, qkv: Tensor, sequences: Sequences, heads: int) -> Any:
+        bf16 = qkv.dtype == torch.bfloat16 and self.library.has_dot(torch.bfloat16)
+        shape = len(sequences.offsets) - 1, heads, qkv.shape[1] // (3 * heads)
+        return abi.Attention(*shape, 2 if bf16 else 1, bf16, address(sequences.offsets))
 
     def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         y = torch.empty(len(indices[0]), tables[0].shape[1], dtype=dtype)
@@ -118,14 +113,16 @@ class CpuKernels(KernelSet):
 
     def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> tuple[Tensor, Kept]:
         context, log_sums = qkv.new_empty(len(qkv), qkv.shape[1] // 3), torch.empty(len(qkv), heads)
-        self.library.attention(qkv.dtype, _attention(qkv, sequences, heads), _dropout(dropout), qkv, context, log_sums)
+        self.library.attention(
+            qkv.dtype, self._attention(qkv, sequences, heads), _dropout(dropout), qkv, context, log_sums
+        )
         return context, (qkv, log_sums)
 
     def attention_backward(
         self, grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout
     ) -> Tensor:
         qkv_grad = torch.empty_like(kept[0])
-        shape = _attention(qkv_grad, sequences, heads)
+        shape = self._attention(qkv_grad, sequences, heads)
         self.library.attention_backward(grad.dtype, shape, _dropout(dropout), *kept, grad, qkv_grad)
         return qkv_grad
 
@@ -152,6 +149,24 @@ class CpuOps(KernelOps):
     def __init__(self, library: Library, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(CpuKernels(library), dtype)
         self.library, self.name = library, library.instruction_set
+        self._fp32 = Products(library, torch.float32)
+        self._bf16 = Products(library, torch.bfloat16) if library.has_dot(torch.bfloat16) else self._fp32
+        self._features = cpu_features()
+
+    def _products(self, x: Tensor, weight: Tensor) -> Products | None:
+        """None where PyTorch's are quicker: for large weights, with AMX in bf16 and with a tuned BLAS in fp32."""
+        small = weight.numel() <= 2**18
+        if x.dtype == torch.bfloat16:
+            return None if "amx" in self._features and self._bf16.hardware_dot and not small else self._bf16
+        # On AMD's CPUs, MKL leaves AVX-512 unused and is slow on few rows.
+        untuned = self.name != "portable" and "intel" not in self._features
+        return self._fp32 if small or (untuned and (self.name == "avx512" or 8 <= len(x) <= 512)) else None
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        products = self._products(x, weight) if x.numel() and weight.numel() else None
+        return (
+            PackedLinear.apply(products, x.contiguous(), weight, bias) if products else super().linear(x, weight, bias)
+        )
 
     def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
         rows = [_checked(index, 0, len(table), "rows") for table, index in zip(tables, indices, strict=True)]
@@ -173,3 +188,19 @@ class CpuOps(KernelOps):
     def sgd_step(self, weight: Tensor, grad: Tensor, velocity: Tensor, step: SgdStep) -> None:
         self.library.sgd_step(weight.numel(), abi.SgdStep(*step), weight, grad, velocity)
         increment_version(weight)
+
+
+class CpuInt8Ops(CpuOps):
+    """For the encoder's layers. `int8.py` has the mathematics."""
+
+    def __init__(self, library: Library, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(library, dtype)
+        self._int8 = Products(library, torch.int8)
+
+    def _products(self, x: Tensor, weight: Tensor) -> Products:
+        return self._int8
+
+    def activated_linear(self, x: Tensor, bias: Tensor, activation: Activation, weight: Tensor) -> Tensor:
+        if not x.numel() or not slope_fits_a_byte(activation):
+            return super().activated_linear(x, bias, activation, weight)
+        return ActivatedInt8Linear.apply(self._int8, x.contiguous(), bias, activation, weight)

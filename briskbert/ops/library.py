@@ -13,7 +13,10 @@ from torch import Tensor
 from briskbert.ops.abi import C_TYPES, INTERFACE_VERSION, SIGNATURES, STRUCTS
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_FEATURES = ("avx2", "avx512", "vnni", "bf16", "intel")  # the bits of briskbert_cpu_features
+_FEATURES = ("avx2", "avx512", "vnni", "bf16", "intel", "avx_vnni", "amx")  # the bits of briskbert_cpu_features
+_BUILDS = {"avx_vnni": "avx2"}  # an extension that has no build of its own
+# The feature that gives each instruction set a multiply-and-add for a narrow type.
+_DOTS = {("avx512", torch.bfloat16): "bf16", ("avx512", torch.int8): "vnni", ("avx_vnni", torch.int8): "avx_vnni"}
 _TYPES = {torch.float32: 0, torch.bfloat16: 1}
 
 
@@ -57,7 +60,7 @@ def cpu_features() -> set[str]:
 
 def instruction_sets() -> list[str]:
     """Those that this CPU runs, the fastest first."""
-    return [name for name in ("avx512", "avx2") if name in cpu_features()] + ["portable"]
+    return [name for name in ("avx512", "avx_vnni", "avx2") if name in cpu_features()] + ["portable"]
 
 
 def address(tensor: Tensor | None) -> int | None:
@@ -79,15 +82,22 @@ def _argument(value: Any) -> Any:
 class Library:
     """One instruction set's kernels, as methods."""
 
-    def __init__(self, instruction_set: str) -> None:
+    def __init__(self, instruction_set: str, extensions: bool = True) -> None:
+        """Without `extensions`, it runs as on a CPU that lacks VNNI and BF16."""
         if instruction_set not in instruction_sets():
             raise Unavailable(f"this CPU has no {instruction_set}, only {' and '.join(instruction_sets())}")
         self.instruction_set = instruction_set
+        self._features = cpu_features() if extensions else set()
+
+    def has_dot(self, dtype: torch.dtype) -> bool:
+        """Whether one instruction multiplies and adds this narrow type."""
+        return _DOTS.get((self.instruction_set, dtype)) in self._features
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name not in SIGNATURES:
             raise AttributeError(name)
-        function = getattr(_library(), f"briskbert_{self.instruction_set}_{name}")
+        build = _BUILDS.get(self.instruction_set, self.instruction_set)
+        function = getattr(_library(), f"briskbert_{build}_{name}")
         function.restype, function.argtypes = None, [C_TYPES[letter] for letter in SIGNATURES[name]]
 
         def call(*arguments: Any) -> None:

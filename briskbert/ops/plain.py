@@ -30,6 +30,7 @@ class Ops:
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype
+        self.int8: Ops | None = None  # what the encoder's layers train on instead, under --dtype INT8
 
     def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
         """[T, H]: the sum of one row from each table."""
@@ -84,6 +85,10 @@ class Ops:
             case _:
                 y = functional.leaky_relu(y, activation.leak)
         return y.to(x.dtype)
+
+    def activated_linear(self, x: Tensor, bias: Tensor, activation: Activation, weight: Tensor) -> Tensor:
+        """activation(x + bias) · weightᵀ. As one operation, it need not store what lies between the two."""
+        return self.linear(self.bias_activation(x, bias, activation), weight)
 
     def add_norm(
         self,

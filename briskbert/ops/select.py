@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from briskbert.base.errors import InputError, first_line
-from briskbert.ops.cpu import CpuOps
+from briskbert.ops.cpu import CpuInt8Ops, CpuOps
 from briskbert.ops.functions import KernelOps
 from briskbert.ops.gpu.flash import CudaOps, FlashOps
+from briskbert.ops.int8 import LEVELS, NARROW_LEVELS, PlainInt8Ops
 from briskbert.ops.library import Library, Unavailable, instruction_sets
 from briskbert.ops.plain import Ops
 from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences
@@ -39,6 +40,19 @@ def select_ops(name: str, dtype: torch.dtype) -> Ops:
             return ops
         log.warning(f"The {ops.name} kernels disagree with the portable ones on this CPU, so they are not used.")
     return portable
+
+
+def select_int8_ops(name: str) -> Ops:
+    """Activations are bf16 on every CPU, as that halves their traffic. Only the layers' products are in integers."""
+    ops = select_ops(name, torch.bfloat16)
+    ops.int8 = PlainInt8Ops(ops.dtype)
+    if isinstance(ops, CpuOps):
+        native = CpuInt8Ops(ops.library, ops.dtype)
+        if agree(native, PlainInt8Ops(ops.dtype, LEVELS if ops.library.has_dot(torch.int8) else NARROW_LEVELS)):
+            ops.int8 = native
+        else:
+            log.warning(f"The {ops.name} int8 kernels disagree with plain PyTorch on this CPU, so they are not used.")
+    return ops
 
 
 def select_cuda_ops(dtype: torch.dtype, device: torch.device) -> Ops:
@@ -105,9 +119,7 @@ def _exercise(ops: Ops, width: int, rate: float, device: torch.device | None) ->
     x = ops.dropout(ops.embed([table], [tokens]), dropout)
     context = ops.attention(ops.linear(x, weight, qkv_bias), sequences, 2, dropout)
     y = ops.add_norm(ops.bias_activation(context, bias, Activation("Gelu")), bias, dropout, x, gamma, beta, 1e-5)
-    small = ops.linear(
-        y[:, :32], weight.detach()[:80, :32].contiguous()
-    )  # a shape that the kernels multiply themselves
+    small = ops.activated_linear(y, bias, Activation("GeluErf"), weight)
     loss = ops.cross_entropy(ops.linear(y, table), tokens)[0] + small.float().square().mean()
     loss.backward()
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]

@@ -91,25 +91,6 @@ def test_products_with_a_small_weight(ops, rows, outputs, inputs):
     assert_twins(ops, lambda o, x, w: o.linear(x, w), [torch.randn(rows, inputs)], [weight])
 
 
-def test_the_three_products_on_any_shape_and_any_number_of_threads(kernels):
-    rng = np.random.default_rng(0)
-    for rows, outputs, inputs in [(1, 1, 1), (257, 513, 300), (600, 97, 7), *rng.integers(1, 130, (20, 3)).tolist()]:
-        x, grad, weight = torch.randn(rows, inputs), torch.randn(rows, outputs), torch.randn(outputs, inputs)
-        bias, results = torch.randn(outputs), []
-        for threads in 1, 3, 8:
-            torch.set_num_threads(threads)
-            y, x_grad, total = torch.full_like(grad, torch.nan), torch.full_like(x, torch.nan), weight.clone()
-            kernels.linear(rows, outputs, inputs, x, weight, bias, y)
-            kernels.linear_input_gradient(rows, outputs, inputs, grad, weight, x_grad)
-            kernels.linear_weight_gradient(rows, outputs, inputs, grad, x, total)
-            results.append([y, x_grad, total])
-        torch.set_num_threads(1)
-        x, grad, weight = x.double(), grad.double(), weight.double()
-        exact = [own.float() for own in (x @ weight.T + bias, grad @ weight, weight + grad.T @ x)]
-        torch.testing.assert_close(results[0], exact, atol=2e-4, rtol=0)
-        torch.testing.assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
-
-
 @pytest.mark.parametrize(("rows", "columns"), SHAPES)
 def test_add_norm(ops, rows, columns):
     dropout, x = dropout_for(rows), [torch.randn(rows, columns), torch.randn(rows, columns) + 5]

@@ -4,6 +4,7 @@ import logging
 from ctypes import c_void_p
 
 import numpy as np
+import torch
 
 from briskbert.backends.engine.packing import PackedModel
 from briskbert.backends.session import RunSpec, Session
@@ -14,14 +15,14 @@ from briskbert.data.examples import Batch, Example, collate
 from briskbert.families.bert import BERT
 from briskbert.model.weights import Weights, initial_weights
 from briskbert.ops import abi
-from briskbert.ops.library import Library, Unavailable, cpu_features, instruction_sets
+from briskbert.ops.library import Library, Unavailable, instruction_sets
 from briskbert.spec.heads import NO_HEAD, Rows
 from briskbert.spec.model import ModelSpec
 from briskbert.tasks.task import Logits
 
 log = logging.getLogger(__name__)
 
-_EXTENSIONS = {"BFLOAT16": "bf16", "INT8": "vnni"}  # of AVX-512
+_EXTENSIONS = {"BFLOAT16": "bf16", "INT8": "vnni"}
 _FAULTS = (  # as engine.cpp numbers them, from 1
     "A sequence is empty. Give each at least one token.",
     "A sequence has {culprit} tokens, but the position table has {spec.max_positional_length} rows. Shorten it.",
@@ -57,7 +58,7 @@ def compile_session(run_spec: RunSpec) -> Session:
 
 
 def _has_hardware_dot(kernels: Library, dtype: str) -> bool:
-    return kernels.instruction_set == "avx512" and _EXTENSIONS.get(dtype) in cpu_features()
+    return dtype != "FLOAT" and kernels.has_dot(torch.int8 if dtype == "INT8" else torch.bfloat16)
 
 
 def _choose_dtype(asked: str, kernels: Library, spec: ModelSpec) -> str:

@@ -10,7 +10,7 @@ from briskbert.base.errors import InputError
 from briskbert.config.sections import DeviceOptions
 from briskbert.ops.gpu.flash import CudaOps
 from briskbert.ops.plain import Ops
-from briskbert.ops.select import select_cuda_ops, select_ops
+from briskbert.ops.select import select_cuda_ops, select_int8_ops, select_ops
 from briskbert.spec.tensors import WORD_TABLE
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,10 @@ def choose_device(asked: DeviceOptions) -> torch.device:
 
 
 def choose_dtype(asked: str, device: torch.device) -> str:
+    if asked == "INT8":
+        if device.type == "cuda":
+            raise InputError("--dtype INT8 trains on CPUs alone. Leave it out to use the GPU, or add --device cpu.")
+        return asked
     if device.type == "cuda":
         native, has_bf16 = ["FLOAT", "FLOAT16"], torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -37,8 +41,11 @@ def choose_dtype(asked: str, device: torch.device) -> str:
     return asked if asked in native else native[0]
 
 
-def choose_ops(run_spec: RunSpec, device: torch.device, dtype: torch.dtype) -> Ops:
+def choose_ops(run_spec: RunSpec, device: torch.device, dtype_name: str) -> Ops:
     kernels = run_spec.runtime.hardware.kernels
+    if dtype_name == "INT8":
+        return select_int8_ops(kernels)
+    dtype = DTYPES[dtype_name]
     if device.type == "cpu":
         return select_ops(kernels, dtype)
     if kernels == "reference":

@@ -17,6 +17,7 @@ from briskbert.backends.pytorch.passes import Passes, on_host
 from briskbert.backends.pytorch.replayed import ReplayedPasses
 from briskbert.backends.pytorch.requests import ReplayedInference
 from briskbert.backends.session import OptimizerState, RunSpec, Session, Step, TrainingSession, UpdateResult
+from briskbert.base.errors import InputError
 from briskbert.base.machine import thread_count
 from briskbert.base.randomness import random_key
 from briskbert.base.timeline import begin_activity
@@ -42,9 +43,13 @@ def unsupported(spec: ModelSpec) -> str | None:
 
 def compile_session(run_spec: RunSpec) -> Session:
     asked = run_spec.runtime.hardware
+    if asked.dtype == "INT8" and run_spec.spec.quantization_aware:
+        raise InputError(
+            "--dtype INT8 cannot train the scales of --quantization-aware, which are float work. Leave out --dtype."
+        )
     device = hardware.choose_device(asked)
     torch.set_num_threads(thread_count(asked.threads, run_spec.world.cores))
-    dtype = hardware.DTYPES[hardware.choose_dtype(asked.dtype, device)]
+    dtype = hardware.choose_dtype(asked.dtype, device)
     record = CudaRecorder() if device.type == "cuda" else None
     return PyTorchSession(run_spec, hardware.choose_ops(run_spec, device, dtype), device, record)
 
@@ -77,7 +82,9 @@ class PyTorchSession(TrainingSession):
         self.description = {
             "backend": "pytorch",
             "device": device.type,
-            "dtype": next(name for name, dtype in hardware.DTYPES.items() if dtype == ops.dtype),
+            "dtype": "INT8"
+            if ops.int8
+            else next(name for name, dtype in hardware.DTYPES.items() if dtype == ops.dtype),
             "kernels": ops.name,
             "processes": world.everyone.size,
             "threads": torch.get_num_threads(),

@@ -1,0 +1,96 @@
+// The product that all of training's linear layers go through, in fp32, bf16 or int8.
+#pragma once
+
+#include "multiply.h"
+#include "parallel.h"
+#include "rotation.h"
+
+namespace ISA {
+
+// A right matrix [depth, columns], with zeros up to whole words and whole groups of columns.
+struct Packed {
+  Index depth, columns;
+  Precision precision;
+  int64_t hardware_dot;  // whether to use VNNI or AVX-512 BF16
+  float* panels;  // [panels][words][kPanel]
+  // For int8 alone. Each column's sum times the left matrix's offset, as int32; and the step of each output's weights.
+  float *offset_sums, *steps;
+
+  Index words() const { return divide_up(depth, precision); }
+  Index padded_columns() const { return round_up(columns, kGroup); }
+  float* at(Index word, Index column) const { return panels + (column / kPanel * words() + word) * kPanel + column % kPanel; }
+  // Without VNNI one operand of each product has 7 bits, so that a pair of products fits into 16.
+  int narrow_levels() const { return hardware_dot ? kLevels : 63; }
+};
+
+// A task is one group of columns on a block of so many rows, whose sums stay in the nearest caches.
+constexpr Index kTaskRows = 16 * kTileRows, kTaskWords = 256;
+
+// A left matrix, in blocks of `height` rows that lie `block_stride` words apart.
+struct Blocks {
+  LeftMatrix first;
+  Index height, block_stride;
+
+  // For words that lie row after row. The blocks come out even, as a low one would wait for the right matrix.
+  static Blocks of_rows(const float* words, Index rows, Index stride) {
+    const Index height = min(kTaskRows, round_up(divide_up(rows, divide_up(rows, kTaskRows)), kTileRows));
+    return {{words, stride, 1}, height, height * stride};
+  }
+};
+
+// Each thread of a parallel region calls the functions below.
+
+// Sets `offset_sums`, by multiplying a row of offsets with the matrix.
+inline void sum_columns(const Packed& right, int offset) {
+  const Floats offsets = (Floats)(Bits{} + 0x01010101u * offset);
+  alignas(64) float word[kLanes];
+  store(word, offsets);
+#pragma omp for
+  for (Index column = 0; column < right.padded_columns(); column += kPanel) {
+    multiplier(kInt8Words, right.hardware_dot)(1, kPanel, right.words(), {word, 0, 0}, right.at(0, column), kPanel,
+                                               right.offset_sums + column, 0, false, nullptr);
+  }
+}
+
+// Calls finish(row, column, group) with the sums of left * right, in floats, for each group of columns of each row.
+// expect(row, column) announces the next task's group. The threads meet first, and no sum depends on who computes it.
+template <Precision P, class Expect, class Finish>
+void multiply_packed(Index rows, const Blocks& left, const Packed& right, Expect expect, Finish finish) {
+  static thread_local Scratch scratch;
+  Cursor* cursors;
+#pragma omp single copyprivate(cursors)
+  {
+    cursors = scratch.get<Cursor>(omp_get_num_threads());
+    std::memset(cursors, 0, omp_get_num_threads() * sizeof(Cursor));
+  }
+  const Multiply multiply = multiplier(P, right.hardware_dot);
+  const Index words = right.words(), groups = right.padded_columns() / kGroup;
+  const Index step = divide_up(words, divide_up(words, kTaskWords));
+  share_tasks(Team::everyone(), cursors, divide_up(rows, left.height) * groups, [&](Index task) {
+    alignas(64) float sums[kTaskRows * kGroup];
+    const Index block = task / groups, start = block * left.height, height = min(left.height, rows - start);
+    const Index column = task % groups * kGroup;
+    for (Index at = 0; at < kGroup; at += kPanel) {
+      for (Index word = 0; word < words; word += step) {
+        const Index depth = min(step, words - word);
+        LeftMatrix part = left.first;
+        part.data += block * left.block_stride + word * part.depth_stride;
+        const float* panel = right.at(word, column + at);
+        multiply(height, kPanel, depth, part, panel, kPanel, sums + at, kGroup, word > 0, panel + depth * kPanel);
+      }
+    }
+    for (Index row = 0; row < height; ++row) {
+      Group group;
+      for_group(kGroup, [&](int vector, Index at, int) LAMBDA_INLINE {
+        group[vector] = load(sums + row * kGroup + at);
+        if constexpr (P == kInt8Words) {
+          group[vector] = to_floats((Ints)((Bits)group[vector] - (Bits)load(right.offset_sums + column + at)));
+        }
+      });
+      finish(start + row, column, group);
+      expect(start + row, column + kGroup);
+    }
+  });
+}
+
+}  // namespace ISA

@@ -1,0 +1,124 @@
+// total [outputs, inputs] += y_grad [rows, outputs] transposed * x [rows, inputs], summed in fp32 or int32 inside the
+// product. The rows are its depth, so both operands are packed here, some rows at a time. No size is 0.
+
+#include "packed.h"
+
+namespace ISA {
+namespace {
+
+constexpr Index kChunkWords = 512;  // for int8 that is CHUNK of briskbert/ops/int8.py
+constexpr Index kPackedColumns = 192;  // of x, by one task
+constexpr Index kRowsAhead = 16;
+
+struct Chunk {
+  Packed x;
+  float *grad, *grad_steps;  // [blocks][words][kTaskRows] and [outputs]
+};
+
+template <Precision P, class X>
+void pack_input(const Packed& packed, const X* x, Index stride, Index start) {
+  const Index columns = min(kPackedColumns, (P == kInt8Words ? packed.padded_columns() : packed.columns) - start);
+  const auto bits = [=](Index row, Index at, int count) LAMBDA_INLINE {
+    const X* from = x + row * stride + start + at;
+    prefetch(from, kRowsAhead * stride, 1);
+    if constexpr (P == kInt8Words) {
+      return widen(load_lanes<Bytes>(from, count)) ^ kOffset;  // the right matrix is signed
+    } else {
+      return load_narrow<P>(from, count);
+    }
+  };
+  const Packed local = packed;
+  join_all_rows<P>(packed.depth, columns, round_up(columns, kGroup), bits,
+                   [=](Index word, Index at) LAMBDA_INLINE { return local.at(word, start + at); });
+}
+
+// In int8 each row's step moves from x into the gradient, which is then rounded with a step for each output.
+template <Precision P, class T>
+void pack_gradient(const Chunk& chunk, const T* grad, const float* x_steps, Index outputs, Index start) {
+  const Index rows = chunk.x.depth, columns = min(kTaskRows, outputs - start);
+  float* const block = chunk.grad + start * chunk.x.words();
+  const auto place = [=](Index word, Index at) LAMBDA_INLINE { return block + word * kTaskRows + at; };
+  grad += start;
+  if constexpr (P != kInt8Words) {
+    const auto bits = [=](Index row, Index at, int count) LAMBDA_INLINE {
+      prefetch(grad, (row + kRowsAhead) * outputs + at, 1);
+      return load_narrow<P>(grad + row * outputs + at, count);
+    };
+    join_all_rows<P>(rows, columns, 0, bits, place);
+  } else {
+    const auto scaled = [=](Index row, Index at, int count)
+                            LAMBDA_INLINE { return load(grad + row * outputs + at, count) * x_steps[row]; };
+    Ints peaks[kTaskRows / kLanes] = {};
+    for (Index row = 0; row < rows; ++row) {
+      prefetch(grad, (row + kRowsAhead) * outputs, kTaskRows);
+      for_lanes(columns, [&](Index at, int count)
+                             LAMBDA_INLINE { peaks[at / kLanes] = greater_size(peaks[at / kLanes], scaled(row, at, count)); });
+    }
+    const int levels = chunk.x.narrow_levels();
+    Floats inverses[kTaskRows / kLanes];
+    for (Index at = 0; at < kTaskRows; at += kLanes) {
+      const Floats steps = steps_for(peaks[at / kLanes], levels);
+      inverses[at / kLanes] = 1 / steps;
+      store(chunk.grad_steps + start + at, steps / float{kGroup});
+    }
+    const auto bits = [&](Index row, Index at, int count) LAMBDA_INLINE {
+      return with_offset(scaled(row, at, count) * inverses[at / kLanes], levels + 1) & 255;
+    };
+    join_all_rows<P>(rows, columns, 0, bits, place);
+  }
+}
+
+template <Precision P, class T, class X>
+void add_gradient(bool hardware_dot, Index rows, Index outputs, Index inputs, const T* grad, const X* x,
+                  const float* x_steps, float* total) {
+  static thread_local Scratch scratch;
+  const Index words = min(kChunkWords, divide_up(rows, P));
+  const Index width = round_up(inputs, kGroup), height = round_up(outputs, kTaskRows);
+  const Index x_stride = P == kInt8Words ? width : inputs;
+  float* const memory = scratch.get((words + 1) * (width + height));
+  float* const vectors = memory + words * (width + height);
+  const auto expect = [=](Index row, Index column) LAMBDA_INLINE { prefetch_far(total, row * inputs + column, kGroup); };
+  const auto finish = [=](Index row, Index column, Group& sums) LAMBDA_INLINE {
+    const float step = P == kInt8Words ? vectors[width + row] : 1;
+    if (P == kInt8Words) rotate(sums);
+    for_group(inputs - column, [&](int vector, Index at, int count)
+                                   LAMBDA_INLINE { add_to(total + row * inputs + column + at, sums[vector] * step, count); });
+  };
+  in_parallel(rows * (outputs + inputs), [&] {
+    for (Index row = 0; row < rows; row += kChunkWords * P) {
+      const Packed packed{min(kChunkWords * P, rows - row), inputs, P, hardware_dot, memory, vectors, nullptr};
+      const Chunk chunk{packed, memory + words * width, vectors + width};
+      const Index blocks = height / kTaskRows;
+#pragma omp for schedule(dynamic)
+      for (Index task = 0; task < blocks + divide_up(inputs, kPackedColumns); ++task) {
+        if (task < blocks) {
+          pack_gradient<P>(chunk, grad + row * outputs, x_steps ? x_steps + row : nullptr, outputs, task * kTaskRows);
+        } else {
+          pack_input<P>(packed, x + row * x_stride, x_stride, (task - blocks) * kPackedColumns);
+        }
+      }
+      if (P == kInt8Words) sum_columns(packed, packed.narrow_levels() + 1);
+      const Blocks left{{chunk.grad, 1, kTaskRows}, kTaskRows, kTaskRows * packed.words()};
+      multiply_packed<P>(outputs, left, packed, expect, finish);
+      Team::everyone().meet();
+    }
+  });
+}
+
+}  // namespace
+
+// For int8, `x` and `x_steps` are the bytes and steps of rounding.cpp. Otherwise `x` has the gradient's type.
+KERNEL(void, weight_gradient)
+(Type type, Precision precision, int64_t hardware_dot, Index rows, Index outputs, Index inputs, const void* y_grad,
+ const void* x, const float* x_steps, float* total) {
+  with_type(type, [&](auto tag) {
+    with_precision(precision, [&](auto p) {
+      using T = decltype(tag);
+      using X = std::conditional_t<p == kInt8Words, uint8_t, T>;
+      add_gradient<p>(hardware_dot, rows, outputs, inputs, static_cast<const T*>(y_grad), static_cast<const X*>(x), x_steps,
+                      total);
+    });
+  });
+}
+
+}  // namespace ISA

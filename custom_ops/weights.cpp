@@ -1,0 +1,77 @@
+// Packing a weight [outputs, inputs] for the forward product and for the input's gradient, in one pass over it.
+
+#include "packed.h"
+
+namespace ISA {
+namespace {
+
+// kLanes outputs from `start` on. In int8 each is rotated, and has a step of its own.
+template <Precision P>
+void pack_outputs(const Packed& forward, const Packed* backward, const float* weight, Index inputs, Index start) {
+  static thread_local Scratch scratch;
+  const bool turns = forward.panels;
+  const Index width = round_up(inputs, kGroup), stride = width + 16, words = forward.words();
+  const Index count = max<Index>(0, min<Index>(kLanes, forward.columns - start));
+  float* const rows = scratch.get((kLanes + P) * stride);  // [kLanes][stride] words, for the forward product
+  float* const rotated = rows + kLanes * stride;  // [P][stride]
+  if (turns && count < kLanes) std::memset(rows, 0, kLanes * stride * sizeof(float));
+
+  for (Index line = 0; line < count; line += P) {
+    const float* const from = weight + (start + line) * inputs;
+    const Index lines = min<Index>(P, count - line);
+    float inverse[P] = {};
+    for (Index row = 0; P == kInt8Words && row < lines; ++row) {
+      const auto value = [=](Index at, int lanes) LAMBDA_INLINE {
+        prefetch(from, row * inputs + at + 512, 1);
+        return load(from + row * inputs + at, lanes);
+      };
+      const float step = rotate_row(inputs, forward.narrow_levels(), rotated + row * stride, value);
+      inverse[row] = 1 / step;
+      forward.steps[start + line + row] = step / kGroup;  // which undoes the growth by both operands' rotations
+    }
+    const auto pack = [&](Index at, int lanes) LAMBDA_INLINE {
+      const Floats joined = join_rows<P>([&](int row) LAMBDA_INLINE {
+        if (row >= lines) return Bits{};
+        Floats value{};
+        if constexpr (P == kInt8Words) {
+          value = load(rotated + row * stride + at) * inverse[row];
+        } else if (lanes > 0) {
+          prefetch(from, (row + P) * inputs + at, 1);
+          value = load(from + row * inputs + at, lanes);
+        }
+        const Bits bits = narrow<P>(value);
+        if (turns) store_narrow<P>(rows + (line + row) * stride, at, bits);
+        return bits;
+      });
+      if (backward) store(backward->at((start + line) / P, at), joined);
+    };
+    for_lanes(inputs, pack);
+    for (Index at = round_up(inputs, kLanes); at < width; at += kLanes) pack(at, 0);
+  }
+  if (!turns) return;
+  const Index whole = words / kLanes * kLanes;
+  transpose(kLanes, whole, rows, stride, forward.at(0, start), kPanel);
+  for (Index word = whole; word < words; ++word) {
+    for (Index line = 0; line < kLanes; ++line) std::memcpy(forward.at(word, start + line), rows + line * stride + word, 4);
+  }
+}
+
+}  // namespace
+
+// `forward` has the inputs as its depth, and `backward` the outputs. One whose panels are null is left out.
+KERNEL(void, pack_weight)(Index inputs, const float* weight, const Packed* forward, const Packed* backward) {
+  with_precision(forward->precision, [=](auto precision) {
+    in_parallel(forward->columns * inputs, [=] {
+#pragma omp for schedule(dynamic, 4)
+      for (Index start = 0; start < forward->padded_columns(); start += kLanes) {
+        pack_outputs<precision>(*forward, backward->panels ? backward : nullptr, weight, inputs, start);
+      }
+      if (precision == kInt8Words && forward->panels) sum_columns(*forward, kOffset);
+      if (precision == kInt8Words && backward->panels) sum_columns(*backward, kOffset);
+    });
+  });
+}
+
+MIRRORED(Packed)
+
+}  // namespace ISA
