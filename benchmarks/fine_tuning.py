@@ -64,14 +64,19 @@ def _rows(data: Path) -> Iterator[list[str]]:
         values = {"init_from": model, "task": task, "input_files": str(data / file), "batch_size": batch}
         values |= {"max_examples": examples, "epochs": 1}
         peer = isolated(hugging_face, values)
-        summary = briskbert(*(f"--{key.replace('_', '-')}={value}" for key, value in values.items()))
-        rate = summary["tokens"] / summary["train_seconds"]
-        yield [name, f"{batch}", f"{examples:,}", f"{peer:,.0f}", f"{rate:,.0f}", f"{rate / peer:.2f}x"]
+        row = [name, f"{batch}", f"{examples:,}", f"{peer:,.0f}"]
+        for dtype in "auto", "int8":
+            summary = briskbert(
+                *(f"--{key.replace('_', '-')}={value}" for key, value in values.items()), "--dtype", dtype
+            )
+            rate = summary["tokens"] / summary["train_seconds"]
+            row += [f"{rate:,.0f}", f"{rate / peer:.2f}x"]
+        yield row
 
 
 def main() -> None:
     if "BENCH_DATA" not in os.environ:
         print(f"\nFine-tuning is left out. {__doc__.strip().splitlines()[-1]}")
         return
-    header = "", "Batch", "Examples", "transformers", "briskbert", "Ratio"
+    header = "", "Batch", "Examples", "transformers", "briskbert", "Ratio", "In int8", "Ratio"
     print_table("Fine-tuning, real tokens/s", header, _rows(Path(os.environ["BENCH_DATA"]).resolve()))

@@ -77,16 +77,15 @@ def _shape_rows(chart: dict[str, dict[str, float]]) -> Iterator[list[str]]:
         # Without BF16, autocast is several times slower than fp32.
         peer, peer_memory = max(isolated(hugging_face, batch, length, cast) for cast in {False, HAS_BF16})
         limit = isolated(best_product_rate) / model_flops(ModelSpec(BERT), 1, length, 20 * length // 128)
-        ours = briskbert(*RECIPE, "--generated-data", "--batch-size", batch, "--sequence-length", length)
-        rate = ours["samples_per_s"]
+        flags = *RECIPE, "--generated-data", "--batch-size", batch, "--sequence-length", length
+        ours, int8 = briskbert(*flags), briskbert(*flags, "--dtype", "int8")
+        rate, int8_rate = ours["samples_per_s"], int8["samples_per_s"]
         chart[f"{batch} x {length}"] = {"transformers": peer / limit, "briskbert": rate / limit}
         yield [
-            *(
-                f"{batch} x {length}",
-                f"{peer:.3g} ({peer_memory:.1f} GB)",
-                f"{rate:.3g} ({ours['peak_memory_gb']:.1f} GB)",
-            ),
-            *(f"{rate / peer:.2f}x", f"{limit:.3g}", f"{rate / limit:.0%}"),
+            *(f"{batch} x {length}", f"{peer:.3g} ({peer_memory:.1f} GB)"),
+            *(f"{rate:.3g} ({ours['peak_memory_gb']:.1f} GB)", f"{rate / peer:.2f}x"),
+            *(f"{int8_rate:.3g} ({int8['peak_memory_gb']:.1f} GB)", f"{int8_rate / peer:.2f}x"),
+            *(f"{limit:.3g}", f"{rate / limit:.0%}"),
         ]
 
 
@@ -156,7 +155,7 @@ def draw_chart(chart: dict[str, dict[str, float]], path: Path) -> None:
 
 def main() -> None:
     chart: dict[str, dict[str, float]] = {}
-    header = "Batch x length", "transformers", "briskbert", "Ratio", "Limit", "Share of the limit"
+    header = "Batch x length", "transformers", "briskbert", "Ratio", "In int8", "Ratio", "Limit", "Share of the limit"
     print_table("BERT-base pretraining, sequences/s", header, _shape_rows(chart))
     draw_chart(chart, ROOT / "build" / "training.svg")
     print_table("The same model; the chart is in build/training.svg", ("Case", "Result"), other_rows())

@@ -23,6 +23,7 @@ class FloatRows {
       for_lanes(depth_, [&](Index at, int count)
                             LAMBDA_INLINE { store_narrow<P>(to, at, load_narrow<P>(x_ + row * depth_ + at, count), count); });
     }
+    Team::everyone().meet();
     return Blocks::of_rows(copy_, rows_, words_);
   }
 
@@ -41,13 +42,14 @@ template <Precision P, class T>
 void float_product(Index rows, const T* x, const Packed& right, const float* bias, T* y) {
   const FloatRows<P, T> left(x, rows, right.depth);
   const Index columns = right.columns;
-  in_parallel(rows * (right.depth + columns), [&] {
-    multiply_packed<P>(rows, left.blocks(), right, expect_in(y, columns), [=](Index row, Index column, Group& sums) LAMBDA_INLINE {
-      for_group(columns - column, [&](int vector, Index at, int count) LAMBDA_INLINE {
-        store(y + row * columns + column + at, bias ? sums[vector] + load(bias + column + at, count) : sums[vector], count);
-      });
+  const auto finish = [=](Index row, Index column, Group& sums) LAMBDA_INLINE {
+    for_group(columns - column, [&](int vector, Index at, int count) LAMBDA_INLINE {
+      store(y + row * columns + column + at, bias ? sums[vector] + load(bias + column + at, count) : sums[vector], count);
     });
-  });
+  };
+  Cursor* const cursors = fresh_cursors();
+  in_parallel(rows * (right.depth + columns),
+              [&] { multiply_packed<P>(cursors, rows, left.blocks(), right, expect_in(y, columns), finish); });
 }
 
 // Each output's step moves from the weights into the gradient, so the forward product's integers serve here too.
@@ -98,8 +100,9 @@ KERNEL(void, int8_product)
       });
     };
     const Blocks left = Blocks::of_rows(static_cast<const float*>(bytes), rows, weight->words());
+    Cursor* const cursors = fresh_cursors();
     in_parallel(rows * (weight->depth + outputs),
-                [&] { multiply_packed<kInt8Words>(rows, left, *weight, expect_in(result, outputs), finish); });
+                [&] { multiply_packed<kInt8Words>(cursors, rows, left, *weight, expect_in(result, outputs), finish); });
   });
 }
 
@@ -126,12 +129,14 @@ KERNEL(void, int8_input_gradient)
         store(result + place, value, count);
       });
     };
+    Cursor* const cursors = fresh_cursors();
     in_parallel(rows * (outputs + inputs), [&] {
       const Range share = Team::everyone().share(rows);
       for (Index row = share.begin; row < share.end; ++row) {
         steps[row] = round_gradient_row(static_cast<const T*>(y_grad) + row * outputs, *weight, rounded + row * words);
       }
-      multiply_packed<kInt8Words>(rows, Blocks::of_rows(rounded, rows, words), *weight, expect, finish);
+      Team::everyone().meet();
+      multiply_packed<kInt8Words>(cursors, rows, Blocks::of_rows(rounded, rows, words), *weight, expect, finish);
     });
   });
 }

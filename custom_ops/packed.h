@@ -24,7 +24,7 @@ struct Packed {
 };
 
 // A task is one group of columns on a block of so many rows, whose sums stay in the nearest caches.
-constexpr Index kTaskRows = 16 * kTileRows, kTaskWords = 256;
+constexpr Index kTaskRows = 16 * kTileRows, kTaskWords = 768;
 
 // A left matrix, in blocks of `height` rows that lie `block_stride` words apart.
 struct Blocks {
@@ -38,31 +38,21 @@ struct Blocks {
   }
 };
 
-// Each thread of a parallel region calls the functions below.
-
-// Sets `offset_sums`, by multiplying a row of offsets with the matrix.
-inline void sum_columns(const Packed& right, int offset) {
-  const Floats offsets = (Floats)(Bits{} + 0x01010101u * offset);
+// Sets `offset_sums` for so many whole groups of columns, by multiplying a row of offsets with them.
+inline void sum_columns(const Packed& right, int offset, Index start, Index count) {
   alignas(64) float word[kLanes];
-  store(word, offsets);
-#pragma omp for
-  for (Index column = 0; column < right.padded_columns(); column += kPanel) {
+  store(word, (Floats)(Bits{} + 0x01010101u * offset));
+  for (Index column = start; column < start + count; column += kPanel) {
     multiplier(kInt8Words, right.hardware_dot)(1, kPanel, right.words(), {word, 0, 0}, right.at(0, column), kPanel,
                                                right.offset_sums + column, 0, false, nullptr);
   }
 }
 
-// Calls finish(row, column, group) with the sums of left * right, in floats, for each group of columns of each row.
-// expect(row, column) announces the next task's group. The threads meet first, and no sum depends on who computes it.
+// Each thread of a parallel region calls this. It calls finish(row, column, group) with the sums of left * right, in
+// floats, for each group of columns of each row; and expect(row, column) for the group that is likely to come next.
+// No sum depends on who computes it.
 template <Precision P, class Expect, class Finish>
-void multiply_packed(Index rows, const Blocks& left, const Packed& right, Expect expect, Finish finish) {
-  static thread_local Scratch scratch;
-  Cursor* cursors;
-#pragma omp single copyprivate(cursors)
-  {
-    cursors = scratch.get<Cursor>(omp_get_num_threads());
-    std::memset(cursors, 0, omp_get_num_threads() * sizeof(Cursor));
-  }
+void multiply_packed(Cursor* cursors, Index rows, const Blocks& left, const Packed& right, Expect expect, Finish finish) {
   const Multiply multiply = multiplier(P, right.hardware_dot);
   const Index words = right.words(), groups = right.padded_columns() / kGroup;
   const Index step = divide_up(words, divide_up(words, kTaskWords));

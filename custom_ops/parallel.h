@@ -84,6 +84,14 @@ struct alignas(64) Cursor {
   Index taken;
 };
 
+// One for each thread of the caller's next parallel region.
+inline Cursor* fresh_cursors() {
+  static thread_local Scratch scratch;
+  Cursor* const cursors = scratch.get<Cursor>(omp_get_max_threads());
+  std::memset(cursors, 0, omp_get_max_threads() * sizeof(Cursor));
+  return cursors;
+}
+
 // Calls body(task) for each task once. A member works through its own share in order and then helps the others, as
 // cores seldom run at one speed. `cursors` has one for each member, all 0.
 template <class Body>

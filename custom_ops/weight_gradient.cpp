@@ -30,6 +30,7 @@ void pack_input(const Packed& packed, const X* x, Index stride, Index start) {
   const Packed local = packed;
   join_all_rows<P>(packed.depth, columns, round_up(columns, kGroup), bits,
                    [=](Index word, Index at) LAMBDA_INLINE { return local.at(word, start + at); });
+  if (P == kInt8Words) sum_columns(packed, packed.narrow_levels() + 1, start, columns);
 }
 
 // In int8 each row's step moves from x into the gradient, which is then rounded with a step for each output.
@@ -84,8 +85,9 @@ void add_gradient(bool hardware_dot, Index rows, Index outputs, Index inputs, co
     for_group(inputs - column, [&](int vector, Index at, int count)
                                    LAMBDA_INLINE { add_to(total + row * inputs + column + at, sums[vector] * step, count); });
   };
-  in_parallel(rows * (outputs + inputs), [&] {
-    for (Index row = 0; row < rows; row += kChunkWords * P) {
+  for (Index row = 0; row < rows; row += kChunkWords * P) {
+    Cursor* const cursors = fresh_cursors();
+    in_parallel(rows * (outputs + inputs), [&] {
       const Packed packed{min(kChunkWords * P, rows - row), inputs, P, hardware_dot, memory, vectors, nullptr};
       const Chunk chunk{packed, memory + words * width, vectors + width};
       const Index blocks = height / kTaskRows;
@@ -97,12 +99,10 @@ void add_gradient(bool hardware_dot, Index rows, Index outputs, Index inputs, co
           pack_input<P>(packed, x + row * x_stride, x_stride, (task - blocks) * kPackedColumns);
         }
       }
-      if (P == kInt8Words) sum_columns(packed, packed.narrow_levels() + 1);
       const Blocks left{{chunk.grad, 1, kTaskRows}, kTaskRows, kTaskRows * packed.words()};
-      multiply_packed<P>(outputs, left, packed, expect, finish);
-      Team::everyone().meet();
-    }
-  });
+      multiply_packed<P>(cursors, outputs, left, packed, expect, finish);
+    });
+  }
 }
 
 }  // namespace

@@ -62,12 +62,17 @@ void pack_outputs(const Packed& forward, const Packed* backward, const float* we
 KERNEL(void, pack_weight)(Index inputs, const float* weight, const Packed* forward, const Packed* backward) {
   with_precision(forward->precision, [=](auto precision) {
     in_parallel(forward->columns * inputs, [=] {
-#pragma omp for schedule(dynamic, 4)
-      for (Index start = 0; start < forward->padded_columns(); start += kLanes) {
-        pack_outputs<precision>(*forward, backward->panels ? backward : nullptr, weight, inputs, start);
+#pragma omp for schedule(dynamic) nowait
+      for (Index group = 0; group < forward->padded_columns(); group += kGroup) {
+        for (Index start = group; start < group + kGroup; start += kLanes) {
+          pack_outputs<precision>(*forward, backward->panels ? backward : nullptr, weight, inputs, start);
+        }
+        if (precision == kInt8Words && forward->panels) sum_columns(*forward, kOffset, group, kGroup);
       }
-      if (precision == kInt8Words && forward->panels) sum_columns(*forward, kOffset);
-      if (precision == kInt8Words && backward->panels) sum_columns(*backward, kOffset);
+      if (precision != kInt8Words || !backward->panels) return;
+      Team::everyone().meet();
+      const Range share = Team::everyone().share(backward->padded_columns() / kGroup);
+      sum_columns(*backward, kOffset, share.begin * kGroup, (share.end - share.begin) * kGroup);
     });
   });
 }
