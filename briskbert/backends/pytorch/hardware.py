@@ -8,6 +8,7 @@ from briskbert.backends.gpus import has_usable_gpu, why_gpu_is_unusable
 from briskbert.backends.session import RunSpec
 from briskbert.base.errors import InputError
 from briskbert.config.sections import DeviceOptions
+from briskbert.ops.cpu import CpuOps
 from briskbert.ops.gpu.flash import CudaOps
 from briskbert.ops.plain import Ops
 from briskbert.ops.select import select_cuda_ops, select_int8_ops, select_ops
@@ -55,16 +56,19 @@ def choose_ops(run_spec: RunSpec, device: torch.device, dtype_name: str) -> Ops:
     return select_cuda_ops(dtype, device) if torch.cuda.get_device_capability(device) >= (8, 0) else CudaOps(dtype)
 
 
-def choose_micro_batch_tokens(run_spec: RunSpec, device: torch.device, dtype: torch.dtype) -> int:
+def choose_micro_batch_tokens(run_spec: RunSpec, device: torch.device, ops: Ops) -> int:
     """On a CPU, enough rows for matrix products to run at full rate. On a GPU, what half of the free memory holds.
 
     A token of BERT-base keeps 0.6 MB of fp32 activations for the backward pass, so its 2,048 tokens take 1.2 GB.
     """
-    runtime, spec = run_spec.runtime, run_spec.spec
+    runtime, spec, dtype = run_spec.runtime, run_spec.spec, ops.dtype
     if runtime.hardware.micro_batch_tokens:
         return runtime.hardware.micro_batch_tokens
     if device.type == "cpu":
-        return max(min(4096, 2048 * 768 // spec.hidden_size), 64 * torch.get_num_threads())
+        # Without BF16, an int8 run multiplies with the word table in fp32, whose copies take some of the room.
+        has_bf16 = isinstance(ops, CpuOps) and ops.library.has_dot(torch.bfloat16)
+        of_base = 1408 if ops.int8 and spec.predicts_words and not has_bf16 else 2048
+        return max(min(4096, of_base * 768 // spec.hidden_size), 64 * torch.get_num_threads())
     free, total = torch.cuda.mem_get_info(device)
     # In eighths of the card, so that a little more or less held elsewhere changes neither the cut nor its rounding.
     memory = max(1, round(8 * (free + torch.cuda.memory_reserved(device)) / total)) * total // 8

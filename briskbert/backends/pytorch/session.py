@@ -56,7 +56,7 @@ def compile_session(run_spec: RunSpec) -> Session:
 
 def _passes(run_spec: RunSpec, ops: Ops, device: torch.device, record: Recorder | None) -> Passes:
     runtime, world = run_spec.runtime, run_spec.world
-    most_tokens = min(world.everyone.all_gather(hardware.choose_micro_batch_tokens(run_spec, device, ops.dtype)))
+    most_tokens = min(world.everyone.all_gather(hardware.choose_micro_batch_tokens(run_spec, device, ops)))
     if world.stages.size > 1:
         from briskbert.backends.pytorch.pipeline import Stage
 
