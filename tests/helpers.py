@@ -21,7 +21,7 @@ from briskbert.data.examples import Example
 from briskbert.families.bert import BERT
 from briskbert.job.resolve import run_spec_from, task_of, trained_tensors
 from briskbert.ops.library import instruction_sets
-from briskbert.ops.select import select_ops
+from briskbert.ops.select import select_int8_ops, select_ops
 from briskbert.spec.heads import CLASSIFIER, MASKED_LM, PRETRAINING, REGRESSOR, SPAN
 from briskbert.spec.model import ModelSpec
 
@@ -190,7 +190,8 @@ def run_spec_for(config, weights, **values):
 
 
 def session_for(config, weights, kernels="auto", dtype=torch.float32, **values):
-    return PyTorchSession(run_spec_for(config, weights, **values), select_ops(kernels, dtype), torch.device("cpu"))
+    ops = select_int8_ops(kernels) if dtype == torch.int8 else select_ops(kernels, dtype)
+    return PyTorchSession(run_spec_for(config, weights, **values), ops, torch.device("cpu"))
 
 
 def in_transformers(folder):

@@ -321,7 +321,9 @@ def test_the_automatic_micro_batch_fits_the_free_memory(monkeypatch, free, value
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * 2**30, 8 * 2**30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     config = ModelSpec(BERT, **values)
-    tokens = choose_micro_batch_tokens(run_spec_from(make_options(), config, {}), torch.device("cuda"), torch.bfloat16)
+    tokens = choose_micro_batch_tokens(
+        run_spec_from(make_options(), config, {}), torch.device("cuda"), Ops(torch.bfloat16)
+    )
     needed = 110e6 * 18 + 85e6 * 15 * bool(values) + tokens * 12 * 768 * bytes_kept
     assert 0.3 < needed / (free * 2**30) < 0.9
 

@@ -104,7 +104,7 @@ def test_real_time_priority_is_asked_for_and_may_be_refused(cli, monkeypatch):
 
 
 def test_what_the_engine_cannot_do_is_refused(cli):
-    cli.refuses(f"{SHAPE} --dtype int8", "--quantization-aware")
+    cli.refuses(f"{SHAPE} --dtype int8 --quantization-aware", "--quantization-aware")
     cli.refuses(f"{SHAPE} --generated-data --backend engine", "cannot train")
 
 
