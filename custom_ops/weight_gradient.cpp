@@ -33,6 +33,9 @@ void pack_input(const Packed& packed, const X* x, Index stride, Index start) {
   if (P == kInt8Words) sum_columns(packed, packed.narrow_levels() + 1, start, columns);
 }
 
+// From -1/2 to 1/2, spread evenly over any run of rows. See `_dither` in briskbert/ops/int8.py.
+INLINE float dither(Index row) { return ((row * 633 + 512) % 1024 - 511.5f) / 1024; }
+
 // In int8 each row's step moves from x into the gradient, which is then rounded with a step for each output.
 template <Precision P, class T>
 void pack_gradient(const Chunk& chunk, const T* grad, const float* x_steps, Index outputs, Index start) {
@@ -63,7 +66,7 @@ void pack_gradient(const Chunk& chunk, const T* grad, const float* x_steps, Inde
       store(chunk.grad_steps + start + at, steps / float{kGroup});
     }
     const auto bits = [&](Index row, Index at, int count) LAMBDA_INLINE {
-      return with_offset(scaled(row, at, count) * inverses[at / kLanes], levels + 1) & 255;
+      return with_offset(scaled(row, at, count) * inverses[at / kLanes] + dither(row), levels + 1) & 255;
     };
     join_all_rows<P>(rows, columns, 0, bits, place);
   }

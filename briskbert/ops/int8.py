@@ -41,10 +41,19 @@ def _rotated(x: Tensor) -> Tensor:
     return (pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP)) @ _hadamard()).flatten(1)
 
 
-def _rounded(x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+def _dither(tokens: int) -> Tensor:
+    """[tokens], from -1/2 to 1/2 in steps of the golden ratio, to add before rounding.
+
+    A softmax over positions gives one token a large gradient, and hundreds a tiny one of the other sign. Rounded to the
+    nearest, those would all be 0, and a model would learn SQuAD badly. With a dither they are right on average.
+    """
+    return ((torch.arange(tokens) * 633 + 512) % 1024 - 511.5) / 1024
+
+
+def _rounded(x: Tensor, levels: int, dither: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
     """Whole numbers [rows, columns], and steps [rows, 1]."""
     steps = (x.abs().amax(1, keepdim=True) / levels).clamp(min=_SMALLEST_STEP)
-    return (x / steps).round(), steps
+    return (x / steps + dither).round(), steps
 
 
 def slope_fits_a_byte(activation: Activation) -> bool:
@@ -67,7 +76,7 @@ class _Product(Function):
         x_grad, weight_grad = _rotated(by_token @ matrix) * steps, torch.zeros_like(matrix)
         for start in range(0, len(rows), CHUNK):
             chunk = slice(start, start + CHUNK)
-            by_output, steps = _rounded((grad[chunk] * row_steps[chunk]).T, narrow_levels)
+            by_output, steps = _rounded((grad[chunk] * row_steps[chunk]).T, narrow_levels, _dither(len(rows[chunk])))
             weight_grad += _rotated(by_output @ rows[chunk]) * (steps / GROUP)
         return x_grad[:, :inputs], weight_grad[:, :inputs], None
 

@@ -109,6 +109,14 @@ def test_int8_products_match_their_twin(library, change):
         assert max(errors(ours, twin)) < 1e-3, shape  # a value halfway between two levels may go either way
 
 
+def test_many_gradients_below_a_step_still_add_up(library):
+    """As a softmax over 1,000 positions gives them. They cancel the one large gradient exactly."""
+    grad, x = torch.full((1001, 4), 1e-3), torch.ones(1001, 64)
+    grad[500] = -1
+    *_, weight_grad = linear_results(CpuInt8Ops(library).linear, grad, x, torch.randn(4, 64), torch.zeros(4))
+    assert weight_grad.abs().max() < 0.05
+
+
 @pytest.mark.parametrize("change", [lambda *values: values, with_outliers])
 def test_int8_is_close_to_float(library, change):
     tensors = change(*layer(300, 200, 256))
