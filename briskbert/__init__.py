@@ -3,10 +3,10 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from briskbert.base.errors import InputError
+from briskbert.base.errors import InputError, RunError
 from briskbert.base.version import __version__
 
-__all__ = ["InputError", "__version__", "load"]
+__all__ = ["InputError", "RunError", "__version__", "load", "train"]
 
 if TYPE_CHECKING:
     from briskbert.job.predictor import Predictor
@@ -19,3 +19,13 @@ def load(model: "str | os.PathLike[str]", **options: Any) -> "Predictor":
 
     options |= {"init_from": os.fspath(model), "inference": True}
     return Predictor(make_options(**options))
+
+
+def train(config: "str | os.PathLike[str] | None" = None, **options: Any) -> dict[str, Any]:
+    """Train as the command line would, and give the run's summary. `options` are a preset's keys.
+
+    `input_files` and `validation_files` may also be a DataFrame, or a list of rows.
+    """
+    from briskbert.job import in_python
+
+    return in_python.train(None if config is None else os.fspath(config), options)

@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "dense.h"
 #include "layer_norm.h"
+#include "pooling.h"
 
 namespace ISA {
 
@@ -30,7 +31,8 @@ enum Rows : int64_t { kTokens, kMaskedTokens, kFirstTokens };
 
 struct HeadOutput {
   Rows rows;
-  Index step_count;
+  Index step_count, width;  // the width of its result
+  int64_t unit_length;
   const HeadStep* steps;
 };
 
@@ -45,12 +47,14 @@ struct Model {
   Dense projection;  // without outputs, unless the embeddings have a width of their own
   const Layer* layers;
   const HeadOutput* outputs;
+  Index pooling_count;  // if not 0, the head's one output gets these of each sequence, in place of its first token
+  const Pooling* poolings;
 };
 
 struct Request {
   Index sequences, tokens, masked_count, threads;
   const int64_t *ids, *segments, *offsets, *masked;
-  float* const* results;  // for each output: [its rows, its last step's outputs], or [tokens, hidden] without steps
+  float* const* results;  // for each output: [its rows, its width]
   int64_t fault, culprit;
 };
 
@@ -96,7 +100,7 @@ class Pass {
         hidden_(model.hidden),
         inner_size_(model.layers[0].ff_in.outputs),
         words_(divide_up(max(hidden_, inner_size_), model.layers[0].qkv.precision)),
-        reads_tokens_(model.outputs[0].rows == kTokens) {
+        reads_tokens_(model.outputs[0].rows == kTokens || model.pooling_count) {
     static thread_local Scratch scratch, for_cursors;  // the caller's, so that callers do not share memory
     cursors_ = for_cursors.get<Cursor>(2 * request.threads);
     std::memset(cursors_, 0, 2 * request.threads * sizeof(Cursor));
@@ -117,7 +121,7 @@ class Pass {
     team_ = Team::everyone();
     embed();
     for (Index index = 0; index < model_.layer_count; ++index) layer(index);
-    const float* x = x_;
+    const float* x = model_.pooling_count ? pool_sequences() : x_;
     for (Index index = 0; index < model_.output_count; ++index) {
       const HeadOutput& output = model_.outputs[index];
       apply_steps(output, x, request_.results[index]);
@@ -286,11 +290,23 @@ class Pass {
     return kept;
   }
 
+  const float* pool_sequences() const {
+    each_row(request_.sequences * model_.pooling_count, [&](Index part) {
+      const int64_t* const offsets = request_.offsets + part / model_.pooling_count;
+      pool(model_.poolings[part % model_.pooling_count], x_ + offsets[0] * hidden_, offsets[1] - offsets[0], hidden_,
+           context_ + part * hidden_);
+    });
+    return context_;
+  }
+
   // The steps are fp32 in every engine, so their inputs need no preparing.
   void apply_steps(const HeadOutput& output, const float* x, float* result) const {
     const Index rows = row_count(output);
     if (!rows) return;
-    if (!output.step_count) each_row(rows, [&](Index row) { copy_row(x, row, result, row); });
+    const Index width = output.width;
+    if (!output.step_count) {
+      each_row(rows, [&](Index row) { std::memcpy(result + row * width, x + row * width, width * sizeof(float)); });
+    }
     for (Index index = 0; index < output.step_count; ++index) {
       const HeadStep& step = output.steps[index];
       float* const y = index + 1 == output.step_count ? result : index % 2 ? qkv_ : summed_;
@@ -304,6 +320,7 @@ class Pass {
       }
       x = y;
     }
+    if (output.unit_length) each_row(rows, [&](Index row) { scale_to_unit_length(result + row * width, width); });
   }
 
   const Model& model_;

@@ -22,7 +22,7 @@ from briskbert.families.bert import BERT
 from briskbert.job.resolve import run_spec_from, task_of, trained_tensors
 from briskbert.ops.library import instruction_sets
 from briskbert.ops.select import select_int8_ops, select_ops
-from briskbert.spec.heads import CLASSIFIER, MASKED_LM, PRETRAINING, REGRESSOR, SPAN
+from briskbert.spec.heads import CLASSIFIER, MASKED_LM, MULTI_LABEL, PRETRAINING, REGRESSOR, SPAN, TAGGER
 from briskbert.spec.model import ModelSpec
 
 zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
@@ -132,7 +132,7 @@ def write(name, content):
 
 
 def small_config(head=PRETRAINING, family=BERT, **fields):
-    labels = {CLASSIFIER: ("a", "b", "c"), REGRESSOR: ("value",)}.get(head, ())
+    labels = ("value",) if head is REGRESSOR else ("a", "b", "c") * head.has_labels
     sizes = {"vocab_length": 97, "hidden_size": 36, "ff_size": 50, "num_layers": 2, "attention_heads": 3}
     return ModelSpec(
         family,
@@ -162,6 +162,10 @@ def random_examples(config, lengths, seed=0):
             "end": rng.integers(length, size=1),
             "label": rng.random(1, np.float32) if config.head == REGRESSOR else rng.integers(3, size=1),
         }
+        if config.head is MULTI_LABEL:
+            labels["label"] = rng.integers(2, size=3, dtype=np.int8)
+        if config.head is TAGGER:
+            labels["tags"] = np.where(np.arange(length) % 4 == 3, -1, rng.integers(3, size=length))
         segments = (np.arange(length) > length // 2).astype(np.int64) * (config.segment_types > 1)
         examples.append(
             Example(rng.integers(config.vocab_length, size=length), segments, labels, masked, int(rng.integers(2**62)))
@@ -186,7 +190,9 @@ def run_spec_for(config, weights, **values):
     options = make_options(task=config.head.task, **{"next_sentence": config.head is not MASKED_LM} | values)
     trained = trained_tensors(options, config) if options.trains else {}
     copies = {name: tensor.clone() for name, tensor in weights.items()}
-    return run_spec_from(options, config, copies, objectives=task_of(options).objectives, trained=trained)
+    return run_spec_from(
+        options, config, copies, objectives=task_of(options, config.labels).objectives, trained=trained
+    )
 
 
 def session_for(config, weights, kernels="auto", dtype=torch.float32, **values):
@@ -239,6 +245,8 @@ def transformers_logits(model, examples):
     if "prediction_logits" in output:
         words = [logits[example.masked] for logits, example in zip(output.prediction_logits, examples, strict=True)]
         return {"mlm": torch.cat(words).numpy(), "nsp": output.seq_relationship_logits.numpy()}
+    if type(model).__name__.endswith(TAGGER.class_suffix):
+        return {"tags": output.logits[real].numpy()}
     if output.logits.dim() == 3:
         words = [logits[example.masked] for logits, example in zip(output.logits, examples, strict=True)]
         return {"mlm": torch.cat(words).numpy()}

@@ -20,7 +20,7 @@ from briskbert.data.examples import collate
 from briskbert.families import FAMILIES
 from briskbert.model.encoder import Encoder
 from briskbert.ops.library import Library, instruction_sets
-from briskbert.spec.heads import CLASSIFIER, MASKED_LM, REGRESSOR, SPAN
+from briskbert.spec.heads import CLASSIFIER, MASKED_LM, MULTI_LABEL, REGRESSOR, SPAN, TAGGER
 from tests.helpers import (
     SAMPLES,
     assert_same_logits,
@@ -50,6 +50,8 @@ CLASSES = {
     SPAN: ("AutoModelForQuestionAnswering", {}),
     CLASSIFIER: ("AutoModelForSequenceClassification", {"num_labels": 3}),
     REGRESSOR: ("AutoModelForSequenceClassification", {"num_labels": 1}),
+    MULTI_LABEL: ("AutoModelForSequenceClassification", {"num_labels": 3, "problem_type": MULTI_LABEL.problem_type}),
+    TAGGER: ("AutoModelForTokenClassification", {"num_labels": 3}),
 }
 TEXT = "The river's  water is cold, naïve 東京 and 🙂 Привет!"
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -93,6 +95,11 @@ def their_loss(model, head, examples):
         if head is MASKED_LM:
             labels = {"labels": torch.full((1, len(example)), -100)}
             labels["labels"][0, example.masked] = torch.from_numpy(example.labels["mlm"])
+        if head is MULTI_LABEL:
+            labels = {"labels": labels["labels"][None].float()}
+        if head is TAGGER:
+            tags = torch.from_numpy(example.labels["tags"])
+            labels, weights[len(losses)] = {"labels": tags.masked_fill(tags < 0, -100)[None]}, int((tags >= 0).sum())
         losses.append(model(**padded_inputs([example]), **labels).loss)
     return sum(weight * loss for weight, loss in zip(weights, losses, strict=True)) / sum(weights)
 
@@ -240,13 +247,10 @@ def test_what_only_bert_does_is_refused_by_name(cli, command, words):
 
 
 @each_family
-@pytest.mark.parametrize(
-    ("kind", "words"), [("TokenClassification", "labels each token"), ("MultipleChoice", "chooses among")]
-)
-def test_another_head_is_refused_in_each_family(cli, family, kind, words):
+def test_another_head_is_refused_in_each_family(cli, family):
     config = transformers.AutoConfig.for_model(family, vocab_size=97, **CONFIGS[family])
-    getattr(transformers, f"AutoModelFor{kind}").from_config(config).save_pretrained("model")
-    cli.refuses("convert --init-from model --output copy", words)
+    transformers.AutoModelForMultipleChoice.from_config(config).save_pretrained("model")
+    cli.refuses("convert --init-from model --output copy", "chooses among")
 
 
 def test_another_family_is_refused_by_name(cli):

@@ -82,7 +82,7 @@ def test_a_run_learns_like_a_float_one_and_leaves_an_ordinary_model(cli):
     assert briskbert.load(rounded.folder, dtype="INT8").predict(["The [MASK] is cold."])
 
 
-@pytest.mark.parametrize("task", ["classification", "regression", "squad"])
+@pytest.mark.parametrize("task", ["classification", "regression", "squad", "multi_label", "tagging", "embedding"])
 def test_each_task_with_accumulation(cli, pretrained, task):
     flags = (
         f"--task {task} --init-from {pretrained} --training-steps 3 --max-examples 24 --dtype int8 --sequence-length 48"

@@ -76,7 +76,9 @@ def test_the_preset_means_what_it_meant():
 @pytest.mark.parametrize("command", RECORDED["flags"])
 def test_every_flag_is_still_offered(command, capsys):
     with pytest.raises(SystemExit):
-        import_module("briskbert.cli").main([*command.split(), "--help"])
+        import_module("briskbert.cli").main(
+            [*command.split(), "--help-all" if command in ("", "inspect") else "--help"]
+        )
     assert set(RECORDED["flags"][command].split()) <= set(capsys.readouterr().out.replace(",", " ").split())
 
 

@@ -101,6 +101,15 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def contents(folder: Path) -> set[str]:
+    """The path inside `folder` of each file, link and empty folder."""
+    found: set[str] = set()
+    for child in folder.iterdir():
+        below = contents(child) if child.is_dir() and not child.is_symlink() else ()
+        found.update([f"{child.name}/{name}" for name in below] or [child.name])
+    return found
+
+
 @contextmanager
 def atomic(target: Path, replaceable: Collection[str] | None = None) -> Iterator[Path]:
     """A scratch path for a file or a folder, which takes `target`'s place once it is whole and on disk.
@@ -115,12 +124,13 @@ def atomic(target: Path, replaceable: Collection[str] | None = None) -> Iterator
         yield scratch
         for path in [*scratch.rglob("*"), scratch] if scratch.is_dir() else [scratch]:
             _sync(path)
-        present = set(os.listdir(target)) if scratch.is_dir() and target.is_dir() else set()
+        present = contents(target) if scratch.is_dir() and target.is_dir() else set()
         if replaceable is not None and (present.difference(replaceable) or (present and target.is_symlink())):
-            for name in present.intersection(replaceable).difference(os.listdir(scratch)):
+            for name in present.intersection(replaceable).difference(contents(scratch)):
                 (target / name).unlink()
-            for file in scratch.iterdir():
-                shutil.move(file, target / file.name)
+            for name in contents(scratch):
+                (target / name).parent.mkdir(exist_ok=True)
+                shutil.move(scratch / name, target / name)
         else:
             if present:  # a rename cannot replace a folder that has files
                 remove(replaced)

@@ -30,14 +30,16 @@ class ModelFiles:
     def is_local(self) -> bool:
         return isinstance(self.source, Path)
 
-    def first(self, *names: str) -> Path | None:
+    def first(self, *names: str, folder: str = "") -> Path | None:
         """The first of these files that the model has. A file that the hub fails to serve is an error, not absent."""
         for name in names:
-            if Path(name).name != name or name in ("", ".."):
-                raise InputError(f"{self}: it names the file {name!r}, outside its own folder. Get a sound copy.")
-            path = self.source / name if isinstance(self.source, Path) else self._download(name)
+            parts = [folder, name] if folder else [name]
+            inside = "/".join(parts)
+            if any(Path(part).name != part or part in ("", "..") for part in parts):
+                raise InputError(f"{self}: it names the file {inside!r}, outside its own folder. Get a sound copy.")
+            path = self.source / inside if isinstance(self.source, Path) else self._download(inside)
             if path and path.is_file():
-                self._snapshot = self._snapshot or path.parent
+                self._snapshot = self._snapshot or path.parents[len(parts) - 1]
                 return path
         return None
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from briskbert.base.errors import InputError
-from briskbert.base.files import atomic, checksum, write_json
+from briskbert.base.files import atomic, checksum, contents, write_json
 
 MARK = ".briskbert.json"
 FORMAT_VERSION = 1
@@ -74,10 +74,12 @@ def refuse_foreign(folder: Path, names: Iterable[str], flag: str) -> None:
 def owned(folder: Path, name: str, flag: str = "--run-dir") -> Iterator[Path]:
     """Like `atomic`, for a file or a folder of files, which the mark then lists."""
     inside = [path for path in _listing(folder) if path.startswith(f"{name}/")]
-    replaceable = {Path(path).name for path in inside if not foreign_files(folder, [path])}
+    replaceable = {path.removeprefix(f"{name}/") for path in inside if not foreign_files(folder, [path])}
     with atomic(folder / name, replaceable) as scratch:
         yield scratch
-        files = {f"{name}/{file.name}": file for file in scratch.iterdir()} if scratch.is_dir() else {name: scratch}
+        files = (
+            {f"{name}/{path}": scratch / path for path in contents(scratch)} if scratch.is_dir() else {name: scratch}
+        )
         refuse_foreign(folder, files, flag)
         listing = _listing(folder)
         # First, so that a kill at any moment leaves either the old file or the new one listed.

@@ -18,7 +18,7 @@ from briskbert.data.tokenizer_files import find_tokenizer
 from briskbert.families.bert import BERT
 from briskbert.model.weights import Weights
 from briskbert.spec.family import Family
-from briskbert.spec.heads import Head
+from briskbert.spec.heads import EMBEDDER, NO_HEAD, Head
 from briskbert.spec.model import ModelSpec
 from briskbert.spec.tensors import POSITION_TABLE, PROJECTION, SEGMENT_TABLE, WORD_TABLE
 
@@ -39,6 +39,7 @@ class Checkpoint:
     stated: dict[str, Any] = field(default_factory=dict)  # its config.json
     digest: str = ""  # of a sample of each tensor, which tells two models apart
     other_tokenizer: OtherTokenizer | None = None
+    other_embedding: str | None = None  # how it makes embeddings, if we cannot
 
     @property
     def family(self) -> Family:
@@ -51,7 +52,8 @@ class Checkpoint:
 
     @property
     def head(self) -> Head:
-        return head_of(self.weights, self.stated)
+        head = head_of(self.weights, self.stated)
+        return EMBEDDER if head is NO_HEAD and "embedding" in self.settings else head
 
     @property
     def other_head(self) -> str | None:
@@ -60,8 +62,15 @@ class Checkpoint:
     def refuse_other_head(self) -> None:
         if self.other_head:
             raise InputError(
-                f"{self.source}: this model {self.other_head}, which briskbert does not do. "
+                f"{self.source}: this model {self.other_head}, so briskbert cannot run it. "
                 "Run it in transformers, or train a new head on its encoder with --task."
+            )
+
+    def refuse_other_embedding(self) -> None:
+        if self.other_embedding:
+            raise InputError(
+                f"{self.source}: this model {self.other_embedding}, which briskbert does not do. "
+                "Run it in sentence-transformers, or give --pooling to use its encoder alone."
             )
 
     def find_tokenizer(self, files: ModelFiles) -> None:
@@ -81,7 +90,7 @@ class Checkpoint:
             name: tensor.float().contiguous() for name, tensor in self.translate(self.weights, self).items()
         }
         self.settings = {"num_layers": self._layers()} | self.settings | self._sizes()
-        outputs = len(self.weights.get("classifier.weight", ()))
+        outputs = len(self.weights.get("classifier.weight", self.weights.get("tagger.weight", ())))
         if len(self.labels) != outputs:
             self.settings["labels"] = tuple(map(str, range(outputs)))
         tensors = (self.weights[name].flatten() for name in sorted(self.weights))

@@ -32,7 +32,7 @@ def fit_weights(checkpoint: Checkpoint, spec: ModelSpec, seed: int, keep_other_h
     source, offered = checkpoint.source, checkpoint.weights
     left = list(checkpoint.left)
     # A classifier of other labels, even if it has as many; or a head that did something else with these tensors.
-    unfit = ["classifier"] if spec.labels != checkpoint.labels else []
+    unfit = ["classifier", "tagger"] if spec.labels != checkpoint.labels else []
     unfit += ["classifier", "span"] if checkpoint.other_head and not keep_other_head else []
     usable = {name for name, tensor in spec.tensors.items() if name in offered and tensor.part not in unfit}
     parts = {spec.tensors[name].part for name in usable}

@@ -6,12 +6,11 @@ from typing import Any
 
 from briskbert.families import FAMILIES
 from briskbert.model.weights import Weights
-from briskbert.spec.heads import CLASSIFIER, MASKED_LM, NO_HEAD, PRETRAINING, REGRESSOR, SPAN, Head
+from briskbert.spec.heads import CLASSIFIER, MASKED_LM, MULTI_LABEL, NO_HEAD, PRETRAINING, REGRESSOR, SPAN, TAGGER, Head
 
 # By the end of a class's name. Older trainers copied the first kind into what they fine-tuned.
 _WITHOUT_A_TASK = ("Model", "ForPreTraining", "ForMaskedLM", "ForNextSentencePrediction")
-_TAGGER = "ForTokenClassification"
-_OTHERS = {_TAGGER: "labels each token", "ForMultipleChoice": "chooses among several texts"}
+_OTHERS = {"ForMultipleChoice": "chooses among several texts"}
 
 
 def stated_class(config: dict[str, Any]) -> str | None:
@@ -30,6 +29,10 @@ def _class_name(config: dict[str, Any]) -> str:
 def head_of(weights: Weights, config: dict[str, Any]) -> Head:
     if "span.weight" in weights and stated_class(config) != CLASSIFIER.class_suffix:
         return SPAN
+    if "tagger.weight" in weights:
+        return TAGGER
+    if "classifier.weight" in weights and config.get("problem_type") == MULTI_LABEL.problem_type:
+        return MULTI_LABEL
     if "classifier.weight" in weights:
         return REGRESSOR if len(weights["classifier.weight"]) == 1 else CLASSIFIER
     if "nsp.weight" in weights:
@@ -40,6 +43,8 @@ def head_of(weights: Weights, config: dict[str, Any]) -> Head:
 def other_head(weights: Weights, config: dict[str, Any], labels: Sequence[str]) -> str | None:
     """What the model does, if that is not what any of our heads does. It completes "This model …"."""
     name, problem = stated_class(config), config.get("problem_type")
+    if name == TAGGER.class_suffix:
+        return None
     if name not in _OTHERS and not {"classifier.weight", "span.weight"} & weights.keys():
         return None
     if name not in (None, CLASSIFIER.class_suffix, SPAN.class_suffix):
@@ -47,7 +52,5 @@ def other_head(weights: Weights, config: dict[str, Any], labels: Sequence[str]) 
     if head_of(weights, config) is SPAN:
         return None
     if name is None and ("pooler.weight" not in weights or any(re.match("[BI]-", label) for label in labels)):
-        return _OTHERS[_TAGGER]
-    if problem == "multi_label_classification":
-        return f"gives several labels to a text ({problem})"
+        return "may label each token, but has no `architectures` in its config.json to say so"
     return f"predicts {len(labels)} numbers at once" if problem == "regression" and len(labels) > 1 else None

@@ -2,26 +2,28 @@
 
 import dataclasses
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 
-from briskbert.base.errors import InputError, first_line
+from briskbert.base.errors import InputError
 from briskbert.base.files import write_json
 from briskbert.base.hub import ModelFiles
 from briskbert.base.json_text import read_json_object
+from briskbert.checkpoint import sentence_folder
 from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.checkpoint.heads import head_of
 from briskbert.checkpoint.loaded import LoadedModel
 from briskbert.checkpoint.model_config import (
     config_json,
     parse_model_config,
 )
 from briskbert.checkpoint.names import from_transformers, to_transformers
-from briskbert.checkpoint.torch_files import load_torch_file, state_dict_in
+from briskbert.checkpoint.tensor_files import load_safetensors, load_tensors, save_safetensors
 from briskbert.model.weights import Weights
+from briskbert.spec.heads import EMBEDDER, NO_HEAD
 from briskbert.spec.model import ModelSpec
 from briskbert.spec.tensors import SCALES, Role
 
@@ -34,22 +36,15 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _SCALES_FILE = "int8_scales.safetensors"  # apart, as transformers has no place for them
-MODEL_FILES = ("config.json", "model.safetensors", _SCALES_FILE, "vocab.txt", "tokenizer.json", "tokenizer_config.json")
-
-
-def load_safetensors(path: Path) -> Weights:
-    try:
-        return safetensors.torch.load_file(path)
-    except (safetensors.SafetensorError, OSError) as error:
-        raise InputError(f"{path}: damaged or cut short ({first_line(error)}). Copy or download it again.") from None
-
-
-def save_safetensors(tensors: Weights, path: Path) -> None:
-    try:
-        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:  # how the library reports a full disk
-        raise OSError(f"{path}: {first_line(error)}") from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # the library's temporary file is private to its owner
+MODEL_FILES = (
+    "config.json",
+    "model.safetensors",
+    _SCALES_FILE,
+    "vocab.txt",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    *sentence_folder.FILES,
+)
 
 
 def read(files: ModelFiles, weights_file: Path | None = None) -> Checkpoint:
@@ -61,12 +56,11 @@ def read(files: ModelFiles, weights_file: Path | None = None) -> Checkpoint:
         raise InputError(f"{files}: holds no model.safetensors or pytorch_model.bin. Choose one with PyTorch weights.")
     tensors: Weights = {}
     for shard in _shards(files, path):
-        tensors |= (
-            load_safetensors(shard) if shard.suffix == ".safetensors" else state_dict_in(load_torch_file(shard), shard)
-        )
+        tensors |= load_tensors(shard)
     if settings.get("quantization_aware") and (scales := files.first(_SCALES_FILE)):
         tensors |= load_safetensors(scales)
-    checkpoint = Checkpoint(str(weights_file or files), "Hugging Face", tensors, _translate, settings, stated=stated)
+    translate = partial(_translate, files)
+    checkpoint = Checkpoint(str(weights_file or files), "Hugging Face", tensors, translate, settings, stated=stated)
     checkpoint.stored_options, checkpoint.assumed = stored, {"activation_type": "GeluErf"}
     checkpoint.find_tokenizer(files)
     return checkpoint
@@ -85,9 +79,11 @@ def _shards(files: ModelFiles, path: Path) -> list[Path]:
     return [shard for shard in shards.values() if shard]
 
 
-def _translate(tensors: Weights, checkpoint: Checkpoint) -> Weights:
+def _translate(files: ModelFiles, tensors: Weights, checkpoint: Checkpoint) -> Weights:
     scales = {name: tensor for name, tensor in tensors.items() if name.startswith("layers.") and name.endswith(SCALES)}
     weights = from_transformers({name: t for name, t in tensors.items() if name not in scales}, checkpoint) | scales
+    if head_of(weights, checkpoint.stated) is NO_HEAD:
+        weights |= sentence_folder.read(files, checkpoint)
     return {name: tensor for name, tensor in weights.items() if not _only_for_transformers(name, checkpoint.settings)}
 
 
@@ -106,10 +102,15 @@ def write(folder: Path, model: LoadedModel) -> None:
     if spec.quantization_aware:
         scales = {name: weights[name] for name, tensor in spec.tensors.items() if tensor.role is Role.INT8_SCALE}
         save_safetensors(scales, folder / _SCALES_FILE)
+    # transformers then cuts a text where training did.
+    longest = (
+        model.stored_options.get("sequence_length") or (tokenizer and tokenizer.longest) or spec.max_positional_length
+    )
+    longest = min(longest, spec.max_positional_length)
     if tokenizer is not None:
-        # transformers then cuts a text where training did.
-        longest = model.stored_options.get("sequence_length") or tokenizer.longest or spec.max_positional_length
-        tokenizer.cropped(spec.vocab_length).save(folder, min(longest, spec.max_positional_length))
+        tokenizer.cropped(spec.vocab_length).save(folder, longest, model.stored_options.get("long_texts"))
+    if spec.head == EMBEDDER:
+        sentence_folder.write(folder, spec, weights, longest)
     write_json(folder / "config.json", config_json(model))
 
 

@@ -30,6 +30,7 @@ ACTIVATION_NAMES = {  # we write the first
 _STORED_OPTIONS = (
     *("task", "sequence_length", "text_columns", "label_column"),
     *("max_query_length", "max_answer_length", "doc_stride", "null_threshold", "split_seed"),
+    *("label_threshold", "label_columns", "label_separator", "long_texts"),
 )
 _OF_WORDS_HEAD = ("no_cls_layer", "projection_bias")
 _EXTRA_FIELDS = ("activation_type", "relu_leak", "attention_bias", *_OF_WORDS_HEAD, "quantization_aware")
@@ -148,7 +149,8 @@ def config_json(model: LoadedModel) -> dict[str, Any]:
         content |= {
             "id2label": dict(enumerate(spec.labels)),
             "label2id": {label: index for index, label in enumerate(spec.labels)},
-            "problem_type": spec.head.problem_type,
         }
+    if spec.head.problem_type:
+        content["problem_type"] = spec.head.problem_type
     others = {"initializer_range": 0.02} | model.other_settings
     return content | {key: value for key, value in others.items() if key not in (*content, *_STALE_KEYS)}

@@ -6,8 +6,10 @@ import torch
 
 from briskbert.base.errors import InputError
 from briskbert.checkpoint.checkpoint import Checkpoint
+from briskbert.checkpoint.heads import stated_class
 from briskbert.model.weights import Weights
 from briskbert.spec.family import Family
+from briskbert.spec.heads import TAGGER
 from briskbert.spec.tensors import TABLES, WORD_TABLE
 
 # Not weights: index buffers, and the slope that we write to express LRelu as transformers' PReLU.
@@ -45,11 +47,12 @@ def _untie(rest: Weights, family: Family) -> list[str]:
     return [name for name in rest if name.startswith((*modules, decoder))] if decoder in rest else []
 
 
-def _possible_names(family: Family, tensors: Weights) -> list[str]:
-    """Ours, for as many layers as these tensors have."""
+def _possible_names(family: Family, tensors: Weights, is_tagger: bool) -> list[str]:
+    """Ours, for as many layers as these tensors have. transformers calls a tagger's layer `classifier` too."""
     numbered = re.compile(re.escape(family.encoder_prefix + family.layers) + r"(\d+)\.")
     layers = sorted({int(match[1]) for name in tensors if (match := numbered.match(name))})
-    modules = [module for module in (*family.embeddings, *family.in_heads) if module not in TABLES]
+    heads = [module for module in family.in_heads if (module == "tagger") == is_tagger]
+    modules = [module for module in (*family.embeddings, *heads) if module not in TABLES]
     modules += [f"layers.{layer}.{part}" for layer in layers for part in family.in_layer]
     return [*TABLES, *(f"{module}.{kind}" for module in modules for kind in ("weight", "bias"))]
 
@@ -62,7 +65,7 @@ def from_transformers(tensors: Weights, checkpoint: Checkpoint) -> Weights:
         checkpoint.left.append(written.get(name, name))
         del rest[name]
     weights = {}
-    for name in _possible_names(family, rest):
+    for name in _possible_names(family, rest, stated_class(checkpoint.stated) == TAGGER.class_suffix):
         theirs = family.their_names(name)
         parts = [rest.pop(part) for part in theirs if part in rest]
         if parts and (len(parts) < len(theirs) or len({part.shape for part in parts}) > 1):

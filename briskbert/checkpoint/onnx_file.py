@@ -22,14 +22,17 @@ from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.legacy import popart_onnx
 from briskbert.checkpoint.loaded import LoadedModel
 from briskbert.checkpoint.model_config import BRISKBERT_KEY, config_json, parse_model_config
+from briskbert.checkpoint.sentence_folder import parse_embedding, stated_embedding
 from briskbert.data.tokenizer_files import parse_tokenizer
 from briskbert.graph.builder import Builder
 from briskbert.model.weights import Weights
+from briskbert.spec.heads import EMBEDDER
 from briskbert.spec.tensors import TABLES, WORD_TABLE
 
 # In version 1 the tensors have PopART's names, as a fixed graph's still do. In version 2 they have ours.
 FORMAT_VERSION, _VERSION_KEY = 2, "format_version"
 _TOKENIZER_KEY, _SETTINGS_KEY = "tokenizer.json", "tokenizer_config.json"
+_EMBEDDING_KEY = "embedding"
 _FLOATS: dict[int, str] = {
     onnx.TensorProto.FLOAT: "<f4",
     onnx.TensorProto.FLOAT16: "<f2",
@@ -41,6 +44,8 @@ def write(path: Path, graph: Builder, model: LoadedModel) -> None:
     """The file carries its configuration and its tokenizer, so that it opens by itself."""
     metadata = {BRISKBERT_KEY: json.dumps(config_json(model))}
     metadata[_VERSION_KEY] = str(FORMAT_VERSION if WORD_TABLE in graph.initializers else 1)
+    if model.spec.head == EMBEDDER:
+        metadata[_EMBEDDING_KEY] = json.dumps(stated_embedding(model.spec.embedding))
     if tokenizer := model.tokenizer and model.tokenizer.cropped(model.spec.vocab_length):
         metadata |= {_TOKENIZER_KEY: tokenizer.backend.to_str(), _SETTINGS_KEY: json.dumps(tokenizer.settings)}
     with atomic(path) as scratch:
@@ -79,6 +84,8 @@ def read(path: Path) -> Checkpoint | None:
         checkpoint.stated = _json_object(metadata[BRISKBERT_KEY], path)
         checkpoint.settings, checkpoint.stored_options = parse_model_config(checkpoint.stated, path)
         checkpoint.settings.pop("quantization_aware", None)  # a floating-point graph has no int8 scales
+        if _EMBEDDING_KEY in metadata:
+            checkpoint.settings["embedding"] = parse_embedding(_json_object(metadata[_EMBEDDING_KEY], path), path)
     else:
         checkpoint.settings = popart_onnx.stated_settings(path, model.graph)
         checkpoint.assumed = {"layer_norm_eps": 1e-3}

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Any
 import google_crc32c
 
 from briskbert.base.errors import InputError
-from briskbert.base.files import PARTIAL, atomic, checksum, remove, write_json, write_text
+from briskbert.base.files import PARTIAL, atomic, checksum, contents, remove, write_json, write_text
 from briskbert.base.ownership import MARK, in_the_way, is_marked, json_object, mark
 from briskbert.base.text import read_text
-from briskbert.checkpoint.huggingface import MODEL_FILES, load_safetensors, save_safetensors
+from briskbert.checkpoint.huggingface import MODEL_FILES
+from briskbert.checkpoint.tensor_files import load_safetensors, save_safetensors
 from briskbert.model.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Store:
                 "format_version": FORMAT_VERSION,
                 "state": state,
                 "state_crc32c": _state_checksum(json.loads(json.dumps(state))),
-                "crc32c": {file.name: checksum(file) for file in sorted(scratch.iterdir())},
+                "crc32c": {name: checksum(scratch / name) for name in sorted(contents(scratch))},
             }
             write_json(scratch / _STATE, content)
             mark(scratch)
@@ -93,7 +93,7 @@ class Store:
             folder = self.path(step)
             if step == best or folder.is_symlink():
                 continue
-            if set(os.listdir(folder)) <= set(_FILES):
+            if contents(folder) <= set(_FILES):
                 doomed = folder.with_name(f".old-{step}{PARTIAL}")
                 folder.rename(doomed)  # so that a kill leaves no half of it under its name
                 remove(doomed)
@@ -109,7 +109,8 @@ class Store:
                 raise InputError(f"{folder}: written by a newer briskbert. Upgrade to open it.")
             if _state_checksum(content["state"]) != content["state_crc32c"]:
                 return f"{_STATE} is damaged"
-            wrong = [name for name, stored in content["crc32c"].items() if checksum(folder / Path(name).name) != stored]
+            files = {name: folder / (name if name in _FILES else Path(name).name) for name in content["crc32c"]}
+            wrong = [name for name, stored in content["crc32c"].items() if checksum(files[name]) != stored]
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
         except (ValueError, KeyError, TypeError, AttributeError):

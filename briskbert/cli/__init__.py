@@ -14,7 +14,7 @@ from briskbert.base.printing import printable
 # Each is a module here, with `main(arguments)`. With no command, `train` runs.
 COMMANDS = {
     "prepare": "tokenise data ahead of training",
-    "predict": "fill a mask, answer a question or label text",
+    "predict": "label, tag or embed texts, answer questions or fill masks",
     "convert": "write a checkpoint in another format",
     "inspect": "show what a data file, checkpoint or run folder holds",
     "plot": "draw the loss, speed and scores of runs",

@@ -19,6 +19,15 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("paths", nargs="*", metavar="PATH", help="Files, folders or globs, or a hub name.")
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="How many examples to show. [3]")
     parser.add_options()
+    parser.shorten_help(
+        {
+            "--init-from MODEL": "The model whose tokenizer is used.",
+            "--task NAME": "The task to read the data for.",
+            "--examples N": "How many examples to show. [3]",
+            "--text-columns NAME ...": "The columns of text. Default: detected.",
+            "--label-column NAME": "The column of labels. Default: detected.",
+        }
+    )
     parsed = parser.parse(arguments)
     options = options_from(parsed)
     paths = parsed.paths or options.data.input_files

@@ -1,4 +1,4 @@
-"""Fill a mask, answer a question or label text, as the model's head allows. Prints a line of JSON for each input.
+"""Label, tag or embed texts, answer questions or fill masks, as the model allows. Prints a line of JSON for each input.
 
   briskbert predict --init-from RUN "The capital of France is [MASK]."
   briskbert predict --init-from RUN --question "Who?" --context-file report.txt
@@ -26,6 +26,7 @@ _KEYS = (
     *("input_files", "max_examples", "batch_size", "text_columns", "header", "text_field"),
     *("encoding", "delimiter", "sheet"),
     *("doc_stride", "max_query_length", "max_answer_length", "null_threshold"),
+    *("label_threshold", "long_texts", "pooling", "prompt", "prompt_name"),
     *("backend", "device", "dtype", "kernels", "threads"),
 )
 
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
         "-o",
         type=user_path,
         metavar="FILE",
-        help="A new .csv, .tsv, .xlsx, .parquet or .jsonl file, for the input's rows with their answers.",
+        help="A new .csv, .tsv, .xlsx, .parquet or .jsonl file for the rows and their answers; .npy for embeddings.",
     )
     parser.add_argument("--task", default=argparse.SUPPRESS, help="The head to use. [the model's own]")
     parser.add_options(_KEYS)
@@ -62,8 +63,9 @@ def main(arguments: Sequence[str]) -> None:
 
     from briskbert.base.allocator import keep_freed_pages
     from briskbert.commands.requests import Requests, not_a_file_name, read_document
+    from briskbert.config.checks import note_idle_predicting
     from briskbert.job.predictor import Predictor
-    from briskbert.report.answers import check_output, write_answers
+    from briskbert.report.answers import VECTORS, check_output, write_answers, write_vectors
 
     if parsed.output:
         check_output(parsed.output)
@@ -72,6 +74,9 @@ def main(arguments: Sequence[str]) -> None:
     second = read_document(parsed.context_file, options.data.encoding) if parsed.context_file else second
     predictor = Predictor(options)
     predictor.check_ready()
+    note_idle_predicting(options, predictor.task.scopes)
+    as_vectors = parsed.output is not None and parsed.output.suffix.lower() == VECTORS
+    width = predictor.embedding_width() if as_vectors else 0
     if predictor.session.description["backend"] == "pytorch":
         keep_freed_pages()
     source = Requests(predictor.task, predictor.options, parsed.id_column, second)
@@ -81,7 +86,8 @@ def main(arguments: Sequence[str]) -> None:
     waits = not (texts or files or parsed.output)  # whoever writes a line waits for its answer
     answered = predictor.stream(requests, parsed.top, 1 if waits else 256)
     if parsed.output:
-        log.info(f"Wrote {write_answers(parsed.output, answered):,} rows to {parsed.output}.")
+        rows = write_vectors(parsed.output, answered, width) if as_vectors else write_answers(parsed.output, answered)
+        log.info(f"Wrote {rows:,} rows to {parsed.output}.")
     else:
         for request, answer in answered:
             print(to_json({"id": request.id} | answer), flush=True)

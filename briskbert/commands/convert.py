@@ -35,6 +35,8 @@ def _serving(path: Path, model: LoadedModel, options: Options) -> None:
 def _popart(path: Path, model: LoadedModel, options: Options) -> None:
     if not model.spec.family.is_original:
         raise InputError(f"--to popart is for the original BERT, and this is {model.spec.family.title}. Use --to onnx.")
+    if not model.spec.is_original:
+        raise InputError(f"--to popart has no head for {model.spec.head.purpose}. Use --to onnx.")
     rows, length = options.run.batch_size if "batch_size" in options.given else 1, options.data.sequence_length
     onnx_file.write(path, fixed_graph(model.spec, model.weights, rows, length, options.mask_tokens), model)
 

@@ -12,6 +12,7 @@ import numpy as np
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import find_files
 from briskbert.config.options import Options
+from briskbert.data.examples import sequences_in
 from briskbert.data.readers.popart_rows import guess_shape
 from briskbert.data.readers.tokenised import file_kind
 from briskbert.data.tokenizer import GOOGLE_UNK_ID
@@ -37,9 +38,9 @@ def describe_data(paths: Sequence[str], options_with: Callable[..., Options], sh
     dataset, tokenizer = job.training or job.evaluation, job.tokenizer
     assert dataset is not None
     indices = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLED, dtype=int)).tolist()
-    examples = [dataset.example(index, 0) for index in indices]
+    examples = sequences_in([dataset.example(index, 0) for index in indices])
     lengths, ids = np.array(list(map(len, examples))), np.concatenate([example.ids for example in examples])
-    sampled = f" (of {len(examples):,} spread over the data)" if len(examples) < len(dataset) else ""
+    sampled = f" (of {len(indices):,} spread over the data)" if len(indices) < len(dataset) else ""
     unknown = np.count_nonzero(ids == (tokenizer.unk if tokenizer else GOOGLE_UNK_ID))
     facts = {
         "vocabulary": f"{tokenizer.source}, {len(tokenizer):,} tokens" if tokenizer else "none given; ids are shown",
@@ -71,8 +72,8 @@ def _guesses(file: Path, options: Options) -> list[dict[str, Any]]:
         return [{"sequence_length": shape[0] if shape else 512}]
     task = likely_task(file, data_spec(options).reading, options.fine_tuning.label_column)
     if task == "CLASSIFICATION":
-        return [{"task": task}, {"task": "REGRESSION"}, {"task": task, "inference": True}]
-    return [{"task": task}, {"task": task, "inference": True}] if task == "SQUAD" else [{"task": task}]
+        return [{"task": task}, {"task": "REGRESSION"}, {"task": "MULTI_LABEL"}, {"task": task, "inference": True}]
+    return [{"task": task}, {"task": task, "inference": True}] if task in ("SQUAD", "TAGGING") else [{"task": task}]
 
 
 def _first_that_reads(choices: Sequence[Options]) -> Options:
@@ -83,12 +84,15 @@ def _first_that_reads(choices: Sequence[Options]) -> Options:
         for options, following in itertools.pairwise([*choices, None]):
             assert options is not None
             try:
-                labels = set_up(options, starting_checkpoint(options)).task.labels
+                task = set_up(options, starting_checkpoint(options)).task
             except SeveralLabels:  # which would pass for numbers with decimal commas
-                return choices[0]
+                return next((choice for choice in choices if choice.run.task == "MULTI_LABEL"), choices[0])
             except InputError as error:
                 refusal = refusal or error
                 continue
+            if options.run.task == "MULTI_LABEL" and not task.stored_options().get("label_columns"):
+                continue  # a column of single labels, which classification has refused for a reason of its own
+            labels = task.labels
             graded = len(labels) > 5 and any(re.fullmatch(r"-?\d*[.,]\d+", label) for label in labels)
             if not (graded and following and following.run.task == "REGRESSION"):
                 break

@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 
 def write_onnx(path: Path, model: LoadedModel, options: Options) -> None:
-    if not model.spec.family.is_original:
-        log.info(f"{path.name} is written for the original BERT alone. `convert` writes ONNX for any model.")
+    if not model.spec.is_original:
+        log.info(f"{path.name} is written for 2020's models alone. `convert` writes ONNX for any model.")
         return
     graph = fixed_graph(model.spec, model.weights, 1, options.data.sequence_length, options.mask_tokens)
     try:
@@ -38,4 +38,4 @@ def periodic_onnx_names(options: Options, step: int, steps_per_epoch: int) -> li
 
 
 def tensor_tags(spec: ModelSpec) -> dict[str, str]:
-    return {name: popart_name(name) if spec.family.is_original else name for name in spec.tensors}
+    return {name: popart_name(name) if spec.is_original else name for name in spec.tensors}

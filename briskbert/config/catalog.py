@@ -49,7 +49,7 @@ def typed_values(raw: Values, place: str) -> Values:
         ):
             value = "Relu"  # what 2020 made of any other word
         if option is None:
-            advice = did_you_mean(str(name), OPTIONS) or " --help lists the options."
+            advice = did_you_mean(str(name), OPTIONS) or " --help-all lists the options."
             raise InputError(f"{place}: {name!r} is not an option.{advice}")
         values[option.key] = convert(option, value, f"{place}, key {name}")
     return values

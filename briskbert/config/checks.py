@@ -37,7 +37,11 @@ def check_options(options: Options) -> None:
         raise InputError("--squeeze-model was withdrawn. Use --encoder-start-ipu 0 or 1.")
     if options.data.mpi_rank >= options.data.mpi_size:
         raise InputError(f"--mpi-rank {options.data.mpi_rank} must be below --mpi-size {options.data.mpi_size}.")
-    if len(options.fine_tuning.text_columns) > 2:
+    if options.fine_tuning.prompt is not None and options.fine_tuning.prompt_name:
+        raise InputError("--prompt and --prompt-name exclude each other. Keep one.")
+    if options.fine_tuning.label_column and options.fine_tuning.label_columns:
+        raise InputError("--label-column and --label-columns exclude each other. Keep one.")
+    if len(options.fine_tuning.text_columns) > 2 and options.run.task != "EMBEDDING":
         raise InputError("--text-columns takes one column, or two for a pair. Join the others in the file.")
     if options.checkpoint.resume and not options.checkpoint.run_dir:
         raise InputError("--resume needs to know the run. Add --run-dir FOLDER.")
@@ -74,6 +78,12 @@ def _note_idle(options: Options, keys: Collection[str], active: Collection[Scope
 def note_idle_reading(options: Options, scopes: Collection[Scope]) -> None:
     """The same for `predict`, of the flags that say how to read its files."""
     _note_idle(options, sorted(options.flagged & {"encoding", "delimiter", "sheet", "header", "text_columns"}), scopes)
+
+
+def note_idle_predicting(options: Options, scopes: Collection[Scope]) -> None:
+    """The same, of the flags that only some of its tasks read."""
+    keys = options.flagged & {"label_threshold", "long_texts", "pooling", "prompt", "prompt_name"}
+    _note_idle(options, sorted(keys), {*scopes, *[Scope.PREDICT] * (Scope.EMBEDDING in scopes)})
 
 
 def note_idle_options(options: Options, scopes: Collection[Scope]) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 import typing
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from briskbert.base.errors import InputError, did_you_mean
@@ -14,8 +14,16 @@ from briskbert.config.resolve import resolve_options
 _METAVARS = {int: "N", float: "X", bool: "BOOL", Schedule: "K:X"}
 
 
+class _FullHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(argparse.ArgumentParser.format_help(parser), end="")
+        parser.exit()
+
+
 class Parser(argparse.ArgumentParser):
     """Complains in one line, and suggests the flag that was meant."""
+
+    _short_help = ""
 
     def __init__(self, command: str, description: str | None, **settings: Any) -> None:
         super().__init__(
@@ -36,6 +44,16 @@ class Parser(argparse.ArgumentParser):
             advice = did_you_mean(word, [*self._option_string_actions, *commands]) or f" See {self.prog} --help."
             raise InputError(f"{word} is not an option or a command.{advice}")
         return parsed
+
+    def shorten_help(self, lines: Mapping[str, str]) -> None:
+        """--help shows only these flags, each with its line, and --help-all shows every one."""
+        listed = "".join(f"\n  {name:<26}{line}" for name, line in lines.items())
+        self._short_help = f"{self.format_usage()}\n{self.description}\nThe commonest options:{listed}\n\n"
+        self._short_help += f"`{self.prog} --help-all` lists every option.\n"
+        self.add_argument("--help-all", action=_FullHelp, nargs=0, default=argparse.SUPPRESS, help="Show this list.")
+
+    def format_help(self) -> str:
+        return self._short_help or super().format_help()
 
     def add_options(self, keys: Collection[str] = OPTIONS) -> None:
         self.add_argument("--config", metavar="PRESET", help="A JSON or YAML file, FILE:SECTION, or a shipped preset.")

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from briskbert.config.declare import Overrides, Schedule, Scope, free_option, option
 
 GLUE_TASKS = ("COLA", "MNLI", "MRPC", "QNLI", "QQP", "RTE", "SST-2", "STS-B", "WNLI")
-TASKS = ("PRETRAINING", "SQUAD", "CLASSIFICATION", "REGRESSION", *GLUE_TASKS)
+TASKS = (
+    "PRETRAINING",
+    "SQUAD",
+    "CLASSIFICATION",
+    "REGRESSION",
+    "MULTI_LABEL",
+    "TAGGING",
+    "NER",
+    "EMBEDDING",
+    *GLUE_TASKS,
+)
 ACTIVATIONS = ("Gelu", "GeluErf", "SGelu", "LRelu", "Relu")
 _MOMENT_TYPES = ("FLOAT", "BFLOAT16", "FLOAT16")
 
@@ -23,7 +33,9 @@ class RunOptions:
         choices=("current", "2020"),
     )
     seed: int = option(1984, "Fixes the initial weights, the order, the pairs, the masks and dropout.", least=0)
-    epochs: int = free_option(3, "Passes over the data.", least=0)
+    epochs: int = free_option(
+        3, "Passes over the data. Fine-tuning without a preset takes more of a small table.", least=0
+    )
     training_steps: int | None = free_option(None, "Length of the run in steps, over any `epochs`.", least=1)
     batch_size: int = free_option(32, "An update is batch size x accumulation x replicas examples.", least=1)
     gradient_accumulation_factor: int = free_option(1, "Multiplies the examples of an update.", least=1)
@@ -117,7 +129,9 @@ class DataOptions:
     max_examples: int | None = free_option(
         None, "Use only the first so many examples or questions of each set.", least=1, aliases=("max_samples",)
     )
-    sequence_length: int = option(128, "Most tokens in a sequence.", least=5, below=10**6)
+    sequence_length: int = option(
+        128, "Most tokens in a sequence. Fine-tuning without a preset raises it for long texts.", least=5, below=10**6
+    )
     vocab_file: str | None = free_option(
         None, "A vocab.txt, tokenizer.json, model folder or hub name. Default: the checkpoint's, or one learned."
     )
@@ -173,9 +187,50 @@ class FineTuningOptions:
     """Fine-tuning"""
 
     text_columns: tuple[str, ...] = free_option(
-        (), "One or two columns, by name or by number from 1. Default: detected.", scope=Scope.COLUMNS
+        (), "The columns of text, by name or by number from 1. Default: detected.", scope=Scope.COLUMNS
     )
-    label_column: str | None = free_option(None, "By name or by number from 1. Default: detected.", scope=Scope.TABLE)
+    label_column: str | None = free_option(
+        None, "By name or by number from 1. Default: detected.", scope=Scope.LABELLED
+    )
+    label_columns: tuple[str, ...] = free_option(
+        (), "A column for each label, with cells such as 1 and 0. Default: detected.", scope=Scope.MULTI_LABEL
+    )
+    label_separator: str | None = free_option(
+        None,
+        "What parts a cell's labels, `space`, or `none`. Default: a semicolon, bar or comma.",
+        scope=Scope.MULTI_LABEL,
+    )
+    label_names: tuple[str, ...] = free_option(
+        (), "What the labels 0, 1, 2 and so on mean: the names, or a file with one on each line.", scope=Scope.LABELS
+    )
+    label_threshold: float | None = option(
+        None,
+        "The least probability at which a label applies. Default: the model's, searched in training, or 0.5.",
+        positive=True,
+        below=1,
+        scope=Scope.MULTI_LABEL,
+    )
+    class_weights: tuple[str, ...] = option(
+        (),
+        "`balanced` makes rare labels count as much as common ones. Or give entries such as spam=3.",
+        scope=Scope.CLASSES,
+    )
+    long_texts: str | None = option(
+        None,
+        "What is read of a text that is too long. Default: the model's way, which is usually the head.",
+        choices=("head", "tail", "both", "windows"),
+        scope=Scope.TABLE,
+    )
+    pooling: str | None = option(
+        None,
+        "How a text's tokens become one vector. Default: the model's way, or the mean.",
+        choices=("mean", "cls", "max"),
+        scope=Scope.EMBEDDING,
+    )
+    prompt: str | None = free_option(
+        None, "What is put before each text, such as `query: `. Default: the model's.", scope=Scope.PREDICT
+    )
+    prompt_name: str | None = free_option(None, "One of the model's prompts, by its name.", scope=Scope.PREDICT)
     header: bool | None = free_option(
         None, "Whether a table's first row names its columns. Default: detected.", scope=Scope.HEADERS
     )
@@ -235,7 +290,11 @@ class OptimizerOptions:
     optimizer: str = option(
         "ADAMW", "ADAM adds weight decay to the gradient.", choices=("ADAMW", "ADAM", "LAMB", "SGD")
     )
-    learning_rate: float = option(1e-4, "The peak rate. A schedule's entry 0 replaces it.", least=0)
+    learning_rate: float = option(
+        1e-4,
+        "The peak rate. A schedule's entry 0 replaces it. Fine-tuning without a preset suits it to the model.",
+        least=0,
+    )
     lr_schedule: str = option("linear", "Decay after the warm-up.", choices=("linear", "cosine", "constant"))
     lr_warmup: float = option(0.1, "Share of the steps spent warming up.", least=0, below=1)
     lr_schedule_by_step: Schedule | None = option(None, "Rates such as `0:1e-4 512:5e-5`, each held until the next.")
@@ -280,6 +339,11 @@ class ValidationOptions:
     steps_per_validation: int = option(0, "Also validate every so many steps.", least=0, scope=Scope.VALIDATION)
     keep_best: bool = option(
         False, "End with the best validated weights instead of the last ones.", scope=Scope.VALIDATION
+    )
+    best_score: str | None = option(
+        None,
+        "The score that picks the best checkpoint, such as f1 or loss. Default: the task's.",
+        scope=Scope.VALIDATION,
     )
     early_stopping: int = option(
         0,

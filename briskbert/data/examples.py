@@ -23,9 +23,22 @@ class Example:
     labels: dict[str, Array] = field(default_factory=dict)  # by objective: one for each masked token, or just one
     masked: Array = field(default_factory=lambda: np.empty(0, np.int64))  # positions whose word is predicted
     key: int = 0  # 64 bits from which its dropout follows
+    others: Sequence["Example"] = ()  # further sequences that its loss compares it with. They have no labels.
 
     def __len__(self) -> int:
-        return len(self.ids)
+        """In tokens, those of the others too."""
+        return len(self.ids) + sum(map(len, self.others)) if self.others else len(self.ids)
+
+
+def sequences_in(examples: Sequence[Example]) -> Sequence[Example]:
+    """Each example's own sequence and then its others, as examples of one sequence each."""
+    if not any(example.others for example in examples):
+        return examples
+    return [
+        Example(part.ids, part.segments, key=(example.key + (number << 32)) % 2**64)
+        for example in examples
+        for number, part in enumerate([example, *example.others])
+    ]
 
 
 class Dataset(Protocol):
@@ -124,7 +137,7 @@ class Batch:
     segments: Array  # [T]
     offsets: Array  # [B + 1]: sequence b is tokens offsets[b] to offsets[b + 1]
     masked: Array  # [M], indices into the T tokens
-    labels: dict[str, Array]  # [M] or [B]
+    labels: dict[str, Array]  # for each token, masked token or example, end to end
     keys: Array  # [T] int32: each token's dropout follows from its key
 
 
@@ -132,18 +145,19 @@ def collate(examples: Sequence[Example]) -> Batch:
     def end_to_end(arrays: list[Array]) -> Array:
         return np.concatenate(arrays, dtype=np.int64, casting="unsafe")
 
-    lengths = np.array([len(example) for example in examples])
+    sequences = sequences_in(examples)
+    lengths = np.array([len(sequence.ids) for sequence in sequences])
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
-    keys = np.repeat(np.array([example.key for example in examples], np.uint64), lengths) + positions.astype(np.uint64)
+    keys = np.repeat(np.array([each.key for each in sequences], np.uint64), lengths) + positions.astype(np.uint64)
     keys *= np.uint64(0x9E3779B97F4A7C15)
     return Batch(
         examples=examples,
-        ids=end_to_end([example.ids for example in examples]),
+        ids=end_to_end([sequence.ids for sequence in sequences]),
         positions=positions,
-        segments=end_to_end([example.segments for example in examples]),
+        segments=end_to_end([sequence.segments for sequence in sequences]),
         offsets=offsets,
-        masked=end_to_end([example.masked + start for example, start in zip(examples, offsets, strict=False)]),
+        masked=end_to_end([each.masked + start for each, start in zip(sequences, offsets, strict=False)]),
         labels={name: np.concatenate([example.labels[name] for example in examples]) for name in examples[0].labels},
         keys=(keys >> np.uint64(32)).astype(np.int32),
     )

@@ -26,4 +26,7 @@ class DataSpec:
     # Columns that the user names must exist. Those that only a model remembers may give way to detection.
     requires_text_columns: bool
     requires_label_column: bool
+    label_names: tuple[str, ...] = ()  # what the labels 0, 1, 2 and so on mean
+    best_score: str | None = None  # if it is not the task's usual one
+    may_lengthen: bool = False  # whether the length is raised to suit the texts
     files: tuple[Path, ...] = ()

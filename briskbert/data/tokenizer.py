@@ -170,9 +170,11 @@ class Tokenizer:
     def cut(self, ids: Array, most: int) -> Array:
         return ids[max(0, len(ids) - most) :] if self.cuts_left else ids[:most]
 
-    def save(self, folder: Path, longest: int) -> None:
-        """The files that transformers reads."""
+    def save(self, folder: Path, longest: int, long_texts: str | None = None) -> None:
+        """The files that transformers reads. It can keep the head or the tail of a long text."""
+        side = {"head": "right", "tail": "left"}.get(long_texts or "")
+        cutting = {"model_max_length": longest} | ({"truncation_side": side} if side else {})
         if self._is_berts:
             write_text(folder / "vocab.txt", "".join(f"{token}\n" for token in self.tokens))
         write_text(folder / "tokenizer.json", self.backend.to_str())
-        write_json(folder / "tokenizer_config.json", self.settings | {"model_max_length": longest})
+        write_json(folder / "tokenizer_config.json", self.settings | cutting)

@@ -43,6 +43,7 @@ BERT = Family(
         "mlm": "cls.predictions",
         "nsp": "cls.seq_relationship",
         "span": "qa_outputs",
+        "tagger": "classifier",
         "classifier": "classifier",
     },
     decoder="cls.predictions.decoder",

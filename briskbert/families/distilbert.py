@@ -54,6 +54,7 @@ DISTILBERT = Family(
         "mlm.norm": "vocab_layer_norm",
         "mlm": "vocab_projector",
         "span": "qa_outputs",
+        "tagger": "classifier",
     },
     decoder="vocab_projector",
     steps={LABEL.name: _label_steps, START_AND_END.name: _span_steps},

@@ -35,6 +35,7 @@ ELECTRA = dataclasses.replace(
         "mlm.norm": "generator_predictions.LayerNorm",
         "mlm": "generator_lm_head",
         "span": "qa_outputs",
+        "tagger": "classifier",
     },
     decoder="generator_lm_head",
     steps={LABEL.name: _label_steps, WORDS.name: _word_steps},

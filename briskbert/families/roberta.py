@@ -34,6 +34,7 @@ ROBERTA = dataclasses.replace(
         "mlm.norm": "lm_head.layer_norm",
         "mlm": "lm_head",
         "span": "qa_outputs",
+        "tagger": "classifier",
     },
     decoder="lm_head.decoder",
     steps={LABEL.name: _label_steps, WORDS.name: _word_steps},

@@ -116,6 +116,32 @@ class OnnxOps:
         """Each [rows, length]."""
         return [self.b.reshape(part, *self.rows_and_length) for part in self.b.split(x, count, len(self.tokens))]
 
+    def pool(self, x: str, attended: str, poolings: Sequence[str]) -> str:
+        """[batch, sequence, H] to [batch, H for each pooling]. Padding comes last in a row."""
+        b, along = self.b, self.b.constant([1], np.int64)
+        real = b.reshape(b.cast(attended, b.dtype), 0, 0, 1)
+        places = b.node("Mul", b.node("CumSum", real, self.index(1)), real)  # from 1, and 0 for padding
+
+        def total(rows: str) -> str:
+            return b.node("ReduceSum", rows, along, keepdims=0)
+
+        def pooled(pooling: str) -> str:
+            if pooling == "cls":
+                return b.node("Gather", x, self.index(0), axis=1)
+            if pooling == "max":
+                return b.node("ReduceMax", b.node("Add", x, self.mask(real)), axes=[1], keepdims=0)
+            weights = places if pooling == "weightedmean" else real
+            if pooling == "lasttoken":
+                weights = b.cast(b.node("Equal", places, b.node("ReduceMax", places, axes=[1])), b.dtype)
+            divisor = b.node("Sqrt", total(weights)) if pooling == "mean_sqrt_len_tokens" else total(weights)
+            return b.node("Div", total(b.node("Mul", x, weights)), divisor)
+
+        return b.node("Concat", *map(pooled, poolings), axis=1)
+
+    def unit_length(self, x: str) -> str:
+        b = self.b
+        return b.node("Div", x, b.node("Max", b.node("ReduceL2", x, axes=[1]), b.constant(1e-12)))
+
     def tanh(self, x: str) -> str:
         return self.b.node("Tanh", x)
 

@@ -6,19 +6,26 @@ from pathlib import Path
 
 from briskbert.base.text import Lines
 from briskbert.data.readers.cells import LABEL_NAMES, folded
+from briskbert.data.readers.conll import TAG_NAMES, WORD_NAMES
 from briskbert.data.readers.formats import Format, Reading, file_format
 from briskbert.data.readers.header import names_columns
 from briskbert.data.readers.records import read_records
+from briskbert.data.readers.tagged_files import looks_like_conll
 from briskbert.data.readers.tokenised import file_kind
+from briskbert.tasks.classification.label_sets import LIST_NAMES
+from briskbert.tasks.embedding.rows import ANCHOR_NAMES
 
 
 def likely_task(path: Path, reading: Reading, label_column: str | None = None) -> str:
-    """PRETRAINING, SQUAD, or CLASSIFICATION for any other table."""
+    """By its layout and its columns' names. CLASSIFICATION stands for any other table."""
     kind = file_format(path, reading) if file_kind(path) == "text" else Format.TEXT
     if kind is Format.WORKBOOK:
         return "CLASSIFICATION"
     if kind is Format.WIKIEXTRACTOR or file_kind(path) != "text":
         return "PRETRAINING"
+    if looks_like_conll(path, reading):
+        return "TAGGING"
+    lines: list[str] = []
     if kind is Format.PARQUET:
         names = [name for _, record in itertools.islice(read_records(path, kind, reading), 1) for name in record]
     else:
@@ -32,5 +39,18 @@ def likely_task(path: Path, reading: Reading, label_column: str | None = None) -
     known = set(map(folded, names))
     if "paragraphs" in known or "qas" in known or {"question", "context"} <= known:
         return "SQUAD"
-    labelled = known & (LABEL_NAMES | {folded(label_column or "label")})
+    has_spans = re.search(r'"(labels?|entities)"\s*:\s*\[\s*[\[{]', "".join(lines)) or known & {"spans", "fromname"}
+    if (
+        has_spans
+        or (known.intersection(WORD_NAMES) and known.intersection(TAG_NAMES) and "text" not in known)
+        or "nertags" in known
+    ):
+        return "TAGGING"
+    if (
+        known.intersection(ANCHOR_NAMES)
+        and known & {"positive", "pos", "passage", "document"}
+        and not known & LABEL_NAMES
+    ):
+        return "EMBEDDING"
+    labelled = known & (LABEL_NAMES | {*LIST_NAMES, folded(label_column or "label")})
     return "CLASSIFICATION" if labelled or kind is Format.DELIMITED else "PRETRAINING"

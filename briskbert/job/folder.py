@@ -18,8 +18,9 @@ from briskbert.checkpoint.model_config import BRISKBERT_KEY
 from briskbert.checkpoint.store import BEST, LATEST, Store
 from briskbert.config.options import Options
 
+MISTAKES = "mistakes.csv"
 RESULT_FILES = ("predictions.json", "nbest_predictions.json", "null_odds.json")
-_REPORTS = (*RESULT_FILES, "summary.json", "trace.json")
+_REPORTS = (*RESULT_FILES, MISTAKES, "summary.json", "trace.json")
 _MODEL_FILES = tuple(f"model/{name}" for name in (*MODEL_FILES, "README.md"))
 # A run rewrites these as it goes, so they are known by how they begin, and not by a checksum.
 _RUNNING_FILES = {

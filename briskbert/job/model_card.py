@@ -11,14 +11,24 @@ from briskbert.base.files import to_json, user_path
 from briskbert.base.printing import printable
 from briskbert.base.version import __version__
 from briskbert.config.catalog import OPTIONS
+from briskbert.config.declare import Scope
 from briskbert.config.defaults import default_values
 from briskbert.data.plan import Plan
 from briskbert.job.setup import Job
-from briskbert.spec.heads import CLASSIFIER
+from briskbert.spec.heads import EMBEDDER, SPAN, TAGGER
 from briskbert.tasks.task import Results
 
 _ALWAYS = ("sequence_length", "optimizer", "learning_rate", "lr_schedule", "lr_warmup", "weight_decay", "seed")
-_IF_CHANGED = ("dropout_prob", "no_dropout", "quantization_aware", "freeze", "head_lr_scale", "layerwise_lr_decay")
+_IF_CHANGED = (
+    "dropout_prob",
+    "no_dropout",
+    "quantization_aware",
+    "freeze",
+    "head_lr_scale",
+    "layerwise_lr_decay",
+    "class_weights",
+    "long_texts",
+)
 
 
 def _code(text: object) -> str:
@@ -32,12 +42,38 @@ def _files(files: Sequence[Path], otherwise: str) -> str:
     return some_of([_code(file.name) for file in files], 10) or otherwise
 
 
+def _usage(job: Job) -> list[str]:
+    """No text of the user's goes into the code."""
+    head, tuning = job.spec.head, job.options.fine_tuning
+    if job.tokenizer is None:
+        return ["The model has no vocabulary, so it takes token ids: `briskbert.load(FOLDER).logits(ids)`.\n"]
+    is_pair = head == SPAN or job.task.texts_per_request == 2
+    text = '("A first text.", "A second text.")' if is_pair else '"Your text."'
+    ours = f"model.{'embed' if head == EMBEDDER else 'predict'}([{text}])"
+    if job.spec.predicts_words:
+        ours = 'model.predict([f"Your {model.tokenizer.mask_token}."])'
+    theirs = ["from transformers import pipeline", f'model = pipeline("{head.pipeline_tag}", "FOLDER")']
+    if head == EMBEDDER:
+        theirs = ["from sentence_transformers import SentenceTransformer", 'model = SentenceTransformer("FOLDER")']
+    elif head == TAGGER:
+        theirs[1] = 'model = pipeline("token-classification", "FOLDER", aggregation_strategy="first")'
+    elif head == SPAN:
+        theirs = [
+            "from transformers import AutoModelForQuestionAnswering",
+            'model = AutoModelForQuestionAnswering.from_pretrained("FOLDER")',
+        ]
+    lines = ["```python", "import briskbert", 'model = briskbert.load("FOLDER")', ours, "", *theirs, "```\n"]
+    if tuning.long_texts in ("both", "windows") and Scope.TABLE in job.scopes:
+        lines.append(f"briskbert reads long texts with `--long-texts {tuning.long_texts}`, which transformers lacks.\n")
+    return lines
+
+
 def model_card(job: Job, plan: Plan, step: int, results: Results | None) -> str:
     """`step` is the one whose weights the model has."""
     options, spec = job.options, job.spec
     family, head = spec.family, spec.head
     facts = {
-        "library_name": "transformers",
+        "library_name": "sentence-transformers" if head == EMBEDDER else "transformers",
         "pipeline_tag": head.pipeline_tag,
         "tags": [family.model_type, "briskbert"],
     }
@@ -57,13 +93,15 @@ def model_card(job: Job, plan: Plan, step: int, results: Results | None) -> str:
         f"# {family.title} for {head.purpose}\n",
         f"{spec.num_layers} layers of width {spec.hidden_size}, with {spec.attention_heads} heads and "
         f"{spec.vocab_length:,} embedding rows. Trained from {origin} with briskbert {__version__}.\n",
+        "## Use\n",
+        *_usage(job),
         "## Data\n",
         f"- Training: {plan.examples:,} examples from {_files(job.training_files, 'a random generator')}",
     ]
     if results:
         source = _files(job.evaluation_files, "the same files, held out")
         lines.append(f"- Validation: {results.scores['examples']:,} examples from {source}")
-    if spec.head == CLASSIFIER:
+    if len(spec.labels) > 1:
         lines.append(f"- Labels: {some_of(list(map(_code, spec.labels)), 50)}")
     lines += [
         "\n## Recipe\n",
@@ -75,4 +113,12 @@ def model_card(job: Job, plan: Plan, step: int, results: Results | None) -> str:
     scores = {name: value for name, value in (results.scores if results else {}).items() if isinstance(value, float)}
     rows = [f"| {name} | {value:.4f} |" for name, value in scores.items()]
     lines += ["| On the validation data | |", "|---|---|", *rows] if rows else ["The model was not scored."]
+    if classes := results and results.scores.get("per_class"):
+        lines += [
+            "",
+            *(
+                f"- {_code(name)}: F1 {row['f1']:.3f} on {row['support']:,}"
+                for name, row in list(classes.items())[:100]
+            ),
+        ]
     return "\n".join(lines) + "\n"

@@ -10,8 +10,10 @@ from briskbert.checkpoint.loaded import LoadedModel
 from briskbert.compat2020.files import write_onnx
 from briskbert.config.options import Options
 from briskbert.config.presets import FORMAT_VERSION
+from briskbert.job.folder import MISTAKES
 from briskbert.job.setup import Job
 from briskbert.model.weights import Weights
+from briskbert.report.answers import write_csv
 from briskbert.tasks.task import Results
 
 log = logging.getLogger(__name__)
@@ -47,4 +49,8 @@ def write_results(folder: Path, job: Job, results: Results) -> None:
         write_owned_json(target, name, content, "--run-dir" if target == folder else "--squad-results-dir")
     if results.files:
         log.info(f"The predictions are in {target / next(iter(results.files))}.")
+    if results.mistakes is not None:
+        with owned(folder, MISTAKES) as scratch:
+            write_csv(scratch, results.mistakes)
+        log.info(f"The {len(results.mistakes):,} mistakes are in {folder / MISTAKES}.")
     job.task.announce(results, target)

@@ -1,16 +1,17 @@
 """Predictions from a saved model: the `predict` command, and the Python API."""
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from briskbert.backends import compile_session
-from briskbert.backends.session import check_finite
+from briskbert.backends.session import Session, check_finite
 from briskbert.base import limits
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.text import well_formed
@@ -18,15 +19,19 @@ from briskbert.config.options import Options
 from briskbert.data.examples import Array, Batch, Dataset, Example, collate
 from briskbert.data.readers.table import table_of
 from briskbert.job.guest import as_guest
-from briskbert.job.resolve import inference_plan, run_spec_from, task_of
+from briskbert.job.resolve import run_spec_from, task_of
 from briskbert.job.saved_model import open_model
 from briskbert.job.vocabulary import CheckedIds
-from briskbert.spec.heads import NO_HEAD, SPAN
+from briskbert.spec.embedding import PASSAGE, QUERY
+from briskbert.spec.heads import CLASSIFIER, EMBEDDER, NO_HEAD, REGRESSOR, SPAN, VECTOR
+from briskbert.tasks.embedding.scorer import similarities
+from briskbert.tasks.embedding.task import Embeddings
 from briskbert.tasks.task import CUT, Logits, Request
 
 log = logging.getLogger(__name__)
 
 Prediction = dict[str, Any]
+_TEXTS_AT_ONCE = 2048
 
 
 class Predictor:
@@ -39,7 +44,7 @@ class Predictor:
         quick = options.with_defaults({"low_latency_inference": True})
         self.options, self._checkpoint, model = open_model(quick, serving=True)
         self.config, self.tokenizer = model.spec, model.tokenizer
-        self.task = task_of(self.options, model.spec.labels)
+        self.task = task_of(self.options, model.spec.labels, self._checkpoint)
         self.session = compile_session(run_spec_from(self.options, model.spec, model.weights))
 
     def predict(self, inputs: Iterable[Any], top: int | None = None) -> list[Prediction]:
@@ -49,6 +54,57 @@ class Predictor:
         if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
             inputs = [inputs]
         return self.answer([self._request(row, item) for row, item in enumerate(inputs)], top)
+
+    def embed(self, texts: Iterable[str], prompt: str | None = None, prompt_name: str | None = None) -> Array:
+        """float32 [texts, width]. Unless a prompt or the name of one is given, the model's default is used."""
+        width, tuning = self.embedding_width(), self.options.fine_tuning
+        assert isinstance(self.task, Embeddings) and self.tokenizer is not None
+        if prompt is None and prompt_name is None:
+            prompt, prompt_name = tuning.prompt, tuning.prompt_name
+        prefix, listed = self.task.prompt(prompt, prompt_name), _texts(texts)
+        vectors, cut = np.empty((len(listed), width), np.float32), np.zeros(len(listed), bool)
+        for start in range(0, len(listed), _TEXTS_AT_ONCE):
+            block = slice(start, start + _TEXTS_AT_ONCE)
+            vectors[block], cut[block] = self.task.vectors(listed[block], prefix, self.tokenizer, self._forward)
+        if cut.any():
+            limit = f"--sequence-length {self.options.data.sequence_length}"
+            log.warning(
+                f"{cut.sum():,} of {len(cut):,} texts are cut to {limit}: {some_of(cut.nonzero()[0].tolist())}."
+            )
+        return vectors
+
+    def embedding_width(self) -> int:
+        """Refuses a model that makes none."""
+        if self.config.head != EMBEDDER:
+            self._checkpoint.refuse_other_embedding()
+            raise InputError(
+                f"{self._checkpoint.source}: it is no embedding model. Choose one, train it with --task embedding, "
+                "or open it with that task to pool its tokens as they are."
+            )
+        self.check_ready()
+        return self.config.width_of(VECTOR)
+
+    def rank(self, query: str, passages: Iterable[str]) -> list[Prediction]:
+        """The best passage first, each with its `index` and `score`. The model embeds texts, or scores pairs."""
+        (query,), listed, spec = _texts([query]), _texts(passages), self.config
+        if spec.head == EMBEDDER:
+            (asked,) = self.embed([query], spec.embedding.prompt(*QUERY))
+            scores = similarities(
+                spec.embedding.similarity, asked, self.embed(listed, spec.embedding.prompt(*PASSAGE))
+            ).tolist()
+        elif spec.head in (REGRESSOR, CLASSIFIER) and len(spec.labels) <= 2 and self.task.texts_per_request != 1:
+            if not query.strip():
+                raise InputError("The query is empty. Give a text.")
+            answers = self.predict([(query, passage) for passage in listed], top=2)
+            scores = [answer["value"] if "value" in answer else answer["labels"][spec.labels[1]] for answer in answers]
+        else:
+            raise InputError(
+                f"{self._checkpoint.source}: it cannot rank. Choose an embedding model, or a cross-encoder that gives "
+                "a pair one score or one of two classes."
+            )
+        return [
+            {"index": index, "score": scores[index]} for index in sorted(range(len(scores)), key=lambda at: -scores[at])
+        ]
 
     def _request(self, row: int, item: Any) -> Request:
         place = f"Input {row}"
@@ -75,7 +131,7 @@ class Predictor:
         assert self.tokenizer is not None
         if top is not None and (not isinstance(top, int | np.integer) or top < 0):
             raise InputError(f"top must be a whole number of at least 1, not {top!r}.")
-        top = top or (5 if self.config.predicts_words else 1)
+        top = top or self.task.usual_top
         empty, cut, total, pending = [], [], 0, iter(requests)
         while block := list(itertools.islice(pending, at_once)):
             filled = [request for request in block if any(map(str.strip, request.texts))]
@@ -102,7 +158,10 @@ class Predictor:
         source = self._checkpoint.source
         self._checkpoint.refuse_other_head()
         if self.config.head == NO_HEAD:
-            raise InputError(f"{source}: an encoder without a head predicts nothing. Fine-tune it first.")
+            self._checkpoint.refuse_other_embedding()
+            raise InputError(
+                f"{source}: an encoder without a head predicts nothing. Fine-tune it first, or add --task embedding."
+            )
         if self.tokenizer is None:
             self._checkpoint.refuse_other_tokenizer()
             raise InputError(f"{source}: it comes without a vocabulary. Give its vocab.txt in --vocab-file.")
@@ -124,21 +183,43 @@ class Predictor:
         for what, values, limit in ranges:
             if len(outside := values[(values < 0) | (values >= limit)]):
                 raise InputError(f"The {what} {outside[0]} is outside this model's range of 0 to {limit - 1}.")
-        return self._infer(collate([Example(tokens, parts, masked=positions)]))
+        batch = collate([Example(tokens, parts, masked=positions)])
+        return self._infer(batch) | (self._infer(batch, self._encoder) if spec.head == EMBEDDER else {})
 
-    def _infer(self, batch: Batch) -> Logits:
+    @cached_property
+    def _encoder(self) -> Session:
+        """An embedding model without its head, which gives each token's `hidden` state."""
+
+        def opened() -> Session:
+            options, _, model = open_model(self.options, serving=True)
+            return compile_session(run_spec_from(options, dataclasses.replace(model.spec, head=NO_HEAD), model.weights))
+
+        return as_guest(opened)
+
+    def _infer(self, batch: Batch, session: Session | None = None) -> Logits:
         description = self.session.description
         threads = description["threads"] if description["backend"] == "pytorch" else None  # the engine has its own
-        logits = as_guest(partial(self.session.infer, batch), threads)
+        logits = as_guest(partial((session or self.session).infer, batch), threads)
         check_finite(logits.values(), self._checkpoint.source)
         return logits
 
     def _forward(self, examples: Dataset) -> Iterator[tuple[Batch, Logits]]:
         dataset = CheckedIds.of(examples, self.config, self.tokenizer, self.options)
-        plan = inference_plan(self.options, len(dataset))
-        for step in range(plan.steps):
-            for batch in map(collate, plan.updates(dataset, step)):
-                yield batch, self._infer(batch)
+        indices, size = range(len(dataset)), self.options.update_size
+        for start in indices[::size]:
+            batch = collate([dataset.example(index, 0) for index in indices[start : start + size]])
+            yield batch, self._infer(batch)
+
+
+def _texts(texts: Iterable[Any]) -> list[str]:
+    if hasattr(texts, "columns") or isinstance(texts, Mapping):
+        raise InputError("Give a list of texts, such as one column of this table.")
+    listed = [texts] if isinstance(texts, str | bytes) or not isinstance(texts, Iterable) else list(texts)
+    for row, text in enumerate(listed):
+        if not isinstance(text, str):
+            raise InputError(f"Input {row}: {repr(text)[:60]} is not a text. Give a string.")
+        limits.check_text(text, f"Input {row}")
+    return [well_formed(str(text)) for text in listed]
 
 
 def _integers(values: Any, name: str) -> Array:

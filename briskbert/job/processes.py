@@ -14,13 +14,13 @@ from briskbert.backends.pytorch.hardware import choose_device
 from briskbert.base.errors import InputError
 from briskbert.base.machine import usable_cores
 from briskbert.config.options import Options
-from briskbert.job.resolve import runtime_of
-from briskbert.job.setup import starting_checkpoint
+from briskbert.families.bert import BERT
+from briskbert.job.resolve import runtime_of, task_of
+from briskbert.job.setup import settle_options, starting_checkpoint
 from briskbert.parallel.helpers import end_with_parent, helpers
 from briskbert.parallel.launchers import Place, place_in_job
 from briskbert.parallel.world import World, joined_world
 from briskbert.report.log import setup_logging
-from briskbert.spec.heads import NO_HEAD
 from briskbert.spec.model import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -33,9 +33,11 @@ def backend_of(options: Options) -> str:
     """The model is opened for this only where it might be one that IPUs cannot run."""
     runtime = runtime_of(options)
     backend = choose_backend(runtime)
-    if backend == "popart" and options.hardware.backend == "auto" and (checkpoint := starting_checkpoint(options)):
-        return choose_backend(runtime, ModelSpec(checkpoint.family, NO_HEAD))
-    return backend
+    if backend != "popart" or options.hardware.backend != "auto":
+        return backend
+    checkpoint = starting_checkpoint(options)
+    head = task_of(settle_options(options, checkpoint)).head
+    return choose_backend(runtime, ModelSpec(checkpoint.family if checkpoint else BERT, head))
 
 
 def in_processes(options: Options, work: Work) -> dict[str, Any]:

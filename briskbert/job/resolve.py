@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from briskbert.backends.session import RunSpec
+from briskbert.base.errors import InputError
+from briskbert.base.files import user_path
 from briskbert.base.rounding import divide_up
+from briskbert.base.text import read_text
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.compat2020.behaviour import adapted_ipu, adapted_lines, doc_stride
 from briskbert.compat2020.stage_scaling import scaled_by_stage, tables_on_host
 from briskbert.config.options import Options
 from briskbert.data.cache import Cache
 from briskbert.data.plan import Plan
+from briskbert.data.readers.cells import cell_text
 from briskbert.data.readers.formats import Reading
+from briskbert.data.readers.lists import as_list
 from briskbert.data.settings import DataSpec
 from briskbert.families.bert import BERT
 from briskbert.model.weights import Weights
@@ -21,6 +26,7 @@ from briskbert.optim.groups import tensor_settings
 from briskbert.optim.rules.rule import TensorSettings
 from briskbert.report.console import Console, LineSettings
 from briskbert.report.wandb import WandB
+from briskbert.spec.embedding import Embedding
 from briskbert.spec.heads import Head
 from briskbert.spec.model import FIELDS, GOOGLE_VOCAB_LENGTH, ModelSpec
 from briskbert.spec.runtime import IpuSettings, Runtime
@@ -48,11 +54,33 @@ def data_spec(options: Options, cache: Cache | None = None) -> DataSpec:
         validation_split=0.0 if options.for_validation().data.validation_files else tuning.validation_split,
         requires_text_columns="text_columns" in options.given and bool(tuning.text_columns),
         requires_label_column="label_column" in options.given and bool(tuning.label_column),
+        label_names=_label_names(tuning.label_names),
+        best_score=options.validation.best_score,
     )
 
 
-def task_of(options: Options, known_labels: tuple[str, ...] = ()) -> Task:
-    return TASKS[options.run.task](data_spec(options), known_labels)
+def _label_names(given: tuple[str, ...]) -> tuple[str, ...]:
+    """One entry is a file, or the names with commas between."""
+    if len(given) == 1 and "," not in given[0]:
+        lines = [line.strip() for line in read_text(user_path(given[0])).strip().splitlines()]
+        given = tuple(map(cell_text, as_list("".join(lines)) or lines))
+    elif len(given) == 1:
+        given = tuple(name.strip() for name in given[0].split(","))
+    if "" in given or len(set(given)) < len(given):
+        raise InputError("--label-names: a name is empty, or is there twice. Give each label's name once, in order.")
+    return given
+
+
+def embedding_of(options: Options, checkpoint: Checkpoint | None) -> Embedding:
+    embedding: Embedding = checkpoint.settings.get("embedding", Embedding()) if checkpoint else Embedding()
+    pooling = options.fine_tuning.pooling
+    if checkpoint and not pooling and options.run.task == "EMBEDDING":
+        checkpoint.refuse_other_embedding()
+    return dataclasses.replace(embedding, pooling=(pooling,)) if pooling else embedding
+
+
+def task_of(options: Options, known_labels: tuple[str, ...] = (), checkpoint: Checkpoint | None = None) -> Task:
+    return TASKS[options.run.task](data_spec(options), known_labels, embedding_of(options, checkpoint))
 
 
 def model_spec(options: Options, head: Head, checkpoint: Checkpoint | None = None, **fields: Any) -> ModelSpec:
@@ -65,6 +93,7 @@ def model_spec(options: Options, head: Head, checkpoint: Checkpoint | None = Non
     values |= {
         "head": head,
         "labels": (),
+        "embedding": embedding_of(options, checkpoint),
         "vocab_length": model.vocab_length or GOOGLE_VOCAB_LENGTH,
         "ff_size": model.ff_size or 4 * model.hidden_size,
         "dropout_prob": dropout,

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from briskbert.job.processes import backend_of, in_processes
 from briskbert.job.recipe import check_same_run
 from briskbert.job.resolve import run_spec_from, trained_tensors, training_plan
 from briskbert.job.setup import Job, set_up, starting_checkpoint, starting_weights
+from briskbert.job.suited import choices_of_run
 from briskbert.job.training import Training
 from briskbert.parallel.world import World
 from briskbert.report.summary import parameter_table
@@ -37,18 +39,20 @@ from briskbert.report.wandb import import_wandb
 log = logging.getLogger(__name__)
 
 
-def run(options: Options) -> dict[str, Any]:
+def run(options: Options, owns_heap: bool = True) -> dict[str, Any]:
     """Train or infer as the options say. Returns the content of summary.json, with the `run_dir`."""
-    return in_processes(options, _run_in)
+    return in_processes(options, partial(_run_in, owns_heap))
 
 
-def _run_in(options: Options, world: World) -> dict[str, Any]:
-    summary, session = run_keeping_session(options, world)
+def _run_in(owns_heap: bool, options: Options, world: World) -> dict[str, Any]:
+    summary, session = run_keeping_session(options, world, owns_heap)
     session.close()
     return summary
 
 
-def run_keeping_session(options: Options, world: World | None = None) -> tuple[dict[str, Any], Session]:
+def run_keeping_session(
+    options: Options, world: World | None = None, owns_heap: bool = True
+) -> tuple[dict[str, Any], Session]:
     """For a caller that goes on using the model, and closes the session itself.
 
     Every process of the world does the same, but only its leader touches the run folder.
@@ -72,7 +76,8 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
         job, run_spec = _set_up_in_turn(options, world, resumed)
         with world.starting.refusing_together():
             if (
-                choose_backend(run_spec.runtime, job.spec) == "pytorch"
+                owns_heap
+                and choose_backend(run_spec.runtime, job.spec) == "pytorch"
                 and choose_device(options.hardware).type == "cpu"
             ):
                 keep_freed_pages()
@@ -111,13 +116,14 @@ def run_keeping_session(options: Options, world: World | None = None) -> tuple[d
 def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tuple[Job, RunSpec]:
     """The first process of each machine prepares the data, and the others then find it in the cache."""
     saved = None if resumed is None else Store(user_path(options.checkpoint.run_dir or "")).path(resumed)
+    chosen = world.starting.broadcast(choices_of_run(saved.parents[1]) if saved and world.leads else None)
     for is_first in (True, False):
         with world.starting.refusing_together():
             if is_first == (world.leads or world.local_index == 0):
                 in_turn = options if is_first else options.replace(overwrite_cache=False)
                 # Another machine need not see the run folder: it sets up as for a fresh run, and is sent the rest.
                 checkpoint = open_checkpoint(str(saved)) if saved and saved.is_dir() else starting_checkpoint(in_turn)
-                job = dataclasses.replace(set_up(in_turn, checkpoint), world=world)
+                job = dataclasses.replace(set_up(in_turn, checkpoint, chosen), world=world)
                 run_spec = run_spec_of(job)
     if world.everyone.size > 1:
         check_same_run(job, run_spec.plan)
@@ -154,7 +160,7 @@ def _describe(job: Job, run_spec: RunSpec, session: Session, resumes: bool) -> N
     }
     files = [file for file in (*job.training_files, *job.evaluation_files)[:100] if file_kind(file) == "text"]
     read = {scope for file in files for scope in reading_scopes(file_format(file, task.reading))}
-    if Scope.TABLE in task.scopes and any(file_format(file, task.reading) is Format.TEXT for file in files):
+    if Scope.LABELLED in task.scopes and any(file_format(file, task.reading) is Format.TEXT for file in files):
         read |= reading_scopes(Format.DELIMITED)
     note_idle_options(
         options, {*job.scopes, *session.scopes, *read, *(scope for scope, holds in held.items() if holds)}

@@ -28,7 +28,7 @@ def open_model(options: Options, serving: bool = False) -> tuple[Options, Checkp
     if tokenizer is None and not serving:
         checkpoint.refuse_other_tokenizer()
     head = task_of(options).head if serving and "task" in options.given else checkpoint.head
-    labels = (checkpoint.labels or ("0",)) if head.problem_type else ()
+    labels = (checkpoint.labels or ("0",)) if head.has_labels else ()
     rows = word_table_rows(options, tokenizer, checkpoint)
     spec = model_spec(options, head, checkpoint, labels=labels, vocab_length=rows)
     return options, checkpoint, load_model(checkpoint, spec, tokenizer)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from briskbert.base.errors import InputError
 from briskbert.base.files import find_files, shipped
 from briskbert.base.machine import memory_gb
@@ -15,6 +17,7 @@ from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.fitting import fit_weights, refuse_untrained, silence_spare_rows
 from briskbert.checkpoint.model_config import HELD_OUT
 from briskbert.compat2020.behaviour import is_2020, validation_names
+from briskbert.config.catalog import Values
 from briskbert.config.declare import Scope
 from briskbert.config.defaults import task_defaults
 from briskbert.config.options import Options
@@ -23,10 +26,11 @@ from briskbert.data.tokenizer import Tokenizer
 from briskbert.job.architecture import adopt_architecture, fit_length
 from briskbert.job.file_kinds import likely_task
 from briskbert.job.resolve import data_spec, model_spec, task_of
+from briskbert.job.suited import open_choices, suited
 from briskbert.job.vocabulary import CheckedIds, choose_tokenizer, learned_vocabulary, word_table_rows
 from briskbert.model.weights import Weights, initial_weights
 from briskbert.parallel.world import World
-from briskbert.spec.heads import MASKED_LM, PRETRAINING, Rows
+from briskbert.spec.heads import EMBEDDER, MASKED_LM, PRETRAINING
 from briskbert.spec.model import ModelSpec
 from briskbert.tasks.generated import Generated, Unscored
 from briskbert.tasks.task import Prepared, Scorer, Task
@@ -72,22 +76,33 @@ def settle_options(options: Options, checkpoint: Checkpoint | None, reads_texts:
     stored = {key: value for key, value in checkpoint.stored_options.items() if key not in ("task", HELD_OUT)}
     if "task" not in options.given:
         its_task = checkpoint.stored_options.get("task") or checkpoint.head.task
+        if checkpoint.head == EMBEDDER and options.trains and not _has_pairs(options):
+            its_task = "PRETRAINING"  # it has no head to lose
         if not options.trains:
             options = options.with_defaults(task_defaults(options.run.defaults, its_task))
         elif its_task != "PRETRAINING" and _goes_on_with_its_task(options, checkpoint):
             log.info(f"No --task, so {checkpoint.source} goes on with its own, {its_task.lower()}.")
-            stored.pop("null_threshold", None)  # which is searched again
+            stored = {key: value for key, value in stored.items() if not key.endswith("_threshold")}  # searched again
             options = options.with_defaults(task_defaults(options.run.defaults, its_task, training=True) | stored)
     if options.run.task == "PRETRAINING" and not checkpoint.family.offers(PRETRAINING):
         options = options if "next_sentence" in options.flagged else options.replace(next_sentence=False)
     if not options.trains and checkpoint.head == MASKED_LM:
         options = options.with_defaults({"next_sentence": False})
-    if not options.trains and checkpoint.head == task_of(options).head:
-        if reads_texts and checkpoint.head.reads(Rows.FIRST) and checkpoint.labels:
-            rows, stated = checkpoint.settings["max_positional_length"], checkpoint.tokenizer
-            stored.setdefault("sequence_length", min(rows, (stated and stated.longest) or rows))
-        options = options.with_defaults(stored)
+    head, rows, tokenizer = task_of(options).head, checkpoint.settings["max_positional_length"], checkpoint.tokenizer
+    stated_length = {"sequence_length": min(rows, (tokenizer and tokenizer.longest) or rows)}
+    if not options.trains and checkpoint.head == head:
+        options = options.with_defaults(
+            (stated_length if reads_texts and (head.has_labels or head == EMBEDDER) else {}) | stored
+        )
+    elif head == EMBEDDER and reads_texts and (checkpoint.head == head or not options.trains):
+        own = {key: stored[key] for key in stated_length.keys() & stored.keys() if checkpoint.head == head}
+        options = options.with_defaults(stated_length | own)
     return fit_length(adopt_architecture(options, checkpoint), has_checkpoint=True)
+
+
+def _has_pairs(options: Options) -> bool:
+    files = find_files(options.data.input_files) if not options.random_data else []
+    return bool(files) and likely_task(files[0], data_spec(options).reading) == "EMBEDDING"
 
 
 def _goes_on_with_its_task(options: Options, checkpoint: Checkpoint) -> bool:
@@ -119,15 +134,19 @@ def _files(options: Options, samples: tuple[str, str]) -> tuple[list[Path], list
     return find_files(inputs), find_files(held_out)
 
 
-def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
+def set_up(options: Options, checkpoint: Checkpoint | None, resumed: Values | None = None) -> Job:
+    """`resumed` are the values that were chosen for a run that goes on."""
     if is_2020(options):
         log.info("This is a 2020 configuration: each option that it leaves out takes its 2020 default.")
     options = settle_options(options, checkpoint, reads_texts=not options.random_data)
     if checkpoint and not options.trains and not options.random_data:
         checkpoint.refuse_other_head()
-    task = task_of(options)
+    choices = open_choices(options, checkpoint is not None)
+    if resumed is not None:
+        options, choices = options.replace(**{key: resumed[key] for key in choices & resumed.keys()}), set()
+    task = task_of(options, (), checkpoint)
     if checkpoint and checkpoint.head == task.head and not checkpoint.other_head:
-        task = task_of(options, checkpoint.labels)
+        task = task_of(options, checkpoint.labels, checkpoint)
     model_spec(options, task.head, checkpoint)  # an impossible model is refused before any data is read
     files = _files(options, task.samples)
     scoring = options if options.run.inference else fit_length(options.for_validation(), has_checkpoint=True)
@@ -137,7 +156,11 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
         generated = _generated(task, options if options.trains else scoring, rows)
         prepared = Prepared(task, tokenizer, *((generated, None) if options.trains else (None, generated)))
     else:
-        to_train = dataclasses.replace(task.settings, files=tuple(files[0])) if files[0] else None
+        own_length = task.head == EMBEDDER and checkpoint is not None and checkpoint.head == EMBEDDER
+        lengthens = "sequence_length" in choices and not own_length
+        to_train = (
+            dataclasses.replace(task.settings, files=tuple(files[0]), may_lengthen=lengthens) if files[0] else None
+        )
         to_score = (
             dataclasses.replace(data_spec(scoring, task.settings.cache), files=tuple(files[1])) if files[1] else None
         )
@@ -150,6 +173,10 @@ def set_up(options: Options, checkpoint: Checkpoint | None) -> Job:
         _check_split(options, task, checkpoint)
     spec = model_spec(options, task.head, checkpoint, labels=task.labels, vocab_length=rows)
     training, evaluation = _checked_sets(options, prepared, spec)
+    if evaluation:
+        log.debug(f"The best checkpoint is picked by {task.best_score[0]}.")  # which refuses an unknown score
+    if training:
+        options = suited(options, choices, spec, len(training), task.settings.sequence_length)
     options = options.replace(
         ff_size=spec.ff_size, vocab_length=rows, do_lower_case=tokenizer.lower_case if tokenizer else None
     )
@@ -204,12 +231,13 @@ def starting_weights(job: Job) -> Weights:
     if job.checkpoint is None:
         if scores_as_it_is or not (spec.predicts_words or options.random_data):
             log.warning("There is no --init-from, so the weights start at random and the scores will be poor.")
-        weights = initial_weights(spec, options.run.seed)
+        weights, fresh = initial_weights(spec, options.run.seed), list(spec.tensors)
     else:
         fitted = fit_weights(job.checkpoint, spec, options.run.seed)
-        weights = fitted.weights
+        weights, fresh = fitted.weights, [tensor.name for tensor in fitted.fresh]
         if scores_as_it_is or (options.optim.fq_tune_only and spec.quantization_aware):
             refuse_untrained(job.checkpoint, fitted.fresh)
+    weights |= {name: torch.from_numpy(value) for name, value in job.task.starting_values().items() if name in fresh}
     if job.tokenizer and not options.random_data:
         silence_spare_rows(weights, len(job.tokenizer))
     return weights

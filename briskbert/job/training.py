@@ -188,6 +188,6 @@ class Training:
         if results and self.job.world.leads:
             write_results(self.folder, self.job, results)
         elif not (results or self.options.random_data or self.options.validation.no_validation):
-            other_way = ", and --validation-split holds rows out" if Scope.TABLE in self.job.task.scopes else ""
+            other_way = ", and --validation-split holds rows out" if Scope.LABELLED in self.job.task.scopes else ""
             log.info(f"The model was not scored. --validation-files names data to score it on{other_way}.")
         return results

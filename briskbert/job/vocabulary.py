@@ -145,7 +145,13 @@ class CheckedIds:
         return self.whole.digest()
 
     def example(self, index: int, epoch: int) -> Example:
-        example, rows = self.whole.example(index, epoch), self.spec.vocab_length
+        example = self.whole.example(index, epoch)
+        for sequence in example, *example.others:
+            self._check(sequence, index)
+        return example
+
+    def _check(self, example: Example, index: int) -> None:
+        rows = self.spec.vocab_length
         words = example.labels.get("mlm", example.ids)
         highest = max(example.ids.max(), words.max(initial=0))
         if highest >= rows:
@@ -159,4 +165,3 @@ class CheckedIds:
             example.ids = np.where(example.ids < rows, example.ids, self.unk)
         if self.spec.segment_types < 2:
             example.segments = np.zeros_like(example.segments)
-        return example

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from briskbert.ops.settings import Activation, Dropout
-from briskbert.spec.heads import TANH, Dense, Drop, Output, Steps, TiedDecoder
+from briskbert.spec.heads import TANH, Dense, Drop, Output, Steps, TiedDecoder, UnitLength
 from briskbert.spec.model import ModelSpec
 from briskbert.spec.tensors import POSITION_TABLE, PROJECTION, SCALES, SEGMENT_TABLE, WORD_TABLE
 
@@ -82,6 +82,8 @@ class Encoder:
                     x = ops.dropout(x, self._dropout(rate, keys, next(sites)))
                 case TiedDecoder(bias):
                     x = ops.linear(x, self.weights[WORD_TABLE], self.weights[bias] if bias else None)
+                case UnitLength():
+                    x = ops.unit_length(x)
                 case Dense(name, _, activation, norm):
                     x = self._activated(name, x, activation) if activation else self._dense(name, x)
                     x = self._norm(norm, x) if norm else x

@@ -40,7 +40,7 @@ class Network(nn.Module):
     def layer(self, x: Tensor, inputs: Inputs, layer: int) -> Tensor:
         ops = self.ops.int8 if self.ops.int8 and self.training else self.ops  # so scores are those of the saved model
         encoder, rows, keys = Encoder(ops, self.spec, self.weights, self.training), None, inputs.keys
-        if layer == self.spec.num_layers - 1 and not self.spec.head.reads(Rows.TOKENS):
+        if layer == self.spec.num_layers - 1 and not (self.spec.head.reads(Rows.TOKENS) or self.spec.pools):
             rows = torch.cat([_indices(output.rows, inputs) for output in self.spec.head.outputs])
             keys = keys[rows]
         return encoder.feed_forward(encoder.attend(x, inputs, layer, rows), keys, layer)
@@ -51,7 +51,9 @@ class Network(nn.Module):
         start = 0
         for output in self.spec.head.outputs:
             rows, keys = x, inputs.keys
-            if output.rows is not Rows.TOKENS:
+            if self.spec.pools:
+                rows, keys = self.ops.pool(x, inputs.sequences, self.spec.pooling), keys[_indices(output.rows, inputs)]
+            elif output.rows is not Rows.TOKENS:
                 keys = keys[_indices(output.rows, inputs)]
                 rows, start = x[start : start + len(keys)], start + len(keys)
             # Only the product with the word table is large enough to gain from a narrower type.

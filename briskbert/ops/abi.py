@@ -6,7 +6,7 @@ from typing import Any
 
 from briskbert.ops import settings
 
-INTERFACE_VERSION = 6
+INTERFACE_VERSION = 7
 
 # A letter for each argument: i is an int64 or an enum, d a double, and p a pointer.
 SIGNATURES = {
@@ -61,7 +61,7 @@ Dense = _struct(
 Norm = _struct("Norm", (c_void_p, "gamma beta"))
 Layer = _struct("Layer", (Dense, "qkv attention_out ff_in ff_out"), (Norm, "attention_norm ff_norm"))
 HeadStep = _struct("HeadStep", (Dense, "dense"), (c_int64, "activation"), (Norm, "norm"))
-HeadOutput = _struct("HeadOutput", (c_int64, "rows step_count"), (POINTER(HeadStep), "steps"))
+HeadOutput = _struct("HeadOutput", (c_int64, "rows step_count width unit_length"), (POINTER(HeadStep), "steps"))
 Model = _struct(
     "Model",
     (c_int64, "hidden embedding_width widest heads layer_count output_count"),
@@ -72,6 +72,8 @@ Model = _struct(
     (Dense, "projection"),
     (POINTER(Layer), "layers"),
     (POINTER(HeadOutput), "outputs"),
+    (c_int64, "pooling_count"),
+    (POINTER(c_int64), "poolings"),
 )
 Request = _struct(
     "Request",

@@ -57,6 +57,29 @@ class Ops:
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
+    def pool(self, x: Tensor, sequences: Sequences, poolings: Sequence[str]) -> Tensor:
+        """[T, H] to [B, H for each pooling], in fp32."""
+        x, offsets = x.float(), sequences.offsets
+        lengths = offsets.diff()[:, None]
+
+        def reduced(rows: Tensor, how: str) -> Tensor:
+            return torch.segment_reduce(rows, how, offsets=offsets, unsafe=True)
+
+        def pooled(pooling: str) -> Tensor:
+            match pooling:
+                case "cls" | "lasttoken":
+                    return self.select(x, offsets[:-1] if pooling == "cls" else offsets[1:] - 1)
+                case "max":
+                    return reduced(x, "max")
+                case "weightedmean":
+                    return reduced(x * (sequences.positions[:, None] + 1), "sum") / (lengths * (lengths + 1) / 2)
+            return reduced(x, "sum") / (lengths if pooling == "mean" else lengths.sqrt())
+
+        return torch.cat([pooled(pooling) for pooling in poolings], 1)
+
+    def unit_length(self, x: Tensor) -> Tensor:
+        return functional.normalize(x)
+
     def columns(self, x: Tensor, count: int) -> Sequence[Tensor]:
         return x.unbind(1)
 

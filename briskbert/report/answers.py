@@ -6,7 +6,9 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
 
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.extras import import_extra
@@ -16,6 +18,7 @@ from briskbert.tasks.task import Request
 
 log = logging.getLogger(__name__)
 
+VECTORS = ".npy"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CELL_CHARACTERS = 2**20, 2**14, 2**15 - 1
 _LIBRARIES = {".xlsx": ("xlsxwriter", "excel"), ".parquet": ("pyarrow", "parquet")}
@@ -24,8 +27,8 @@ Rows = Sequence[dict[str, Any]]
 
 def check_output(path: Path) -> None:
     """Before any work is done."""
-    if path.suffix.lower() not in _WRITERS:
-        raise InputError(f"{path}: --output writes {some_of(list(_WRITERS))}. End its name in one of those.")
+    if path.suffix.lower() not in (*_WRITERS, VECTORS):
+        raise InputError(f"{path}: --output writes {some_of([*_WRITERS, VECTORS], 9)}. End its name in one of those.")
     refuse_existing(path, "--output")
     if library := _LIBRARIES.get(path.suffix.lower()):
         import_extra(*library, f"{path}: writing it")
@@ -52,6 +55,29 @@ def write_answers(path: Path, answered: Iterable[tuple[Request, dict[str, Any]]]
     return len(rows)
 
 
+def write_vectors(path: Path, answered: Iterable[tuple[Request, dict[str, Any]]], width: int) -> int:
+    """A row of fp32 for each request, written as it comes. One without a text gets zeros. Gives the number of rows."""
+
+    def write_header(stream: IO[bytes], rows: int) -> None:
+        """NumPy leaves room in it for any number of rows."""
+        np.lib.format.write_array_header_1_0(stream, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+
+    rows = 0
+    with atomic(path) as scratch, open(scratch, "wb") as stream:
+        write_header(stream, 0)
+        for _, answer in answered:
+            stream.write(np.array(answer["embedding"] or [0] * width, "<f4").tobytes())
+            rows += 1
+        stream.seek(0)
+        write_header(stream, rows)
+        refuse_existing(path, "--output")
+    return rows
+
+
+def write_csv(path: Path, rows: Rows) -> None:
+    _write_cells(",", path, list(rows[0]) if rows else ["id", "text", "truth", "prediction", "probability"], rows)
+
+
 def _unused(name: str, taken: Iterable[str]) -> str:
     """The user's `label` keeps its name, and ours becomes `predicted_label`."""
     lowered = {other.casefold() for other in taken}
@@ -69,7 +95,8 @@ def _json_lines(path: Path, names: Sequence[str], rows: Rows) -> None:
         stream.writelines(to_json(row) + "\n" for row in rows)
 
 
-def _delimited(delimiter: str, path: Path, names: Sequence[str], rows: Rows) -> None:
+def _write_cells(delimiter: str, path: Path, names: Sequence[str], rows: Rows) -> int:
+    """Gives the number of cells that got an apostrophe."""
     guarded = 0
 
     def cell(value: Any) -> str:
@@ -84,7 +111,11 @@ def _delimited(delimiter: str, path: Path, names: Sequence[str], rows: Rows) -> 
         writer = csv.writer(stream, delimiter=delimiter)
         writer.writerow(map(cell, names))
         writer.writerows([cell(row.get(name)) for name in names] for row in rows)
-    if guarded:
+    return guarded
+
+
+def _delimited(delimiter: str, path: Path, names: Sequence[str], rows: Rows) -> None:
+    if guarded := _write_cells(delimiter, path, names, rows):
         log.warning(
             f"{guarded:,} cells begin as a formula does, and get a ' in front. Other formats keep them as they are."
         )
@@ -120,7 +151,10 @@ def _parquet(path: Path, names: Sequence[str], rows: Rows) -> None:
 
     def column(name: str) -> Any:
         values = [row.get(name) for row in rows]
-        if not name.endswith(("labels", "masks")):  # ours have other keys in each row, which no one type fits
+        # Ours may have other keys in each row, which no one type fits.
+        if not name.endswith(("labels", "masks", "probabilities")) or (
+            name.endswith("labels") and isinstance(values[0], list)
+        ):
             try:
                 return arrow.array(values)
             except (arrow.ArrowException, OverflowError, UnicodeError):  # mixed types, as a sheet's column may have

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -24,7 +25,19 @@ from briskbert.report.history import History
 
 _MARK = "A plot by briskbert"  # in the picture's metadata, so that the next plot may replace it
 _POINTS = 200  # of a curve, each the mean over a run of steps
-_SCORES = ("mlm_accuracy", "nsp_accuracy", "exact_match", "accuracy", "f1", "matthews", "pearson", "spearman")
+_SCORES = (
+    "mlm_accuracy",
+    "nsp_accuracy",
+    "exact_match",
+    "accuracy",
+    "f1",
+    "micro_f1",
+    "matthews",
+    "pearson",
+    "spearman",
+    "recall_at_1",
+)
+_MOST_BARS = 12
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -55,13 +68,17 @@ def runs_figure(runs: Sequence[History]) -> Figure:
     if any("seconds" in run.metrics for run in runs):
         panels.append(_throughput)
     panels += [partial(_score, name) for name in _SCORES if any(_scores_of(run, name).size for run in runs)]
+    if classes := _final(runs[0], "per_class", dict):
+        panels.append(partial(_worst_classes, classes))
+    if _final(runs[0], "confused", list):
+        panels.append(_confusions)
     if any("latencies_ms" in run.metrics for run in runs):
         panels.append(_latency)
     if not panels:
         raise InputError(f"{runs[0].folder}: the run has not finished a step yet. Plot it once it has.")
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = divide_up(len(panels), columns)
-    figure = Figure(figsize=(4.2 * columns, 3.1 * rows + 0.4), layout="constrained")
+    figure = Figure(figsize=(4.6 * columns, 3.1 * rows + 0.4), layout="constrained")
     for number, draw in enumerate(panels, start=1):
         axes = figure.add_subplot(rows, columns, number)
         axes.grid(alpha=0.3)
@@ -123,6 +140,40 @@ def _score(name: str, axes: Axes, runs: Sequence[History]) -> None:
         values, colours = [curve[1, 0] for curve in scores.values()], [f"C{index}" for index in scores]
         axes.bar_label(axes.bar(range(len(values)), values, 0.6, color=colours), fmt="%.3g")
         axes.set(title=name, xticks=[], xlim=(-1, len(values)), ymargin=0.12)
+
+
+def _final(run: History, name: str, kind: type) -> Any:
+    value = run.summary.get("scores", {}).get(name)
+    return value if isinstance(value, kind) else kind()
+
+
+def _name_bars(axes: Axes, names: Sequence[str], title: str) -> None:
+    axes.set_yticks(range(len(names)), names, parse_math=False, fontsize=7)
+    axes.set(title=title, ylim=(len(names) - 0.5, -0.5))
+
+
+def _short(name: str) -> str:
+    return printable(name if len(name) <= 26 else f"{name[:25]}…")
+
+
+def _worst_classes(classes: dict[str, dict[str, float]], axes: Axes, runs: Sequence[History]) -> None:
+    """Those of the first run."""
+    names = sorted(classes, key=lambda name: classes[name]["f1"])[:_MOST_BARS]
+    axes.barh(range(len(names)), [classes[name]["f1"] for name in names], 0.7, color="C0", alpha=0.5, label="F1")
+    for score, marker in ("precision", "o"), ("recall", "x"):
+        axes.plot([classes[name][score] for name in names], range(len(names)), marker, color="C0", ms=4, label=score)
+    axes.set_xlim(-0.02, 1.02)
+    axes.legend(fontsize=7, ncols=3, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.1))
+    _name_bars(axes, list(map(_short, names)), "Lowest F1" if len(classes) > len(names) else "By class")
+
+
+def _confusions(axes: Axes, runs: Sequence[History]) -> None:
+    labels, confused = _final(runs[0], "labels", list), _final(runs[0], "confused", list)[: _MOST_BARS * 2 // 3]
+    axes.bar_label(axes.barh(range(len(confused)), [count for *_, count in confused], 0.7, color="C0"), fontsize=7)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.margins(x=0.12)
+    names = [f"{_short(labels[truth])}\nas {_short(labels[taken_for])}" for truth, taken_for, _ in confused]
+    _name_bars(axes, names, "Commonest confusions")
 
 
 def _latency(axes: Axes, runs: Sequence[History]) -> None:

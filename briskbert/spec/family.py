@@ -35,7 +35,7 @@ class Family:
         return not any(output in self.lacks for output in head.outputs)
 
     def their_names(self, name: str) -> tuple[str, ...]:
-        """transformers' names for one of our tensors. It has none for an int8 scale."""
+        """transformers' names for one of our tensors. It has none for an int8 scale or an embedder's layer."""
         module, _, kind = (f"{name}.weight" if name in TABLES else name).rpartition(".")
         if kind not in ("weight", "bias"):
             return ()

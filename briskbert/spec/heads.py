@@ -14,7 +14,7 @@ TANH = "Tanh"  # an activation that only heads have
 class Rows(Enum):
     TOKENS = "tokens"
     MASKED = "masked"  # the tokens whose word is predicted
-    FIRST = "first"  # each sequence's first token
+    FIRST = "first"  # one for each sequence: its first token, unless the model pools its tokens in another way
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,12 @@ class TiedDecoder:
     bias: str | None
 
 
-Steps = tuple[Dense | Drop | TiedDecoder, ...]
+@dataclass(frozen=True)
+class UnitLength:
+    """Each row over its Euclidean length. It is the last step."""
+
+
+Steps = tuple[Dense | Drop | TiedDecoder | UnitLength, ...]
 StepsOf = Callable[["ModelSpec"], Steps]
 
 
@@ -64,7 +69,9 @@ class Head:
     task: str = "PRETRAINING"  # the one that a model with this head does
     pipeline_tag: str = "fill-mask"
     purpose: str = ""
-    problem_type: str | None = None  # for a head that has labels
+    problem_type: str | None = None  # for a head that has a label or a number for each text
+    has_labels: bool = False
+    is_original: bool = True  # PopART and the fixed graph have only these
 
     def __post_init__(self) -> None:
         if len({output.rows is Rows.TOKENS for output in self.outputs}) > 1:
@@ -102,6 +109,14 @@ def _span_steps(spec: "ModelSpec") -> Steps:
     return (Dense("span", 2),)
 
 
+def _tag_steps(spec: "ModelSpec") -> Steps:
+    return Drop(spec.dropout_prob), Dense("tagger", len(spec.labels))
+
+
+def _embedding_steps(spec: "ModelSpec") -> Steps:
+    return *spec.embedding.layers, *[UnitLength()] * spec.embedding.unit_length
+
+
 def _no_steps(spec: "ModelSpec") -> Steps:
     return ()
 
@@ -110,6 +125,8 @@ WORDS = Output("mlm", Rows.MASKED, word_steps)
 NEXT_SENTENCE = Output("nsp", Rows.FIRST, _next_sentence_steps)
 LABEL = Output("label", Rows.FIRST, _label_steps)
 START_AND_END = Output("span", Rows.TOKENS, _span_steps, columns=("start", "end"))
+TAGS = Output("tags", Rows.TOKENS, _tag_steps)
+VECTOR = Output("embedding", Rows.FIRST, _embedding_steps)
 
 PRETRAINING = Head(
     "pretraining",
@@ -137,6 +154,7 @@ CLASSIFIER = Head(
     pipeline_tag="text-classification",
     purpose="classification",
     problem_type="single_label_classification",
+    has_labels=True,
 )
 REGRESSOR = Head(
     "regressor",
@@ -147,5 +165,39 @@ REGRESSOR = Head(
     pipeline_tag="text-classification",
     purpose="regression",
     problem_type="regression",
+    has_labels=True,
+)
+MULTI_LABEL = Head(
+    "multi_label",
+    (LABEL,),
+    "ForSequenceClassification",
+    ("logits",),
+    task="MULTI_LABEL",
+    pipeline_tag="text-classification",
+    purpose="classification with several labels",
+    problem_type="multi_label_classification",
+    has_labels=True,
+    is_original=False,
+)
+TAGGER = Head(
+    "tagger",
+    (TAGS,),
+    "ForTokenClassification",
+    ("logits",),
+    task="TAGGING",
+    pipeline_tag="token-classification",
+    purpose="tagging",
+    has_labels=True,
+    is_original=False,
+)
+EMBEDDER = Head(
+    "embedder",
+    (VECTOR,),
+    "Model",
+    ("sentence_embedding",),
+    task="EMBEDDING",
+    pipeline_tag="sentence-similarity",
+    purpose="embeddings",
+    is_original=False,
 )
 NO_HEAD = Head("none", (Output("hidden", Rows.TOKENS, _no_steps),), "Model", ("last_hidden_state",))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from briskbert.base.errors import InputError
+from briskbert.spec.embedding import FIRST_TOKEN, Embedding
 from briskbert.spec.family import Family
-from briskbert.spec.heads import PRETRAINING, Dense, Head, Output, Rows, Steps, TiedDecoder
+from briskbert.spec.heads import EMBEDDER, PRETRAINING, Dense, Head, Output, Rows, Steps, TiedDecoder
 from briskbert.spec.tensors import TensorSpec, tensors_of
 
 GOOGLE_VOCAB_LENGTH = 30522
@@ -19,7 +20,8 @@ class ModelSpec:
 
     family: Family
     head: Head = PRETRAINING
-    labels: tuple[str, ...] = ()  # the name of each output of a classifier or regressor
+    labels: tuple[str, ...] = ()  # the name of each output, for a head that has labels
+    embedding: Embedding = dataclasses.field(default_factory=Embedding)  # for the head that makes them
     vocab_length: int = GOOGLE_VOCAB_LENGTH
     hidden_size: int = 768
     embedding_size: int | None = None  # if it is not the hidden size
@@ -80,7 +82,24 @@ class ModelSpec:
         for step in reversed(self.steps(output)):
             if isinstance(step, Dense | TiedDecoder):
                 return step.outputs if isinstance(step, Dense) else self.vocab_length
-        return self.hidden_size
+        return self.width_read(output)
+
+    def width_read(self, output: Output) -> int:
+        """The number of columns that its first step gets."""
+        return self.hidden_size * (len(self.pooling) if output.rows is Rows.FIRST else 1)
+
+    @property
+    def pooling(self) -> tuple[str, ...]:
+        """How a sequence's tokens become its one row."""
+        return self.embedding.pooling if self.head == EMBEDDER else FIRST_TOKEN
+
+    @property
+    def pools(self) -> bool:
+        return self.pooling != FIRST_TOKEN
+
+    @property
+    def is_original(self) -> bool:
+        return self.family.is_original and self.head.is_original
 
     @property
     def embedding_width(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING
 
-from briskbert.spec.heads import Dense, Steps, TiedDecoder
+from briskbert.spec.heads import Dense, Output, TiedDecoder
 
 if TYPE_CHECKING:
     from briskbert.spec.model import ModelSpec
@@ -99,9 +99,9 @@ def _layer(spec: "ModelSpec", layer: int) -> Iterator[TensorSpec]:
     yield from _norm(f"layers.{layer}.ff_norm", hidden, Block.FEED_FORWARD, layer)
 
 
-def _head(spec: "ModelSpec", steps: Steps) -> Iterator[TensorSpec]:
-    width = spec.hidden_size
-    for step in steps:
+def _head(spec: "ModelSpec", output: Output) -> Iterator[TensorSpec]:
+    width = spec.width_read(output)
+    for step in spec.steps(output):
         if isinstance(step, Dense):
             yield from _dense(step.name, width, step.outputs, Block.HEAD)
             width = step.outputs
@@ -117,4 +117,4 @@ def tensors_of(spec: "ModelSpec") -> Iterator[TensorSpec]:
     for layer in range(spec.num_layers):
         yield from _layer(spec, layer)
     for output in spec.head.outputs:
-        yield from _head(spec, spec.steps(output))
+        yield from _head(spec, output)

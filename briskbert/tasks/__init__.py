@@ -2,9 +2,12 @@
 
 from briskbert.tasks.classification.classes import Classification
 from briskbert.tasks.classification.glue import LAYOUTS
+from briskbert.tasks.classification.multi_label import MultiLabel
 from briskbert.tasks.classification.values import Regression
+from briskbert.tasks.embedding.task import Embeddings
 from briskbert.tasks.pretraining import Pretraining
 from briskbert.tasks.squad.task import Squad
+from briskbert.tasks.tagging.task import Tagging
 from briskbert.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
@@ -12,5 +15,9 @@ TASKS: dict[str, type[Task]] = {
     "SQUAD": Squad,
     "CLASSIFICATION": Classification,
     "REGRESSION": Regression,
+    "MULTI_LABEL": MultiLabel,
+    "TAGGING": Tagging,
+    "NER": Tagging,
+    "EMBEDDING": Embeddings,
     **{name: Classification if layout.labels else Regression for name, layout in LAYOUTS.items()},
 }

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from briskbert.data.examples import IGNORED, Array, Batch, Example
 from briskbert.ops.plain import Ops, padded
@@ -19,9 +21,11 @@ from briskbert.spec.heads import Rows
 class Objective(ABC):
     name: str
     share: float = 1.0  # of a mean loss
-    label_rows: Rows = Rows.FIRST  # a label for each sequence, or one for each masked token
+    label_rows: Rows = Rows.FIRST  # labels for each example, each masked token or each token
+    width: int = 1  # so many for each of those
     ignored: ClassVar[Any] = IGNORED  # a label that adds nothing
     right_or_wrong: ClassVar[bool] = True
+    spans_update: ClassVar[bool] = False  # whether an example's loss depends on the update's other examples
 
     @abstractmethod
     def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
@@ -48,6 +52,47 @@ class ClassLoss(Objective):
 
     def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
         return ops.cross_entropy(logits, labels)
+
+
+@cache
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Copied once, as a CUDA graph cannot record a copy from the host."""
+    return torch.tensor(values, device=device)
+
+
+@dataclass(frozen=True)
+class WeightedClassLoss(Objective):
+    class_weights: tuple[float, ...] = ()
+
+    def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        weights = _on_device(self.class_weights, logits.device)
+        loss = functional.cross_entropy(logits, labels, weights, ignore_index=IGNORED, reduction="sum")
+        return loss, (logits.argmax(1) == labels).sum()
+
+
+@dataclass(frozen=True)
+class BinaryLoss(Objective):
+    """Each column is a yes or a no of its own, and counts as a label."""
+
+    class_weights: tuple[float, ...] = ()  # of each column's yes
+    ignored = np.int8(IGNORED)
+
+    def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        labels = labels.view(logits.shape)
+        weights = _on_device(self.class_weights, logits.device) if self.class_weights else None
+        loss = functional.binary_cross_entropy_with_logits(
+            logits, (labels == 1).float(), (labels != IGNORED).float(), reduction="sum", pos_weight=weights
+        )
+        return loss, ((logits > 0) == labels).sum()
+
+
+class GivenGradient(Objective):
+    """Its labels are the gradient of another loss, which the backward pass then starts from."""
+
+    ignored = np.float32(0)
+
+    def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        return (logits.flatten() * labels).sum(), labels.new_zeros((), dtype=torch.int64)
 
 
 class PositionLoss(Objective):

@@ -115,7 +115,9 @@ def _text(files: Sequence[Path], tokenizer: Tokenizer, settings: DataSpec) -> Co
 
 class Pretraining(Task):
     samples = ("corpus/train.txt", "corpus/validation.txt")
-    best_score = ("mlm_loss", -1)
+    usual_top = 5
+    usual_score = "mlm_loss"
+    score_names = ("mlm_loss", "perplexity", "mlm_accuracy", "nsp_loss", "nsp_accuracy")
     answer_fields = ("text", "masks")
     scopes = frozenset({Scope.PRETRAINING})
 

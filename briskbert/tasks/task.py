@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from briskbert.base.errors import InputError
 from briskbert.config.catalog import Values
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Array, Batch, Dataset, Example
@@ -16,6 +17,7 @@ from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.table import Table, read_table
 from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
+from briskbert.spec.embedding import Embedding
 from briskbert.spec.heads import Head
 from briskbert.tasks.objectives import Objective, Tallies, Tally
 
@@ -52,11 +54,19 @@ def table_requests(table: Table, columns: Sequence[int], id_name: str | None) ->
         yield Request(identity, texts, table.place(row), dict(zip(names, table.values[row], strict=True)))
 
 
+def single_texts(requests: Sequence[Request]) -> list[str]:
+    for request in requests:
+        if len(request.texts) > 1:
+            raise InputError(f"{request.name}: this model reads one text for each row. Name one in --text-columns.")
+    return [request.texts[0] for request in requests]
+
+
 @dataclass
 class Results:
     scores: dict[str, Any]
     files: dict[str, Any] = field(default_factory=dict)  # JSON to write, by file name
     keep: dict[str, Any] = field(default_factory=dict)  # options to store with the model, such as a searched threshold
+    mistakes: list[dict[str, Any]] | None = None  # the rows of mistakes.csv
 
 
 class Scorer(ABC):
@@ -87,8 +97,10 @@ class Prepared:
 class Task(ABC):
     settings: DataSpec  # the run's own, without files
     known_labels: tuple[str, ...] = ()  # those of a checkpoint that has this task's head
+    embedding: Embedding = field(default_factory=Embedding)  # the model's way, for the task that makes them
 
     answer_fields: ClassVar[tuple[str, ...]]  # those that every answer has
+    usual_top: ClassVar[int] = 1  # how many candidates an answer lists; 0 for all
     scopes: ClassVar[frozenset[Scope]]  # of the options that have an effect
 
     @property
@@ -101,8 +113,22 @@ class Task(ABC):
 
     @property
     @abstractmethod
+    def usual_score(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def score_names(self) -> tuple[str, ...]:
+        """Those that can pick the best checkpoint."""
+
+    @property
     def best_score(self) -> tuple[str, int]:
         """The score that picks the best checkpoint, and 1 if higher is better, else -1."""
+        name = (self.settings.best_score or self.usual_score).lower().replace("-", "_")
+        if name not in self.score_names:
+            raise InputError(
+                f"--best-score {name}: this task has no such score. Choose from {', '.join(self.score_names)}."
+            )
+        return name, -1 if name.endswith(("loss", "mse", "perplexity")) else 1
 
     @property
     @abstractmethod
@@ -154,6 +180,10 @@ class Task(ABC):
     def columns(self, tallies: Tallies) -> dict[str, Tally]:
         """The loss and accuracy to log, by column title. Most tasks have one column, without a title."""
         return {"": sum(tallies.values(), Tally())}
+
+    def starting_values(self) -> dict[str, Array]:
+        """For tensors of the head that start fresh, where the data suggests better ones than the usual."""
+        return {}
 
     def watcher(self) -> Watcher:
         """For one run of training."""

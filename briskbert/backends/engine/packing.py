@@ -14,7 +14,8 @@ from briskbert.config.sections import ACTIVATIONS
 from briskbert.model.weights import Weights, rounded_weight
 from briskbert.ops import abi
 from briskbert.ops.library import Library
-from briskbert.spec.heads import TANH, Dense, Output, Rows, TiedDecoder
+from briskbert.spec.embedding import POOLINGS
+from briskbert.spec.heads import TANH, Dense, Output, Rows, TiedDecoder, UnitLength
 from briskbert.spec.model import ModelSpec
 from briskbert.spec.tensors import POSITION_TABLE, PROJECTION, SEGMENT_TABLE, WORD_TABLE
 
@@ -55,11 +56,12 @@ class PackedModel:
         layers = (abi.Layer * spec.num_layers)(*(self._layer(f"layers.{i}", dtype) for i in range(spec.num_layers)))
         outputs = [self._output(spec, output) for output in spec.head.outputs]
         inner_steps = [step for output in spec.head.outputs for step in spec.steps(output)[:-1]]
+        poolings = [POOLINGS.index(pooling) for pooling in spec.pooling if spec.pools]
         widths = [step.outputs for step in inner_steps if isinstance(step, Dense)]
         self.structure = abi.Model(
             hidden=spec.hidden_size,
             embedding_width=spec.embedding_width,
-            widest=max(spec.hidden_size, spec.embedding_width, *widths),
+            widest=max(spec.hidden_size * len(spec.pooling), spec.embedding_width, *widths),
             heads=spec.attention_heads,
             layer_count=spec.num_layers,
             output_count=len(outputs),
@@ -77,6 +79,8 @@ class PackedModel:
             projection=self._dense(PROJECTION) if f"{PROJECTION}.weight" in weights else abi.Dense(),
             layers=layers,
             outputs=(abi.HeadOutput * len(outputs))(*outputs),
+            pooling_count=len(poolings),
+            poolings=(c_int64 * len(poolings))(*poolings),
         )
         self._weights = {}
 
@@ -89,7 +93,8 @@ class PackedModel:
             elif isinstance(step, TiedDecoder):
                 decoder = self._pack(self._weights[WORD_TABLE], self._weights[step.bias] if step.bias else None)
                 steps.append(abi.HeadStep(decoder, _HEAD_ACTIVATIONS[None]))
-        return abi.HeadOutput(list(Rows).index(output.rows), len(steps), (abi.HeadStep * len(steps))(*steps))
+        shape = list(Rows).index(output.rows), len(steps), spec.width_of(output), UnitLength() in spec.steps(output)
+        return abi.HeadOutput(*shape, (abi.HeadStep * len(steps))(*steps))
 
     def _layer(self, name: str, dtype: str) -> Any:
         products = (self._dense(f"{name}.{part}", dtype) for part in _PRODUCTS)

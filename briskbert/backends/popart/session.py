@@ -34,11 +34,12 @@ from briskbert.backends.session import (
     TrainingSession,
     UpdateResult,
 )
-from briskbert.base.errors import RunError
+from briskbert.base.errors import InputError, RunError
 from briskbert.config.declare import Scope
 from briskbert.data.examples import Array, Batch
 from briskbert.model.weights import Weights
 from briskbert.spec.model import ModelSpec
+from briskbert.tasks.objectives import WeightedClassLoss
 from briskbert.tasks.task import Logits
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,8 @@ def compile_session(run_spec: RunSpec) -> Session:
 def unsupported(spec: ModelSpec) -> str | None:
     if not spec.family.is_original:
         return f"PopART runs the original BERT alone, and this is {spec.family.title}"
+    if not spec.is_original:
+        return f"PopART has no head for {spec.head.purpose}"
     return "--quantization-aware has no PopART graph" if spec.quantization_aware else None
 
 
@@ -75,6 +78,8 @@ def _cycles(figures: dict[str, Any]) -> dict[str, int]:
 class PopartSession(TrainingSession):
     def __init__(self, run_spec: RunSpec) -> None:
         runtime, spec = run_spec.runtime, run_spec.spec
+        if any(isinstance(objective, WeightedClassLoss) for objective in run_spec.objectives):
+            raise InputError("PopART has no --class-weights. Leave them out, or use --backend pytorch.")
         if runtime.hardware.dtype == "BFLOAT16":
             log.warning("An IPU has no BFLOAT16, so the run uses FLOAT16.")
         dtype = "FLOAT" if runtime.hardware.dtype == "FLOAT" else "FLOAT16"

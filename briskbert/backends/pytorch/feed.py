@@ -58,7 +58,7 @@ def to_device(array: Array, device: torch.device) -> Tensor:
 def filler(objectives: Sequence[Objective], length: int = 1, masked: int = 1) -> Example:
     """An example whose labels are all ignored, so that it adds exactly nothing to a loss or a gradient."""
     counts = {Rows.TOKENS: length, Rows.MASKED: masked, Rows.FIRST: 1}
-    labels = {objective.name: np.full(counts[objective.label_rows], objective.ignored) for objective in objectives}
+    labels = {each.name: np.full(counts[each.label_rows] * each.width, each.ignored) for each in objectives}
     return Example(np.zeros(length, np.int64), np.zeros(length, np.int64), labels, np.zeros(masked, np.int64))
 
 

@@ -59,6 +59,7 @@ def on_host(parts: Sequence[dict[str, Tensor]]) -> Logits:
 class Passes:
     def __init__(self, run_spec: RunSpec, ops: Ops, device: torch.device, most_tokens: int) -> None:
         self.run_spec, self.world, self.device, self.most_tokens = run_spec, run_spec.world, device, most_tokens
+        self.objectives = run_spec.objectives
         weights = {
             name: tensor.to(device)
             for name, tensor in run_spec.weights.items()
@@ -97,7 +98,7 @@ class Passes:
 
     def _part(self, examples: Sequence[Example], last: bool) -> Part:
         """A process with no example left must still take part."""
-        batch = collate(examples or [filler(self.run_spec.objectives)])
+        batch = collate(examples or [filler(self.objectives)])
         return Part(len(examples), batch, Feed.of(batch, self.device), last)
 
     def cut(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
@@ -146,7 +147,7 @@ class Passes:
         watched = {name: logits[name].detach().clone() for name in self.run_spec.watched}
         measures = [
             objective.measure(self.model.ops, logits[objective.name], labels[objective.name], inputs.sequences)
-            for objective in self.run_spec.objectives
+            for objective in self.objectives
         ]
         losses, correct = map(torch.stack, zip(*measures, strict=True))
         sums = torch.stack([losses.detach().double(), correct.double()], 1)

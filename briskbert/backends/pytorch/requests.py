@@ -12,7 +12,7 @@ from briskbert.backends.pytorch.feed import Feed, filler, without_fillers
 from briskbert.backends.pytorch.graphs import Graphs, Recorder
 from briskbert.backends.pytorch.passes import Passes
 from briskbert.base.rounding import divide_up, round_up
-from briskbert.data.examples import Batch, Example, collate
+from briskbert.data.examples import Batch, Example, collate, sequences_in
 from briskbert.tasks.task import Logits
 
 # Of tokens. Past the last, a GPU needs longer to run the kernels than Python needs to launch them.
@@ -69,9 +69,10 @@ class ReplayedInference:
                 self._buckets.insert(0, bucket)
 
     def infer(self, batch: Batch) -> Logits:
+        sequences = sequences_in(batch.examples)
         for bucket in self._buckets:
-            if whole := bucket.filled(batch.examples):
-                return self._replay(bucket, whole, len(batch.examples))
+            if whole := bucket.filled(sequences):
+                return self._replay(bucket, whole, len(sequences))
         return self._passes.infer(batch)
 
     @torch.no_grad()

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from briskbert.backends.pytorch.graphs import CudaRecorder, Recorder
 from briskbert.backends.pytorch.passes import Passes, on_host
 from briskbert.backends.pytorch.replayed import ReplayedPasses
 from briskbert.backends.pytorch.requests import ReplayedInference
+from briskbert.backends.pytorch.whole_update import accumulate_whole
 from briskbert.backends.session import OptimizerState, RunSpec, Session, Step, TrainingSession, UpdateResult
 from briskbert.base.errors import InputError
 from briskbert.base.machine import thread_count
@@ -57,12 +59,15 @@ def compile_session(run_spec: RunSpec) -> Session:
 def _passes(run_spec: RunSpec, ops: Ops, device: torch.device, record: Recorder | None) -> Passes:
     runtime, world = run_spec.runtime, run_spec.world
     most_tokens = min(world.everyone.all_gather(hardware.choose_micro_batch_tokens(run_spec, device, ops)))
+    spans_update = any(objective.spans_update for objective in run_spec.objectives)
     if world.stages.size > 1:
         from briskbert.backends.pytorch.pipeline import Stage
 
+        if spans_update and run_spec.trained and device.type == "cuda" and not isinstance(ops, KernelOps):
+            raise InputError("Embeddings train in a pipeline only on the Triton kernels. Leave out --pipeline-stages.")
         return Stage(run_spec, ops, device, most_tokens)
     # A graph would hide its parts from DDP's hooks and from the profile.
-    one_piece = world.everyone.size == 1 and not runtime.recomputes and not runtime.profiles
+    one_piece = world.everyone.size == 1 and not runtime.recomputes and not runtime.profiles and not spans_update
     if record and run_spec.trained and one_piece and isinstance(ops, KernelOps):
         return ReplayedPasses(run_spec, ops, device, most_tokens, record)
     return Passes(run_spec, ops, device, most_tokens)
@@ -144,7 +149,8 @@ class PyTorchSession(TrainingSession):
         self.passes.loss_weights.copy_(to_device(np.array(weights, np.float32), self.device))
         if self.device.type == "cuda" and examples:  # PyTorch's own dropout has a state, which so follows the data
             torch.cuda.manual_seed(random_key(examples[0].key, self.world.stages.index) >> 1)
-        measured = self.passes.accumulate(examples, lambda done: step.progress(done * (size // max(1, len(examples)))))
+        accumulate = partial(accumulate_whole, self.passes) if objectives[0].spans_update else self.passes.accumulate
+        measured = accumulate(examples, lambda done: step.progress(done * (size // max(1, len(examples)))))
         step.progress(size % max(1, len(examples)))
         begin_activity("exchange")
         self.world.everyone.all_reduce(measured.sums)

@@ -47,7 +47,7 @@ _DATE = re.compile(
 )
 _STRUCTURE = reprlib.Repr()
 _STRUCTURE.maxlevel = 2
-_UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, Japanese and Chinese
+UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, Japanese and Chinese
 
 
 def folded(name: str) -> str:
@@ -76,7 +76,7 @@ def is_date(cell: str) -> bool:
 
 
 def word_count(cell: str) -> int:
-    return max(len(cell[:1000].split()), len(_UNSPACED_SCRIPT.findall(cell[:1000])) // 2)
+    return max(len(cell[:1000].split()), len(UNSPACED_SCRIPT.findall(cell[:1000])) // 2)
 
 
 class Column:

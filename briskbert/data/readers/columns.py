@@ -76,6 +76,12 @@ def _candidates(table: Table, evidence: Sequence[Column]) -> list[int]:
     ]
 
 
+def candidate_columns(table: Table) -> tuple[list[Column], list[int]]:
+    """The evidence of every column, and those that may hold a text or a label."""
+    evidence = _evidence(table)
+    return evidence, _candidates(table, evidence)
+
+
 def text_columns(table: Table, wanted: Wanted, label: Collection[int] = ()) -> list[int]:
     """One, or two for a pair. `label` is the column that is known to be the label."""
     found = wanted.find(table)

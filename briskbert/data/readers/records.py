@@ -106,6 +106,9 @@ def parquet_class_names(path: Path) -> dict[str, tuple[str, ...]]:
         metadata = file.schema_arrow.metadata or {}
     try:
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        return {name: tuple(map(str, feature["names"])) for name, feature in features.items() if "names" in feature}
-    except (KeyError, ValueError, TypeError, AttributeError):
+        items = {
+            name: kind[0] if isinstance(kind, list) else kind.get("feature", kind) for name, kind in features.items()
+        }
+        return {name: tuple(map(str, kind["names"])) for name, kind in items.items() if "names" in kind}
+    except (LookupError, ValueError, TypeError, AttributeError):
         return {}

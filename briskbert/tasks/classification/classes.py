@@ -14,21 +14,25 @@ from briskbert.data.examples import IGNORED, Array, Example
 from briskbert.data.readers.cells import MISSING_MARKS
 from briskbert.spec.heads import CLASSIFIER
 from briskbert.tasks.classification import scores
+from briskbert.tasks.classification.examples import TextExamples
 from briskbert.tasks.classification.labels import (
     check_last_row,
+    class_weights,
     label_key,
     label_names,
     missing_marks,
     refuse_several_labels,
 )
 from briskbert.tasks.classification.rows import TableRows
+from briskbert.tasks.classification.scorer import Verdict
 from briskbert.tasks.classification.task import TableTask
-from briskbert.tasks.objectives import ClassLoss, softmax
+from briskbert.tasks.objectives import ClassLoss, Objective, WeightedClassLoss, softmax
+from briskbert.tasks.per_class import per_class, per_class_lines
 from briskbert.tasks.task import Logits, Results, Watcher, Words
 
 log = logging.getLogger(__name__)
 
-_MOST_CLASSES_SHOWN = 20
+_MOST_CLASSES_SHOWN, _MOST_CONFUSIONS_SHOWN = 20, 10
 _MOST_CLASSES_IN_A_TABLE = 200  # whose size is their square
 
 
@@ -48,13 +52,26 @@ class _MovingAuc:
 class Classification(TableTask):
     found_labels: tuple[str, ...] = ()
     found_meanings: tuple[str, ...] = ()
+    class_weights: tuple[float, ...] = ()
 
     head = CLASSIFIER
-    objectives = (ClassLoss("label"),)
-    usual_score = ("accuracy", 1)
+    table_score = "accuracy"
+    score_names = ("accuracy", "f1", "matthews", "auc", "loss")
     usual_sample = "sentiment"
     answer_fields = ("label", "probability")
-    scopes = frozenset({Scope.TABLE, Scope.CLASSES})
+    scopes = frozenset({Scope.TABLE, Scope.CLASSES, Scope.LABELS, Scope.LABELLED})
+
+    @property
+    def objectives(self) -> tuple[Objective, ...]:
+        weights = self.class_weights
+        return (WeightedClassLoss("label", class_weights=weights) if weights else ClassLoss("label"),)
+
+    def _trained_on(self, dataset: TextExamples) -> Self:
+        assert dataset.labels is not None
+        counts = np.bincount(dataset.labels[dataset.rows], minlength=len(self.labels))
+        balanced = counts.sum() / np.count_nonzero(counts) / np.maximum(1, counts)
+        weights = class_weights(self.settings.fine_tuning.class_weights, self.labels, balanced)
+        return dataclasses.replace(self, class_weights=weights)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -177,19 +194,36 @@ class Classification(TableTask):
         example.labels = {"label": rng.integers(len(self.labels), size=1)}
 
     def kept_of(self, logits: Array) -> Array:
-        return logits if len(self.labels) <= scores.MOST_RANKED_CLASSES else logits.argmax(1)
+        """[rows, 2 + classes]: the predicted class, its probability, and the logits unless they are too many."""
+        ranked = logits if len(self.labels) <= scores.MOST_RANKED_CLASSES else logits[:, :0]
+        return np.column_stack([logits.argmax(1), softmax(logits).max(1), ranked]).astype(np.float32)
 
-    def score(self, labels: Array, outputs: Array) -> dict[str, Any]:
-        labels, outputs = labels[labels != IGNORED], outputs[labels != IGNORED]
-        predicted = outputs.argmax(1) if outputs.ndim == 2 else outputs
-        if len(self.labels) <= _MOST_CLASSES_IN_A_TABLE:
-            mistakes = {"confusion": scores.confusion(labels, predicted, len(self.labels)).tolist()}
-        else:
-            mistakes = {"confused": scores.commonest_confusions(labels, predicted)}
-        return scores.class_scores(labels, outputs) | {"labels": list(self.labels)} | mistakes
-
-    def prediction(self, output: Array) -> Any:
-        return self.labels[int(output.argmax() if output.ndim else output)]
+    def judge(self, labels: Array | None, outputs: Array) -> Verdict:
+        names, predicted, probabilities = self.labels, outputs[:, 0].astype(np.int64), outputs[:, 1]
+        verdict = Verdict([names[index] for index in predicted])
+        if labels is None:
+            return verdict
+        known = labels != IGNORED
+        wrong = np.flatnonzero(known & (labels != predicted))
+        verdict.mistakes = {
+            row: {
+                "truth": names[labels[row]],
+                "prediction": names[predicted[row]],
+                "probability": float(probabilities[row]),
+            }
+            for row in wrong[np.argsort(-probabilities[wrong], kind="stable")].tolist()
+        }
+        labels, predicted, logits = labels[known], predicted[known], outputs[known, 2:]
+        verdict.scores = {"examples": len(labels)} | scores.class_scores(labels, logits if logits.size else predicted)
+        verdict.scores["labels"] = list(names)
+        if len(names) <= _MOST_CLASSES_IN_A_TABLE:
+            verdict.scores["confusion"] = scores.confusion(labels, predicted, len(names)).tolist()
+        counts = (np.bincount(part, minlength=len(names)) for part in (labels[labels == predicted], predicted, labels))
+        verdict.scores |= {
+            "confused": scores.commonest_confusions(labels, predicted),
+            "per_class": per_class(names, *counts),
+        }
+        return verdict
 
     def _spread(self, labels: Array) -> str:
         counts = np.bincount(labels[labels != IGNORED], minlength=len(self.labels)).tolist()
@@ -202,9 +236,15 @@ class Classification(TableTask):
         return {} if label == IGNORED else {"label": self.labels[label]}
 
     def announce(self, results: Results, folder: Path) -> None:
+        for line in per_class_lines(results.scores.get("per_class", {})):
+            log.info(f"  {line}")
         if "confusion" in results.scores and len(self.labels) <= _MOST_CLASSES_SHOWN:
             for line in scores.confusion_lines(results.scores["confusion"], self.labels):
                 log.info(f"  {line}")
+        elif confused := results.scores.get("confused"):
+            log.info("The commonest confusions:")
+            for truth, taken_for, count in confused[:_MOST_CONFUSIONS_SHOWN]:
+                log.info(f"  {count:,} times {self.labels[truth]!r} as {self.labels[taken_for]!r}")
         predicted = list(results.files.get("predictions.json", {}).values())
         if len(predicted) > 1 and len(set(predicted)) == 1 and results.scores.get("accuracy") != 1:
             log.warning(

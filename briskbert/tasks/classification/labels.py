@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from briskbert.base.errors import InputError
+from briskbert.base.errors import InputError, did_you_mean, some_of
 from briskbert.data.examples import Array
 from briskbert.data.readers.cells import MISSING_MARKS, folded, is_number
 
@@ -74,7 +74,7 @@ def refuse_several_labels(cells: Sequence[str], place: Callable[[int], str]) -> 
         if is_list or is_combination or (len(joined) > 1 and cell in joined):
             raise SeveralLabels(
                 f"{place(cells.index(cell))}: {cell!r} looks like several labels, and a row may have only one. "
-                "Give each row one, add --exact-labels to take such a cell as one class, or use --task regression "
+                "Use --task multi_label, add --exact-labels to take such a cell as one class, or use --task regression "
                 "for numbers."
             )
 
@@ -138,3 +138,23 @@ def parse_numbers(cells: Sequence[str], place: Callable[[int], str]) -> Array:
             )
         numbers[row] = number
     return numbers
+
+
+def class_weights(entries: Sequence[str], labels: Sequence[str], balanced: Array) -> tuple[float, ...]:
+    """For --class-weights: one for each label, or none at all."""
+    if not entries:
+        return ()
+    if [entry.casefold() for entry in entries] == ["balanced"]:
+        return tuple(balanced.tolist())
+    places = {label_key(label): at for at, label in enumerate(labels)} | {label: at for at, label in enumerate(labels)}
+    weights = [1.0] * len(labels)
+    for entry in entries:
+        name, _, weight = entry.rpartition("=")
+        if not name or not re.fullmatch(r"\d{1,6}(\.\d*)?|\.\d+", weight):
+            raise InputError(f"--class-weights {entry}: give `balanced`, or entries such as {labels[0]}=2.5.")
+        place = places.get(name, places.get(label_key(name)))
+        if place is None:
+            advice = did_you_mean(name, labels) or f" The labels are {some_of(labels, 10)}."
+            raise InputError(f"--class-weights {entry}: there is no label {name!r}.{advice}")
+        weights[place] = float(weight)
+    return tuple(weights)

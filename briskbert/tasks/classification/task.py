@@ -6,7 +6,6 @@ import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -14,36 +13,34 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.checkpoint.model_config import HELD_OUT
 from briskbert.config.catalog import Values
-from briskbert.config.declare import Scope
 from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import warn_of_unknown_tokens
-from briskbert.data.examples import Array, Batch, Dataset
+from briskbert.data.examples import Array, Dataset
 from briskbert.data.ragged import Ragged
 from briskbert.data.readers.columns import Wanted, label_column, report_reading, text_columns
 from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.table import Table, read_table
 from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
+from briskbert.tasks.classification.examples import TextExamples, encode_texts
 from briskbert.tasks.classification.glue import LAYOUTS, GlueLayout
-from briskbert.tasks.classification.held_out import split, texts_digest, warn_of_overlap
-from briskbert.tasks.classification.rows import TableRows, TextExamples, check_examples, encode_texts
-from briskbert.tasks.objectives import Tallies
-from briskbert.tasks.task import CUT, Forward, Logits, Prepared, Request, Results, Scorer, Task, Vocabulary
+from briskbert.tasks.classification.rows import LabelCells, TableRows, single_labels
+from briskbert.tasks.classification.scorer import RowScorer, Verdict
+from briskbert.tasks.rows_task import RowsTask
+from briskbert.tasks.task import CUT, Forward, Request, Scorer
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class TableTask(Task):
+class TableTask(RowsTask):
     # What the files settled.
     found_texts: tuple[str, ...] = ()
     found_label: str | None = None
-    held_out_digest: str | None = None
 
     usual_sample: ClassVar[str]
-    usual_score: ClassVar[tuple[str, int]]
+    table_score: ClassVar[str]  # unless GLUE has another
 
     @property
     def layout(self) -> GlueLayout | None:
@@ -55,8 +52,8 @@ class TableTask(Task):
         return f"{folder}/train.tsv", f"{folder}/dev.tsv"
 
     @property
-    def best_score(self) -> tuple[str, int]:
-        return (self.layout.score, 1) if self.layout else self.usual_score
+    def usual_score(self) -> str:
+        return self.layout.score if self.layout else self.table_score
 
     @property
     def _text_columns(self) -> tuple[str, ...]:
@@ -72,16 +69,17 @@ class TableTask(Task):
     def _targets(self, rows: TableRows, training: bool) -> tuple[Self, Array]:
         """The task as these rows settle it, and each row's label."""
 
+    def joined(self, logits: Array) -> Array:
+        """A text's logits, from those of its windows [windows, outputs]."""
+        return np.asarray(logits.mean(0))
+
     def kept_of(self, logits: Array) -> Array:
-        """The outputs that scoring keeps of a batch's logits."""
+        """The outputs that scoring keeps of some rows' logits."""
         return logits
 
     @abstractmethod
-    def score(self, labels: Array, outputs: Array) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def prediction(self, output: Array) -> Any:
-        """One example's entry in predictions.json."""
+    def judge(self, labels: Array | None, outputs: Array) -> Verdict:
+        """`labels` is None if no row has one."""
 
     @abstractmethod
     def answer(self, logits: Array, top: int) -> dict[str, Any]:
@@ -98,11 +96,11 @@ class TableTask(Task):
             "columns": some_of(tables[0].columns, 20),
             "text": " and ".join(self._text_columns),
             "rows": f"{len(rows.texts):,}",
-            "truncated": f"{dataset.truncated:,} rows ({dataset.truncated / len(dataset):.1%})",
+            "truncated": f"{dataset.truncated:,} rows ({dataset.truncated / len(dataset.rows):.1%})",
         }
         if dataset.labels is None:
             return facts
-        return facts | {"label": f"{self._label_column}: {self._spread(dataset.labels[dataset.rows])}"}
+        return facts | {"label": f"{self._label_column or 'in columns'}: {self._spread(dataset.labels[dataset.rows])}"}
 
     @property
     def reading(self) -> Reading:
@@ -133,50 +131,25 @@ class TableTask(Task):
         for path in files:
             table = read_table(path, reading=task.reading)
             texts = task.request_columns(table)
-            label = label_column(table, task._wanted_label(needs_label), texts, needs_label)
-            task = dataclasses.replace(
-                task,
-                found_texts=tuple(table.columns[column] for column in texts),
-                found_label=task.found_label if label is None else table.columns[label],
-            )
-            labelled = "no label column" if label is None else f"the label in {task.found_label!r}"
-            report_reading(table, texts, f" and {labelled}")
-            rows.add(table, texts, label)
+            task, labels = task._label_cells(table, texts, needs_label)
+            task = dataclasses.replace(task, found_texts=tuple(table.columns[column] for column in texts))
+            report_reading(table, texts, f" and {labels.description}")
+            rows.add(table, texts, labels)
         if not rows.texts:
             raise InputError(f"{some_of(files, 3)}: the table has no rows of data. Give one example in each row.")
         return task, rows
 
-    def read(self, training: DataSpec | None, scoring: DataSpec | None, vocabulary: Vocabulary) -> Prepared:
-        first = training or scoring
-        assert first is not None
-        needs_label = first.trains or bool(first.validation_split)
-        task, rows = self.read_rows(first.files, needs_label)
-        tokenizer = vocabulary(lambda: (text for texts in rows.texts for text in texts))
-        assert tokenizer is not None
-        task, kept = task._examples(rows, first, tokenizer, skips=needs_label)
-        scored = None
-        if first.validation_split:
-            kept, scored = split(kept, first.validation_split, self._split_seed)
-            task = dataclasses.replace(task, held_out_digest=texts_digest(rows.texts_of(scored)))
-            log.info(f"{len(scored):,} rows are held out for validation" + ("." if training else ", and scored."))
-            warn_of_overlap(rows.texts_of(kept), rows.texts_of(scored), first.files)
-        used = scored if scored is not None and not training else kept
-        check_examples(used, first.files)
-        if training and scoring:
-            task, other = (task, rows) if scoring.files == training.files else task.read_rows(scoring.files, True)
-            task, scored = task._examples(other, scoring, tokenizer, skips=False)
-            warn_of_overlap(rows.texts_of(kept), other.texts_of(scored), scoring.files)
-            check_examples(scored, scoring.files)
-        trained, scored = (used, scored) if training else (None, used)
-        scopes = frozenset({Scope.SPLIT} if first.validation_split else ())
-        return Prepared(task, tokenizer, trained, scored, partial(task._facts, rows, used), scopes)
+    def _label_cells(self, table: Table, texts: Sequence[int], needed: bool) -> tuple[Self, LabelCells]:
+        label = label_column(table, self._wanted_label(needed), texts, needed)
+        task = self if label is None else dataclasses.replace(self, found_label=table.columns[label])
+        return task, single_labels(table, label, self.settings.label_names)
 
     def _examples(
         self, rows: TableRows, settings: DataSpec, tokenizer: Tokenizer, skips: bool
     ) -> tuple[Self, TextExamples]:
-        """`skips` leaves out the rows that training cannot use."""
         task, labels = self._targets(rows, settings.trains)
-        labelled, used = task.objectives[0].counted(labels), np.arange(len(labels))[: settings.max_examples]
+        labelled = task.objectives[0].counted(labels).reshape(len(labels), -1)[:, 0]
+        used = np.arange(len(labels))[: settings.max_examples]
         tokens = task._tokens(settings.files, rows.texts[: len(used)], tokenizer)
         usable = labelled[used] & (tokens.lengths.reshape(-1, 2).any(1) | (not skips))
         if labelled.any() and not usable.all():
@@ -185,17 +158,11 @@ class TableTask(Task):
                 f"{some_of(settings.files, 3)}: {np.count_nonzero(~usable):,} rows lack {fate}. "
                 f"The first is {rows.place(int(usable.argmin()))}."
             )
-        paired, chosen, known = (
-            len(task._text_columns) == 2,
-            used[usable] if skips else used,
-            labels if labelled.any() else None,
-        )
-        return task, TextExamples(tokens, paired, chosen, known, tokenizer, settings.sequence_length, rows.identities())
-
-    @property
-    def _split_seed(self) -> int:
-        seed = self.settings.fine_tuning.split_seed
-        return self.settings.seed if seed is None else seed
+        paired, chosen = len(task._text_columns) == 2, used[usable] if skips else used
+        lengths = tokens.lengths.reshape(-1, 2).sum(1) + tokenizer.template.overhead(paired)
+        task, length = task._with_length(lengths, settings)
+        known, long_texts = labels if labelled.any() else None, settings.fine_tuning.long_texts
+        return task, TextExamples(tokens, paired, chosen, known, tokenizer, length, long_texts, rows)
 
     def _tokens(self, files: Sequence[Path], texts: list[tuple[str, ...]], tokenizer: Tokenizer) -> Ragged:
         def make(folder: Path) -> Facts:
@@ -214,14 +181,12 @@ class TableTask(Task):
         return tokens
 
     def stored_options(self) -> Values:
-        stored = super().stored_options() | {"text_columns": self._text_columns, "label_column": self._label_column}
-        if self.held_out_digest:
-            stored |= {"split_seed": self._split_seed, HELD_OUT: self.held_out_digest}
-        return stored
+        columns = {"text_columns": self._text_columns, "label_column": self._label_column}
+        return super().stored_options() | columns | {"long_texts": self.settings.fine_tuning.long_texts}
 
     def scorer(self, dataset: Dataset) -> Scorer:
         assert isinstance(dataset, TextExamples)
-        return _RowScorer(self, dataset)
+        return RowScorer(dataset, self.joined, self.kept_of, self.judge)
 
     def predict(
         self, requests: Sequence[Request], tokenizer: Tokenizer, forward: Forward, top: int
@@ -235,33 +200,7 @@ class TableTask(Task):
                     f"{request.name}: {reads} {'two texts' if count == 2 else 'one text'} for each row. {advice}"
                 )
         tokens = encode_texts([request.texts for request in requests], tokenizer)
-        examples = TextExamples(
-            tokens, count == 2, np.arange(len(requests)), None, tokenizer, self.settings.sequence_length
-        )
-        rows = (row for _, logits in forward(examples) for row in logits["label"])
+        cutting = self.settings.sequence_length, self.settings.fine_tuning.long_texts
+        examples = TextExamples(tokens, count == 2, np.arange(len(requests)), None, tokenizer, *cutting)
+        rows = examples.by_row(np.concatenate([logits["label"] for _, logits in forward(examples)]), self.joined)
         return [self.answer(row, top) | {CUT: cut} for row, cut in zip(rows, examples.is_cut, strict=True)]
-
-
-class _RowScorer(Scorer):
-    reads_logits = True
-
-    def __init__(self, task: TableTask, dataset: TextExamples) -> None:
-        self._task, self._dataset = task, dataset
-        self._outputs: list[Array] = []
-
-    def add(self, batch: Batch, logits: Logits) -> None:
-        self._outputs.append(self._task.kept_of(logits["label"]))
-
-    def finish(self, tallies: Tallies) -> Results:
-        outputs, dataset = np.concatenate(self._outputs), self._dataset
-        predictions = {
-            dataset.ids[row]: self._task.prediction(output) for row, output in zip(dataset.rows, outputs, strict=True)
-        }
-        results = Results({}, {"predictions.json": predictions})
-        if dataset.labels is not None and (scored := tallies["label"].count):
-            results.scores = {"examples": scored} | (
-                {"unlabelled": len(dataset) - scored} if scored < len(dataset) else {}
-            )
-            results.scores |= self._task.score(dataset.labels[dataset.rows], outputs)
-            results.scores["loss"] = tallies["label"].mean_loss
-        return results

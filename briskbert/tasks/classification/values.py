@@ -11,6 +11,7 @@ from briskbert.spec.heads import REGRESSOR
 from briskbert.tasks.classification import scores
 from briskbert.tasks.classification.labels import check_last_row, parse_numbers
 from briskbert.tasks.classification.rows import TableRows
+from briskbert.tasks.classification.scorer import Verdict
 from briskbert.tasks.classification.task import TableTask
 from briskbert.tasks.objectives import SquaredError
 from briskbert.tasks.task import Words
@@ -21,10 +22,11 @@ log = logging.getLogger(__name__)
 class Regression(TableTask):
     head = REGRESSOR
     objectives = (SquaredError("label"),)
-    usual_score = ("mse", -1)
+    table_score = "mse"
+    score_names = ("mse", "pearson", "spearman", "loss")
     usual_sample = "similarity"
     answer_fields = ("value",)
-    scopes = frozenset({Scope.TABLE})
+    scopes = frozenset({Scope.TABLE, Scope.LABELLED})
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -44,11 +46,12 @@ class Regression(TableTask):
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
         example.labels = {"label": rng.random(1, np.float32)}
 
-    def score(self, labels: Array, outputs: Array) -> dict[str, Any]:
-        return scores.value_scores(labels[~np.isnan(labels)], outputs[~np.isnan(labels), 0])
-
-    def prediction(self, output: Array) -> Any:
-        return float(output[0])
+    def judge(self, labels: Array | None, outputs: Array) -> Verdict:
+        verdict = Verdict(outputs[:, 0].tolist())
+        if labels is not None:
+            known = ~np.isnan(labels)
+            verdict.scores = {"examples": int(known.sum())} | scores.value_scores(labels[known], outputs[known, 0])
+        return verdict
 
     def _spread(self, labels: Array) -> str:
         return f"from {np.nanmin(labels):g} to {np.nanmax(labels):g}, mean {np.nanmean(labels):g}"

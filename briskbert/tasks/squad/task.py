@@ -111,7 +111,8 @@ class Squad(Task):
 
     head = SPAN
     objectives = (PositionLoss("start", share=0.5), PositionLoss("end", share=0.5))
-    best_score = ("f1", 1)
+    usual_score = "f1"
+    score_names = ("f1", "exact_match")
     samples = ("squad/train.json", "squad/dev.json")
     answer_fields = ("answer", "probability", "start", "end")
     scopes = frozenset({Scope.SQUAD})

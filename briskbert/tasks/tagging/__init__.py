@@ -1,0 +1,1 @@
+"""Tagging: entities in a text, or a tag for each word."""
