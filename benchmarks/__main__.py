@@ -6,7 +6,19 @@ from importlib import import_module
 from benchmarks.common import cpu_name
 from briskbert.base.machine import usable_cores
 
-TABLES = ("training", "dtypes", "fine_tuning", "processes", "sharing", "prepare", "growth", "latency", "gpu")
+TABLES = (
+    "training",
+    "dtypes",
+    "fine_tuning",
+    "tasks",
+    "embedding",
+    "processes",
+    "sharing",
+    "prepare",
+    "growth",
+    "latency",
+    "gpu",
+)
 
 
 def main() -> None:

@@ -12,13 +12,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import BASE, print_table, worker
+from benchmarks.common import BASE, MINILM, print_table, worker
 from briskbert.base.machine import peak_memory_gb, wait_briefly
 
 PRETRAINING = {"config": "pretrain_base", "generated_data": True}
 FINE_TUNED = {  # the model, and how many updates
     "BERT-base": (BASE, 20),
-    "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", 60),
+    "MiniLM": (MINILM, 60),
     "2 layers of 128": ("google/bert_uncased_L-2_H-128_A-2", 200),
 }
 _held: dict[str, Any] = {}  # in a worker

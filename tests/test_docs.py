@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import transformers
 
+import briskbert
 from briskbert.backends.engine.session import EngineSession
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.fitting import load_model
@@ -26,6 +27,10 @@ FILES = {
     "pairs/dev.tsv": ("MRPC/dev.tsv",),
     "squad/train.json": ("train-v1.1.json", "train.json"),
     "squad/dev.json": ("dev-v1.1.json", "dev.json"),
+    "entities/train.conll": ("train.conll",),
+    "entities/dev.conll": ("dev.conll",),
+    "topics/train.tsv": ("topics.tsv",),
+    "triplets/train.tsv": ("triplets.tsv",),
 }
 
 
@@ -46,10 +51,13 @@ def users_files(fine_tuned):
             write(name, (SAMPLES / sample).read_bytes())
     for name in "reviews.csv", "new-reviews.csv":
         write(name, "Reviews;\ntext;label\n" + "Good soup;yes\nCold bread;no\n" * 5)
+    write("sentences.txt", "Good soup\nCold bread\n")
     write("report.txt", "Ada wrote it in 1843.")
     for name in (
         "google-bert/bert-base-uncased",
         "FacebookAI/xlm-roberta-base",
+        "google-bert/bert-base-cased",
+        "sentence-transformers/all-MiniLM-L6-v2",
         "uncased_L-12_H-768_A-12",
         "OTHER-RUN",
         "ckpts/pretrain",
@@ -93,6 +101,15 @@ def test_the_python_and_yaml_examples(cli, fine_tuned, users_files):
     assert cli(f"--config my.yaml:short {SHAPE} {SHORT}").json("config.json")["optimizer"] == "LAMB"
 
 
+def test_the_python_examples_that_train(users_files):
+    names = {}
+    briskbert.train(task="embedding", init_from="OTHER-RUN", training_steps=1, run_dir="vectors")
+    for page in "fine-tuning.md", "embeddings.md":
+        for code in blocks(ROOT / "docs" / page, "python"):
+            exec(code.replace('"reviews.csv"', '"reviews.csv", sep=";", skiprows=1'), names)
+    assert names["summary"]["scores"]["examples"] and names["vectors"].shape == (2, 32) and len(names["ranked"]) == 2
+
+
 def test_the_worked_family_and_head(monkeypatch):
     names = {}
     for code in blocks(ROOT / "docs/extending.md", "python"):
@@ -100,12 +117,12 @@ def test_the_worked_family_and_head(monkeypatch):
     monkeypatch.setitem(FAMILIES, "data2vec-text", names["DATA2VEC"])
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Data2VecTextConfig(vocab_size=50, initializer_range=0.3, **sizes)
-    theirs = transformers.Data2VecTextForTokenClassification(config).eval()
+    theirs = transformers.Data2VecTextForSequenceClassification(config).eval()
     theirs.save_pretrained("model")
     checkpoint = open_checkpoint("model")
-    model = load_model(checkpoint, dataclasses.replace(checkpoint.spec(), head=names["PER_TOKEN"], labels=("a", "b")))
+    model = load_model(checkpoint, dataclasses.replace(checkpoint.spec(), head=names["NUMBERS"], labels=("a", "b")))
     examples = random_examples(model.spec, [9])
-    expected = {"token": theirs(**padded_inputs(examples)).logits[0].detach().numpy()}
+    expected = {"numbers": theirs(**padded_inputs(examples)).logits.detach().numpy()}
     engine = EngineSession(Library("portable"), model.spec, model.weights, "FLOAT", 1)
     for session in engine, session_for(model.spec, model.weights, inference=True):
         assert_same_logits(session.infer(collate(examples)), expected)

@@ -26,7 +26,8 @@ TRIPLETS = pandas.read_csv(SAMPLES / "triplets/train.tsv", sep="\t")
 SCORED = TRIPLETS.iloc[:, :2].set_axis(["sentence1", "sentence2"], axis=1).assign(score=np.arange(16) % 5 * 1.5)
 TABLES = {"triplets": TRIPLETS, "pairs": TRIPLETS.iloc[:, :2], "scored": SCORED}
 TEXTS = [TEXT, "a", "", TEXT * 9, " The river "]
-SGD = "--optimizer sgd --momentum 0 --weight-decay 0 --max-grad-norm 0 --lr-schedule constant --lr-warmup 0"
+CONSTANT = "--lr-schedule constant --lr-warmup 0 --dtype float"
+SGD = f"--optimizer sgd --learning-rate 1 --momentum 0 --weight-decay 0 --max-grad-norm 0 --no-dropout {CONSTANT}"
 
 
 def published(family="bert", pooling="mean", dense=False, **settings):
@@ -108,9 +109,7 @@ def test_a_cross_encoder_ranks(head):
 def test_the_loss_and_every_gradient(cli, kind, cut):
     theirs, table = published(dense=True), TABLES[kind]
     table.to_csv("a.csv", index=False)
-    run = cli(
-        f"--task embedding --init-from theirs --input-files a.csv --training-steps 1 --learning-rate 1 --no-dropout --dtype float {SGD} {cut}"
-    )
+    run = cli(f"--task embedding --init-from theirs --input-files a.csv --training-steps 1 {SGD} {cut}")
     loss = (losses.CoSENTLoss if kind == "scored" else losses.MultipleNegativesRankingLoss)(theirs)
     features = [theirs.preprocess(list(table[name])) for name in table if name != "score"]
     value = loss(features, torch.tensor(list(SCORED["score"])))
@@ -141,7 +140,7 @@ def test_the_loss_and_every_gradient(cli, kind, cut):
     ],
 )
 def test_negatives_span_the_update_in_any_layout(cli, pretrained, layout):
-    command = f"--task embedding --init-from {pretrained} --training-steps 6 --batch-size 5 --learning-rate 1e-3 --dtype float"
+    command = f"--task embedding --init-from {pretrained} --training-steps 6 --batch-size 5 {CONSTANT}"
     whole = cli(command)
     (in_new_process if "-factor 5 -" not in layout and "60" not in layout else cli)(f"{command} {layout} --run-dir cut")
     cut = dataclasses.replace(whole, folder=Path("cut"))
@@ -166,7 +165,8 @@ def test_scores(cli, kind):
     }[kind]
     assert (scores["examples"], scores[name]) == (16, pytest.approx(expected))
     trained = cli(
-        f"--init-from theirs --input-files {SAMPLES}/triplets/train.tsv --validation-files a.csv --epochs 1 --learning-rate 0 --dtype float"
+        f"--init-from theirs --input-files {SAMPLES}/triplets/train.tsv --validation-files a.csv "
+        "--epochs 1 --learning-rate 0 --dtype float"
     )
     assert trained.scores == pytest.approx(scores)
 
@@ -219,7 +219,8 @@ def test_predict_streams_an_array(cli, monkeypatch):
 
 def test_a_run_resumes_and_prunes_its_folders(cli):
     published(dense=True)
-    command = "--task embedding --init-from theirs --batch-size 4 --steps-per-save 1 --keep-checkpoints 1 --lr-schedule constant --lr-warmup 0 --learning-rate 1e-3 --no-validation"
+    command = f"--task embedding --init-from theirs --batch-size 4 --steps-per-save 1 --keep-checkpoints 1 {CONSTANT}"
+    command += " --no-validation"
     cli(f"{command} --training-steps 2 --run-dir run")
     write("run/model/1_Pooling/mine.txt", "mine")
     assert (

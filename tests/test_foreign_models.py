@@ -45,9 +45,7 @@ def our_probability(folder, text):
 @pytest.mark.parametrize(
     ("kind", "settings", "words"),
     [
-        ("BertForTokenClassification", {}, "labels each token"),
         ("BertForMultipleChoice", {}, "chooses among"),
-        ("BertForSequenceClassification", {"problem_type": "multi_label_classification"}, "several labels"),
         ("BertForSequenceClassification", {"problem_type": "regression", "num_labels": 3}, "3 numbers"),
     ],
 )

@@ -81,7 +81,8 @@ def test_long_texts(cli, train, way):
     text = " ".join((SAMPLES / "corpus/train.txt").read_text().split()[:30])
     pandas.concat([FRAME, pandas.DataFrame({"text": [text, text[9:]], "label": "bad"})]).to_csv("a.csv", index=False)
     run = train(
-        f"--validation-files a.csv --training-steps 4 --learning-rate 1e-2 --batch-size 3 --sequence-length 18 --long-texts {way}"
+        f"--validation-files a.csv --training-steps 4 --learning-rate 1e-2 "
+        f"--batch-size 3 --sequence-length 18 --long-texts {way}"
     )
     model, tokenizer = (
         briskbert.load(run.folder, dtype="FLOAT"),

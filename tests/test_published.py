@@ -1,9 +1,13 @@
 """Published models give transformers' tokens and answers, on awkward text in several scripts."""
 
 import numpy as np
+import pandas
 import pytest
 import torch
 import transformers
+from scipy import stats
+from sentence_transformers import SentenceTransformer
+from seqeval.metrics.sequence_labeling import f1_score, get_entities
 
 import briskbert
 from briskbert.data.tokenizer_files import load_tokenizer
@@ -92,3 +96,32 @@ def test_a_long_pair_is_scored_at_the_models_own_length(hub):
     for pair, answer in zip(pairs, briskbert.load(RANKER, dtype="FLOAT").predict(pairs), strict=True):
         logit = model(**tokenizer(*pair, truncation=True, return_tensors="pt")).logits
         assert answer["value"] == pytest.approx(float(logit), abs=1e-3)
+
+
+def test_a_tagger_gives_transformers_tags_on_wikigold(cli, hub, shared):
+    name, path = hub("dslim/bert-base-NER"), shared / "ner/wikigold.conll"
+    run = cli(f"--init-from {name} --no-training --input-files {path} --max-examples 300 --dtype float")
+    blocks = [block for block in path.read_text().split("\n\n") if block.strip() and "-DOCSTART-" not in block][:300]
+    sentences = [list(zip(*map(str.split, block.strip().splitlines()), strict=True)) for block in blocks]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model, found = transformers.AutoModelForTokenClassification.from_pretrained(name), []
+    for (words, _), ours in zip(sentences, run.json("predictions.json").values(), strict=True):
+        inputs = tokenizer(list(words), is_split_into_words=True, return_tensors="pt")
+        with torch.no_grad():
+            best = model(**inputs).logits[0].argmax(1).tolist()
+        found.append([model.config.id2label[best[inputs.word_ids().index(word)]] for word in range(len(words))])
+        theirs = [(label, " ".join(words[first : last + 1])) for label, first, last in get_entities(found[-1])]
+        assert [(entity["label"], entity["text"]) for entity in ours] == theirs
+    assert run.scores["f1"] == pytest.approx(f1_score([list(tags) for _, tags in sentences], found))
+
+
+def test_minilm_gives_sentence_transformers_vectors_and_score(cli, hub, shared):
+    name, path = hub("sentence-transformers/all-MiniLM-L6-v2"), shared / "pairs/stsb/test.csv"
+    theirs, table = SentenceTransformer(name, device="cpu"), pandas.read_csv(path, header=None)
+    texts = [*table[0], " ".join(table[1][:60])]  # the last is cut at the model's own length
+    first, second = theirs.encode(texts), theirs.encode(list(table[1]))
+    np.testing.assert_allclose(briskbert.load(name, dtype="FLOAT").embed(texts), first, atol=1e-4)
+    expected = stats.spearmanr((first[:-1] * second).sum(1), table[2]).statistic
+    for dtype, tolerance in ("float", 1e-4), ("int8", 0.005):
+        scores = cli(f"--init-from {name} --inference --input-files {path} --dtype {dtype}").scores
+        assert scores["spearman"] == pytest.approx(expected, abs=tolerance)

@@ -49,7 +49,7 @@ def test_a_runs_config_is_a_preset_that_repeats_it(cli, name):
     # An exponential, and a correlation of nearly equal predictions, magnify another CPU's rounding.
     for score in {"perplexity", "pearson"} & recorded.keys():
         assert scores.pop(score) == pytest.approx(recorded.pop(score), abs=5e-3)
-    assert scores == near(recorded)
+    assert {name: scores[name] for name in recorded} == near(recorded)
 
 
 @pytest.mark.parametrize("part", ["model", "model.onnx", "best", "checkpoints/step-2"])

@@ -142,7 +142,7 @@ def test_numbers_need_their_names(cli, train, pretrained):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.conll", columns().replace("I-PER", "IPER"), ["line 2", "'IPER'", "Did you mean"]),
+        ("a.conll", columns().replace("I-PER", "IPER"), ["line 2", "'IPER' is not a tag"]),
         ("a.conll", columns().replace("York I-LOC", "York"), ["line 11", "'York'"]),
         ("a.conll", columns().replace("saw O", "saw it O"), ["line 3", "3 cells"]),
         ("a.conll", "Ada\nsaw\n", ["no texts with tags"]),

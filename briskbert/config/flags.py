@@ -49,7 +49,7 @@ class Parser(argparse.ArgumentParser):
         """--help shows only these flags, each with its line, and --help-all shows every one."""
         listed = "".join(f"\n  {name:<26}{line}" for name, line in lines.items())
         self._short_help = f"{self.format_usage()}\n{self.description}\nThe commonest options:{listed}\n\n"
-        self._short_help += f"`{self.prog} --help-all` lists every option.\n"
+        self._short_help += f"{self.prog} --help-all lists every option.\n"
         self.add_argument("--help-all", action=_FullHelp, nargs=0, default=argparse.SUPPRESS, help="Show this list.")
 
     def format_help(self) -> str:

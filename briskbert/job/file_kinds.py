@@ -6,7 +6,7 @@ from pathlib import Path
 
 from briskbert.base.text import Lines
 from briskbert.data.readers.cells import LABEL_NAMES, folded
-from briskbert.data.readers.conll import TAG_NAMES, WORD_NAMES
+from briskbert.data.readers.conll import WORD_NAMES
 from briskbert.data.readers.formats import Format, Reading, file_format
 from briskbert.data.readers.header import names_columns
 from briskbert.data.readers.records import read_records
@@ -39,18 +39,20 @@ def likely_task(path: Path, reading: Reading, label_column: str | None = None) -
     known = set(map(folded, names))
     if "paragraphs" in known or "qas" in known or {"question", "context"} <= known:
         return "SQUAD"
-    has_spans = re.search(r'"(labels?|entities)"\s*:\s*\[\s*[\[{]', "".join(lines)) or known & {"spans", "fromname"}
-    if (
-        has_spans
-        or (known.intersection(WORD_NAMES) and known.intersection(TAG_NAMES) and "text" not in known)
-        or "nertags" in known
-    ):
+    if _has_tags(known, "".join(lines)):
         return "TAGGING"
-    if (
-        known.intersection(ANCHOR_NAMES)
-        and known & {"positive", "pos", "passage", "document"}
-        and not known & LABEL_NAMES
-    ):
+    if known & set(ANCHOR_NAMES) and known & {"positive", "pos", "passage", "document"} and not known & LABEL_NAMES:
         return "EMBEDDING"
     labelled = known & (LABEL_NAMES | {*LIST_NAMES, folded(label_column or "label")})
-    return "CLASSIFICATION" if labelled or kind is Format.DELIMITED else "PRETRAINING"
+    has_switches = "text" not in known and re.search(r'"\s*:\s*(true|false|[01])\s*[,}]', "".join(lines))
+    return "CLASSIFICATION" if labelled or has_switches or kind is Format.DELIMITED else "PRETRAINING"
+
+
+def _has_tags(names: set[str], start: str) -> bool:
+    """By the names of its fields, or by a list of spans near the start of the file."""
+    if names & {"nertags", "spans"} or {"annotations", "result"} <= names:
+        return True
+    has_words = (
+        bool(names & set(WORD_NAMES) and names & {"ner", "tags", "tag", "labels", "upos"}) and "text" not in names
+    )
+    return has_words or re.search(r'"(labels?|entities)"\s*:\s*\[\s*[\[{]', start) is not None

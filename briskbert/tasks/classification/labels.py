@@ -12,6 +12,7 @@ import numpy as np
 from briskbert.base.errors import InputError, did_you_mean, some_of
 from briskbert.data.examples import Array
 from briskbert.data.readers.cells import MISSING_MARKS, folded, is_number
+from briskbert.data.readers.lists import as_list
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def refuse_several_labels(cells: Sequence[str], place: Callable[[int], str]) -> 
     # A space, a slash or a plus may be part of a name, so it takes two such cells, made wholly of other labels.
     joined = [cell for cell in alone if len(words := re.split("[ /+]+", cell)) > 1 and alone.issuperset(words)]
     for cell, split in parts.items():
-        is_list = len(split) > 1 and re.fullmatch(r"""\[(['"].*['"]|[\d, ]+)\]""", cell)
+        is_list = re.fullmatch(r"""\[(['"].*['"]|[\d, ]+)\]""", cell) and len(as_list(cell) or split) > 1
         recurring = [part for part in set(split) if part in alone or (in_company[part] > 1 and not is_number(cell))]
         is_combination = len(recurring) > 1 and (alone.intersection(split) or split[::-1] in parts.values())
         if is_list or is_combination or (len(joined) > 1 and cell in joined):

@@ -1,0 +1,94 @@
+"""Embedding 10,000 real sentences with a MiniLM, tokenising included: the median of 3 turns.
+
+BENCH_DATA names a folder with intents/banking77/train.csv.
+"""
+
+import csv
+import json
+import os
+import statistics
+import subprocess
+import sysconfig
+import time
+import venv
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import briskbert
+from benchmarks.common import MINILM, ROOT, print_table, worker
+from benchmarks.embedding_peer import BACK_ENDS
+from briskbert.base.files import atomic
+
+FOLDER, TURNS = ROOT / "build" / "embedding", 3
+TEXTS, MODELS, ENVIRONMENT = FOLDER / "texts.json", FOLDER / "models", FOLDER / "environment"
+PEER = [ENVIRONMENT / "bin/python", Path(__file__).with_name("embedding_peer.py")]
+
+
+def _prepare_peer() -> None:
+    """Its environment sees this one's packages too, so that PyTorch is not installed twice."""
+    if MODELS.exists():
+        return
+    venv.create(ENVIRONMENT, with_pip=True)
+    next(ENVIRONMENT.glob("lib/*/site-packages")).joinpath("outer.pth").write_text(sysconfig.get_path("purelib"))
+    install = ["-m", "pip", "install", "--quiet", "--no-warn-conflicts", "sentence-transformers[onnx,openvino]"]
+    subprocess.run([PEER[0], *install], check=True)
+    with atomic(MODELS) as scratch:
+        subprocess.run([*PEER, "export", scratch, MINILM, TEXTS], check=True, stdout=subprocess.DEVNULL)
+
+
+@cache
+def _model(dtype: str) -> Any:
+    model = briskbert.load(MINILM, dtype=dtype, device="cpu")
+    model.embed(json.loads(TEXTS.read_text())[:256])
+    return model
+
+
+def _ours(dtype: str) -> float:
+    model, texts, started = _model(dtype), json.loads(TEXTS.read_text()), time.perf_counter()
+    model.embed(texts)
+    return time.perf_counter() - started
+
+
+def _theirs(server: Any) -> float:
+    print(file=server.stdin, flush=True)
+    return float(server.stdout.readline())
+
+
+def _contenders(stack: ExitStack) -> dict[str, Callable[[], float]]:
+    from briskbert.ops.library import cpu_features
+
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    found: dict[str, Callable[[], float]] = {}
+    for name in BACK_ENDS:
+        server = stack.enter_context(subprocess.Popen([*PEER, "serve", MODELS, name, TEXTS], text=True, **pipes))
+        found[name] = partial(_theirs, server)
+    process = stack.enter_context(worker())
+    types = {"fp32": "FLOAT", **({"bf16": "BFLOAT16"} if "bf16" in cpu_features() else {}), "int8": "INT8"}
+    for name, dtype in types.items():
+        found[f"briskbert {name}"] = partial(lambda chosen: process.submit(_ours, chosen).result(), dtype)
+    return found
+
+
+def main() -> None:
+    if "BENCH_DATA" not in os.environ:
+        print(f"\nEmbedding is left out. {__doc__.strip().splitlines()[-1]}")
+        return
+    with open(Path(os.environ["BENCH_DATA"], "intents/banking77/train.csv"), newline="") as stream:
+        texts = [row["text"] for row in csv.DictReader(stream)][:10_000]
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    TEXTS.write_text(json.dumps(texts))
+    _prepare_peer()
+    with ExitStack() as stack:
+        contenders = _contenders(stack)
+        turns = [{name: run() for name, run in contenders.items()} for _ in range(TURNS)]
+    seconds = {name: statistics.median(turn[name] for turn in turns) for name in contenders}
+    best = min(seconds[name] for name in BACK_ENDS if name != "PyTorch")
+    rows = (
+        [name, f"{len(texts) / taken:,.0f}", f"{seconds['PyTorch'] / taken:.2f}x", f"{best / taken:.2f}x"]
+        for name, taken in seconds.items()
+    )
+    header = "", "Sentences/s", "Against PyTorch", "Against the best other back end"
+    print_table("Embedding with a MiniLM, beside sentence-transformers", header, rows)
