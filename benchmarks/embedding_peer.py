@@ -1,6 +1,6 @@
 """sentence-transformers in each of its back ends: `export FOLDER MODEL TEXTS`, or `serve FOLDER NAME TEXTS`.
 
-It runs in an environment of its own, as its ONNX and OpenVINO back ends need transformers 4. A server encodes all of the
+It runs in an environment of its own, as its ONNX and OpenVINO back ends need transformers 4. A server encodes all
 texts for each line that it reads, and prints the seconds.
 """
 

@@ -120,7 +120,7 @@ def test_the_worked_family_and_head(monkeypatch):
     theirs = transformers.Data2VecTextForSequenceClassification(config).eval()
     theirs.save_pretrained("model")
     checkpoint = open_checkpoint("model")
-    model = load_model(checkpoint, dataclasses.replace(checkpoint.spec(), head=names["NUMBERS"], labels=("a", "b")))
+    model = load_model(checkpoint, dataclasses.replace(checkpoint.spec(), head=names["NUMBERS"]))
     examples = random_examples(model.spec, [9])
     expected = {"numbers": theirs(**padded_inputs(examples)).logits.detach().numpy()}
     engine = EngineSession(Library("portable"), model.spec, model.weights, "FLOAT", 1)

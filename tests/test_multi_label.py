@@ -47,6 +47,7 @@ FORMS = {
     "spaces.csv": (frame(" ".join).to_csv(index=False), "--label-separator space"),
     "ones.csv": (switches(1, 0).to_csv(index=False), ""),
     "floats.csv": (switches(1.0, 0.0).to_csv(index=False), ""),
+    "exponents.csv": (switches("1.00E+00", "0.00E+00").iloc[:, ::-1].to_csv(index=False), ""),
     "crosses.csv": (switches("X", "").to_csv(index=False), ""),
     "true.jsonl": (switches(True, False).to_json(orient="records", lines=True), ""),
     "named.csv": (switches(1, 0).assign(checked=1).to_csv(index=False), f"--label-columns {' '.join(NAMES)}"),
@@ -87,6 +88,11 @@ def test_each_form_trains_like_a_clean_file(cli, train, name):
 )
 def test_a_doubtful_cell_is_refused(cli, pretrained, content, words):
     cli.refuses(f"--task multi_label --init-from {pretrained} --input-files {write('a.csv', content)}", "a.csv", *words)
+
+
+def test_a_column_that_is_nearly_a_label_is_named(train):
+    switches(1, 0).replace({"price": {1: "$1", 0: "$0"}}).to_csv("a.csv", index=False)
+    assert "'price' has cells other than a yes or a no" in train("--input-files a.csv").log
 
 
 @pytest.mark.parametrize("weights", ["", "--class-weights balanced"])

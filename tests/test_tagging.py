@@ -70,7 +70,7 @@ FORMS = {
             for at, w in enumerate(words)
         ],
         delimiter=";",
-    ),
+    ).replace("I-PER\r\n", "I-PER\r\n;;\r\n"),
     "lists.jsonl": json_lines(LISTS),
     "lists.csv": pandas.DataFrame(LISTS).to_csv(),
     "numpy.csv": pandas.DataFrame(LISTS).map(np.array).to_csv(index=False),

@@ -107,7 +107,7 @@ def _columns(
 
 
 def read_sentences(path: Path, rows: list[Row], unit: str, columns: Columns, header: bool | None) -> list[Tagged]:
-    """A sentence ends at an empty row, or where a column of sentence numbers changes."""
+    """A sentence ends where a column of sentence numbers changes or, without one, at an empty row."""
     rows, names = [(number, _trimmed(cells)) for number, cells in rows], list[str]()
     if (at := _header(rows, columns, header)) is not None:
         names, rows = list(map(folded, rows[at][1])), [row for row in rows[at + 1 :] if row[1] != rows[at][1]]
@@ -124,14 +124,14 @@ def read_sentences(path: Path, rows: list[Row], unit: str, columns: Columns, hea
     sentences: list[list[Row]] = [[]]
     current = ""
     for number, cells in rows:
-        is_short = len(cells) <= max(word, tag or 0) or (tag is not None and not cells[tag])
+        is_short = len(cells) <= max(word, tag or 0) or not cells[word] or (tag is not None and not cells[tag])
         if cells and (is_short or (len(cells) != width and not names) or len(cells) > width):
             raise InputError(
                 f"{path}, {unit} {number}: {' '.join(cells)[:60]!r} has {sum(map(bool, cells))} cells, "
                 f"where the other rows have {width}. Give each word its tag, or remove the row."
             )
         name = cells[group] if group is not None and group < len(cells) and cells[group] else current
-        if not cells or name != current:
+        if name != current or (not cells and group is None):
             sentences.append([])
         sentences[-1] += [(number, cells)] if cells else []
         current = name

@@ -8,6 +8,7 @@ from typing import Any
 
 from briskbert.base.errors import InputError, some_of
 from briskbert.data.readers.cells import ID_NAMES, LABEL_NAMES, MISSING_MARKS, cell_text, folded
+from briskbert.data.readers.columns import candidate_columns
 from briskbert.data.readers.lists import as_list
 from briskbert.data.readers.table import Table
 from briskbert.tasks.classification.labels import label_key
@@ -20,6 +21,11 @@ _YES, _NO = ("1", "true", "yes", "y", "x", "✓", "wahr", "vrai"), ("", "0", "fa
 _SEPARATOR_NAMES = {"space": " ", "semicolon": ";", "comma": ",", "tab": "\t", "none": ""}
 
 
+def _switch(cell: str) -> str:
+    """Such as `1` for 1.0 and for 1.00E+00."""
+    return re.sub(r"(?<=^[01])([.,]0*)?e[-+]?0+$", "", label_key(cell))
+
+
 def _filled_cells(table: Table, column: int) -> list[str]:
     return [cells[column] for _, cells in table.rows if cells[column] and cells != table.names]
 
@@ -29,11 +35,22 @@ def switch_columns(table: Table, texts: Sequence[int]) -> list[int]:
 
     def is_switch(column: int) -> bool:
         cells = Counter(_filled_cells(table, column))
-        known = sum(count for cell, count in cells.items() if label_key(cell) in _YES + _NO)
+        known = sum(count for cell, count in cells.items() if _switch(cell) in _YES + _NO)
         return known > 0.75 * cells.total() or (not cells and bool(table.names[column]))
 
     columns = (at for at, name in enumerate(table.names) if at not in texts and folded(name) not in ID_NAMES)
     return list(filter(is_switch, columns))
+
+
+def warn_of_other_columns(table: Table, used: Sequence[int]) -> None:
+    """A column that is nearly one of labels must not be left out in silence."""
+    evidence, usable = candidate_columns(table)
+    others = [at for at in usable if at not in used and evidence[at].repeats and len(evidence[at].counts) <= 4]
+    if others:
+        names = some_of([repr(table.columns[at]) for at in others])
+        log.warning(
+            f"{table.path}: {names} has cells other than a yes or a no, so it is no label. See --label-columns."
+        )
 
 
 def list_columns(table: Table) -> list[int]:
@@ -50,7 +67,7 @@ def from_switches(table: Table, columns: Sequence[int]) -> LabelCells:
         raise InputError(f"{table.path}: two columns of labels have one name. Rename one.")
 
     def of_row(row: int) -> tuple[str, ...]:
-        cells = [label_key(table.rows[row][1][column]) for column in columns]
+        cells = [_switch(table.rows[row][1][column]) for column in columns]
         for name, cell in zip(names, cells, strict=True):
             if cell not in _YES + _NO:
                 raise InputError(

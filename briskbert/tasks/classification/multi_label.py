@@ -97,6 +97,7 @@ class MultiLabel(TableTask):
             stated, found = label_sets.list_columns(table), label_sets.switch_columns(table, texts)
             if len(found) > 1 and set(stated) <= set(found):
                 stated, switches = [], found
+                label_sets.warn_of_other_columns(table, [*texts, *found])
         if switches:
             names = tuple(table.columns[column] for column in switches)
             return dataclasses.replace(self, found_columns=names), label_sets.from_switches(table, switches)
@@ -138,7 +139,8 @@ class MultiLabel(TableTask):
 
     def _choose_labels(self, cells: list[str], rows: TableRows) -> tuple[str, ...]:
         exact = self.settings.fine_tuning.exact_labels
-        names = self.found_columns or rows.meanings or (tuple(sorted(set(cells))) if exact else label_names(cells))
+        in_columns = tuple(sorted(self.found_columns, key=label_key))
+        names = in_columns or rows.meanings or (tuple(sorted(set(cells))) if exact else label_names(cells))
         if names and set(map(label_key, self.known_labels)).issuperset(map(label_key, names)):
             return self.known_labels  # so that the checkpoint's head goes on training
         if len(names) < 2 and self.settings.trains:
