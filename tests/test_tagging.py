@@ -16,6 +16,7 @@ from briskbert.data.readers.conll import Columns
 from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.tagged_files import read_tagged
 from briskbert.data.tokenizer_files import load_tokenizer
+from briskbert.job.file_kinds import likely_task
 from briskbert.spec.heads import MASKED_LM
 from briskbert.tasks.tagging.schemes import entities_of
 from briskbert.tasks.tagging.scorer import entity_scores
@@ -262,3 +263,20 @@ def test_held_out_texts_are_scored_again(cli, train):
     again = cli(f"--init-from {run.folder} --no-training --dtype float {flags}")
     assert again.scores == run.scores and run.scores["examples"] == 4 and "WARNING" not in again.log
     cli.refuses(f"--task tagging --init-from {run.folder} --backend popart", "no head for tagging")
+
+
+@pytest.mark.parametrize(
+    ("name", "texts", "entities"),
+    [
+        ("wnut17/train.conll", 3394, 1975),
+        ("wikigold.conll", 1696, 3558),
+        ("spans/prodigy.jsonl", 250, 94),
+        ("spans/doccano.jsonl", 454, 444),
+        ("spans/label-studio.json", 2, 13),
+    ],
+)
+def test_published_files(shared, name, texts, entities):
+    path = shared / "ner" / name
+    found = read_tagged(path, Reading(), Columns(), ())
+    assert likely_task(path, Reading()) == "TAGGING"
+    assert (len(found), sum(len(each.spans or entities_of(each.tags or ())) for each in found)) == (texts, entities)

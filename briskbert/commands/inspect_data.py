@@ -18,7 +18,7 @@ from briskbert.data.readers.tokenised import file_kind
 from briskbert.data.tokenizer import GOOGLE_UNK_ID
 from briskbert.job.file_kinds import likely_task
 from briskbert.job.resolve import data_spec
-from briskbert.job.setup import set_up, starting_checkpoint
+from briskbert.job.setup import Job, set_up, starting_checkpoint
 from briskbert.report.summary import aligned
 from briskbert.tasks.classification.labels import SeveralLabels
 
@@ -76,6 +76,14 @@ def _guesses(file: Path, options: Options) -> list[dict[str, Any]]:
     return [{"task": task}, {"task": task, "inference": True}] if task in ("SQUAD", "TAGGING") else [{"task": task}]
 
 
+def _has_several_labels(job: Job) -> bool:
+    dataset = job.training or job.evaluation
+    assert dataset is not None
+    examples = (dataset.example(index, 0) for index in range(min(len(dataset), _SAMPLED)))
+    is_in_columns = bool(job.task.stored_options().get("label_columns"))
+    return is_in_columns or any(np.sum(example.labels.get("label", 0)) > 1 for example in examples)
+
+
 def _first_that_reads(choices: Sequence[Options]) -> Options:
     """Tried in silence. If none reads, the first, whose message is the likeliest to help."""
     refusal = None
@@ -84,15 +92,15 @@ def _first_that_reads(choices: Sequence[Options]) -> Options:
         for options, following in itertools.pairwise([*choices, None]):
             assert options is not None
             try:
-                task = set_up(options, starting_checkpoint(options)).task
+                job = set_up(options, starting_checkpoint(options))
             except SeveralLabels:  # which would pass for numbers with decimal commas
                 return next((choice for choice in choices if choice.run.task == "MULTI_LABEL"), choices[0])
             except InputError as error:
                 refusal = refusal or error
                 continue
-            if options.run.task == "MULTI_LABEL" and not task.stored_options().get("label_columns"):
+            if options.run.task == "MULTI_LABEL" and not _has_several_labels(job):
                 continue  # a column of single labels, which classification has refused for a reason of its own
-            labels = task.labels
+            labels = job.task.labels
             graded = len(labels) > 5 and any(re.fullmatch(r"-?\d*[.,]\d+", label) for label in labels)
             if not (graded and following and following.run.task == "REGRESSION"):
                 break

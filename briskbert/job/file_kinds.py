@@ -37,9 +37,10 @@ def likely_task(path: Path, reading: Reading, label_column: str | None = None) -
         if kind is Format.TEXT and not (len(names) > 1 and names_columns(names, reading)):
             return "PRETRAINING"
     known = set(map(folded, names))
-    if "paragraphs" in known or "qas" in known or {"question", "context"} <= known:
+    has_tags = _has_tags(known, "".join(lines))  # whose words, such as "question", may be among the names
+    if "paragraphs" in known or "qas" in known or ({"question", "context"} <= known and not has_tags):
         return "SQUAD"
-    if _has_tags(known, "".join(lines)):
+    if has_tags:
         return "TAGGING"
     if known & set(ANCHOR_NAMES) and known & {"positive", "pos", "passage", "document"} and not known & LABEL_NAMES:
         return "EMBEDDING"
