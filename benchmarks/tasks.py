@@ -1,6 +1,7 @@
 """Tagging, several labels and embeddings with a MiniLM: the score and the seconds of training, against the peers.
 
-Both sides get the same rows, epochs, batch size, rate, warm-up, decay and clipping, and use bf16 where the CPU has it.
+Both sides get the same rows, epochs, batch size, rate, warm-up, decay and clipping. briskbert uses its default type, and
+a peer whichever of fp32 and bf16 is quicker for it in an untimed trial.
 The peers are plain loops over transformers' and sentence-transformers' models and losses, with fused AdamW and batches
 padded to their longest row. Their multi-label head gets our starting bias and our search for a threshold.
 BENCH_DATA names a folder with ner/wnut17/, multilabel/goemotions/ and pairs/.
@@ -22,10 +23,24 @@ BATCH, EMOTION_ROWS = 32, 12_000
 RECIPES = {"tagging": (3, 3e-4), "multi_label": (1, 3e-4), "embedding": (1, 2e-5)}  # epochs, and the rate
 
 
+def _trial(rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], autocasts: bool) -> float:
+    """The seconds of 10 batches, after 10 others."""
+    marks = []
+    for start in range(0, 20 * BATCH, BATCH):
+        with torch.autocast("cpu", enabled=autocasts):
+            loss = loss_of(list(rows[start : start + BATCH]))
+        loss.backward()
+        marks.append(time.perf_counter())
+    return marks[-1] - marks[9]
+
+
 def _train(model: Any, rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], task: str) -> float:
     """Gives the seconds."""
     import transformers
 
+    model.train()
+    autocasts = torch.cpu._is_avx512_bf16_supported() and _trial(rows, loss_of, True) < _trial(rows, loss_of, False)
+    model.zero_grad()
     (epochs, rate), started = RECIPES[task], time.perf_counter()
     groups = [
         {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.01 * decays}
@@ -34,9 +49,8 @@ def _train(model: Any, rows: Sequence[Any], loss_of: Callable[[list[Any]], Any],
     optimizer = torch.optim.AdamW(groups, lr=rate, eps=1e-6, fused=True)
     loader: Any = torch.utils.data.DataLoader(rows, BATCH, shuffle=True, collate_fn=list)  # type: ignore[arg-type]
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, epochs * len(loader) // 10, epochs * len(loader))
-    model.train()
     for batch in (batch for _ in range(epochs) for batch in loader):
-        with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
+        with torch.autocast("cpu", enabled=autocasts):
             loss = loss_of(batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
