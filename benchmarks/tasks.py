@@ -1,7 +1,7 @@
 """Tagging, several labels and embeddings with a MiniLM: the score and the seconds of training, against the peers.
 
-Both sides get the same rows, epochs, batch size, rate, warm-up, decay and clipping. briskbert uses its default type, and
-a peer whichever of fp32 and bf16 is quicker for it in an untimed trial.
+Both sides get the same rows, epochs, batch size, rate, warm-up, decay and clipping. briskbert uses its default type,
+and a peer whichever of fp32 and bf16 is quicker for it in an untimed trial.
 The peers are plain loops over transformers' and sentence-transformers' models and losses, with fused AdamW and batches
 padded to their longest row. Their multi-label head gets our starting bias and our search for a threshold.
 BENCH_DATA names a folder with ner/wnut17/, multilabel/goemotions/ and pairs/.

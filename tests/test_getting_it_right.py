@@ -108,8 +108,8 @@ def test_long_texts(cli, train, way):
 def test_settings_are_chosen_without_a_preset_and_a_stored_run_keeps_its_own(cli, train, pretrained):
     pandas.concat([FRAME, pandas.DataFrame({"text": ["the river " * 70], "label": "bad"})]).to_csv("a.csv", index=False)
     run = train("--no-model-save")
-    assert "--learning-rate 0.001 --epochs 20 --sequence-length 256" in run.log and "are cut" not in run.log
-    assert [run.json("config.json")[key] for key in ("learning_rate", "epochs", "sequence_length")] == [0.001, 20, 256]
+    assert "--learning-rate 0.0003 --epochs 20 --sequence-length 256" in run.log and "are cut" not in run.log
+    assert [run.json("config.json")[key] for key in ("learning_rate", "epochs", "sequence_length")] == [0.0003, 20, 256]
     assert train("--config glue --no-model-save").json("config.json")["learning_rate"] == 2e-5
     train(
         "--learning-rate 5e-5 --epochs 3 --sequence-length 128 --steps-per-save 2 --run-dir old"

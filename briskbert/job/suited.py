@@ -19,6 +19,7 @@ _KEYS = ("learning_rate", "epochs", "sequence_length")
 # What suits BERT-base: the size of its layers, its rate, and the fewest updates in which it learns a task.
 _BASE_WEIGHTS, _BASE_RATE, _BASE_UPDATES = 85e6, 5e-5, 200
 _MOST_UPDATES, _MOST_EPOCHS = 2000, 20  # that the choice adds up to
+_MANY_LABELS = 64
 
 
 def open_choices(options: Options, has_checkpoint: bool) -> set[str]:
@@ -39,12 +40,16 @@ def choices_of_run(folder: Path) -> Values:
 
 
 def suited(options: Options, keys: set[str], spec: ModelSpec, examples: int, length: int) -> Options:
-    """A smaller model takes a higher rate and more updates. `length` is the one that the task chose for its texts."""
+    """A smaller model takes a higher rate and more updates, the more so with many labels. With two, it would overfit.
+
+    `length` is the one that the task chose for its texts.
+    """
     size = sum(tensor.size for tensor in spec.tensors.values() if tensor.layer is not None)
-    smallness, per_epoch = math.sqrt(_BASE_WEIGHTS / size), divide_up(examples, options.update_size)
-    epochs, rate = options.run.epochs, _BASE_RATE * min(smallness, 15)
+    smallness, per_epoch = min(15, math.sqrt(_BASE_WEIGHTS / size)), divide_up(examples, options.update_size)
+    difficulty = min(1, math.log(max(2, len(spec.labels)), _MANY_LABELS)) if spec.labels else 1
+    epochs, rate = options.run.epochs, _BASE_RATE * min(smallness, smallness ** (0.4 + 0.6 * difficulty))
     if "epochs" in keys and spec.head not in (SPAN, EMBEDDER):
-        wanted = min(_MOST_UPDATES, _BASE_UPDATES * max(1, smallness))
+        wanted = min(_MOST_UPDATES, _BASE_UPDATES * max(1, smallness * difficulty))
         epochs = max(epochs, min(_MOST_EPOCHS, math.ceil(wanted / per_epoch)))
     updates = options.run.training_steps or max(1, epochs * per_epoch)
     if spec.head == EMBEDDER:  # whose vectors are often good already
