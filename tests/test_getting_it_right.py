@@ -174,3 +174,14 @@ def test_the_help_is_short_and_true(cli, capfd):
     assert len(texts["--help"].splitlines()) <= 60 and "--task classification" in texts["--help"][:200]
     flags = {word for word in texts["--help"].split() if word.startswith("--")} - {"--help:"}
     assert flags <= set(texts["--help-all"].replace(",", " ").split()) and "--help-all" in flags
+
+
+@pytest.mark.parametrize("task", ["tagging", "multi_label", "embedding"])
+def test_each_new_task_has_a_preset_and_is_timed_in_the_engine(cli, pretrained, task):
+    run = cli(f"--config {task.replace('tagging', 'ner')} --init-from {pretrained} --training-steps 2")
+    timed = cli(f"--init-from {run.folder} --low-latency-inference --dtype int8").json("summary.json")
+    assert timed["backend"] == "engine" and timed["fp32_scores"].keys() == run.scores.keys()
+    for flags in "--training-steps 2", "--low-latency-inference --batches-per-step 2":
+        assert cli(f"--task {task} --init-from {run.folder} --generated-data --batch-size 2 {flags}").metrics
+    assert "head" in cli(f"inspect {run.folder}").out
+    cli(f"plot {run.folder} --output a.png")

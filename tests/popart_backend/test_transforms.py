@@ -68,7 +68,7 @@ def test_state_never_travels_in_the_onnx_file(cli, pretrained, sdk):
 def test_bert_larges_graph_stays_under_onnxs_limit_with_a_resumed_state(monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     config = ModelSpec(BERT, hidden_size=1024, ff_size=4096, num_layers=24, attention_heads=16)
-    weights = {name: torch.zeros(1).expand(shape) for name, shape in config.tensors.items()}
+    weights = {name: torch.zeros(1).expand(tensor.shape) for name, tensor in config.tensors.items()}
     session = PopartSession(run_spec_for(config, weights, compile_only=True, no_validation=True))
     session.restore(state=OptimizerState({f"{slot}/{n}": w for n, w in weights.items() for slot in "mv"}, 1000))
     session.compile_only(Path())
