@@ -161,3 +161,7 @@ def _write(folder: Path, blocks: Iterator[tuple[Array, Array, Array]], tokenizer
             count += len(tokens)
             unknown += int(np.count_nonzero(tokens == tokenizer.unk))
     return {"token_type": token_type, "tokens": count, "unknown": unknown}
+
+
+def warn_of_unknown_ids(ids: Array, files: Sequence[Path], tokenizer: Tokenizer) -> None:
+    warn_of_unknown_tokens(int(np.count_nonzero(ids == tokenizer.unk)), len(ids), files, tokenizer)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn.functional import pad
 
+from briskbert.base.rounding import round_up_in_steps
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.data.examples import IGNORED
 from briskbert.ops import abi
@@ -33,8 +34,7 @@ def _activation(x: Tensor, activation: Activation) -> tuple[object, ...]:
 
 def _with_rounded_rows(x: Tensor) -> Tensor:
     """PyTorch compiles a bf16 product for each new row count. Zeros bring it up to one of eight in each octave."""
-    step = max(32, (1 << len(x).bit_length()) // 16)
-    return pad(x, (0, 0, 0, -len(x) % step)) if x.dtype == torch.bfloat16 else x
+    return pad(x, (0, 0, 0, round_up_in_steps(len(x), 32, 8) - len(x))) if x.dtype == torch.bfloat16 else x
 
 
 class CpuKernels(KernelSet):

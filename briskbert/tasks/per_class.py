@@ -1,8 +1,12 @@
 """Precision, recall and F1 from counts, for classes, labels and types of entity alike. An undefined one is 0."""
 
+import logging
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from briskbert.base.printing import printable
+
+log = logging.getLogger(__name__)
 
 Figures = dict[str, float]
 _MOST_SHOWN = 20
@@ -27,7 +31,12 @@ def per_class(
     }
 
 
-def per_class_lines(classes: dict[str, Figures]) -> list[str]:
+def log_per_class(scores: dict[str, Any]) -> None:
+    for line in _lines(scores.get("per_class", {})):
+        log.info(f"  {line}")
+
+
+def _lines(classes: dict[str, Figures]) -> list[str]:
     """A table for the log, with the worst first."""
     shown = {
         printable(name)[:40]: classes[name]

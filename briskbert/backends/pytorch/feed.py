@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from briskbert.base.rounding import divide_up, round_up
+from briskbert.base.rounding import divide_up, round_up_in_steps
 from briskbert.data.examples import Array, Batch, Example, collate
 from briskbert.model.encoder import Inputs
 from briskbert.ops.settings import Sequences
@@ -62,12 +62,6 @@ def filler(objectives: Sequence[Objective], length: int = 1, masked: int = 1) ->
     return Example(np.zeros(length, np.int64), np.zeros(length, np.int64), labels, np.zeros(masked, np.int64))
 
 
-def _bucket(count: int, least_step: int, steps: int) -> int:
-    """The next of so many `steps` between two powers of two."""
-    step = max(least_step, (1 << count.bit_length()) // (2 * steps))
-    return round_up(count, step)
-
-
 def filled(examples: Sequence[Example], objectives: Sequence[Objective], longest: int) -> Batch:
     """With fillers at the end, which bring its tokens, sequences and masked tokens up to one of a few sizes each.
 
@@ -75,10 +69,10 @@ def filled(examples: Sequence[Example], objectives: Sequence[Objective], longest
     """
     tokens, masked = sum(map(len, examples)), sum(len(example.masked) for example in examples)
     most_spare = max(_LEAST_STEP, tokens // 64)
-    count = _bucket(len(examples) + divide_up(most_spare, max(1, longest - 1)), 1, 8) - len(examples)
-    spare = _bucket(tokens + count, _LEAST_STEP, 128) - tokens
+    count = round_up_in_steps(len(examples) + divide_up(most_spare, max(1, longest - 1)), 1, 8) - len(examples)
+    spare = round_up_in_steps(tokens + count, _LEAST_STEP, 128) - tokens
     lengths = [(spare + index) // count for index in range(count)]
-    fillers = [filler(objectives, lengths[0], _bucket(masked, 32, 32) - masked)]
+    fillers = [filler(objectives, lengths[0], round_up_in_steps(masked, 32, 32) - masked)]
     fillers += [filler(objectives, length, 0) for length in lengths[1:]]
     if any(example.labels.keys() != fillers[0].labels.keys() for example in examples):
         examples = [dataclasses.replace(e, labels={o.name: e.labels[o.name] for o in objectives}) for e in examples]

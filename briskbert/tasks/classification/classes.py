@@ -27,7 +27,7 @@ from briskbert.tasks.classification.rows import TableRows
 from briskbert.tasks.classification.scorer import Verdict
 from briskbert.tasks.classification.task import TableTask
 from briskbert.tasks.objectives import ClassLoss, Objective, WeightedClassLoss, softmax
-from briskbert.tasks.per_class import per_class, per_class_lines
+from briskbert.tasks.per_class import log_per_class, per_class
 from briskbert.tasks.task import Logits, Results, Watcher, Words
 
 log = logging.getLogger(__name__)
@@ -236,8 +236,7 @@ class Classification(TableTask):
         return {} if label == IGNORED else {"label": self.labels[label]}
 
     def announce(self, results: Results, folder: Path) -> None:
-        for line in per_class_lines(results.scores.get("per_class", {})):
-            log.info(f"  {line}")
+        log_per_class(results.scores)
         if "confusion" in results.scores and len(self.labels) <= _MOST_CLASSES_SHOWN:
             for line in scores.confusion_lines(results.scores["confusion"], self.labels):
                 log.info(f"  {line}")

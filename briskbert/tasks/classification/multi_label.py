@@ -26,7 +26,7 @@ from briskbert.tasks.classification.rows import LabelCells, TableRows
 from briskbert.tasks.classification.scorer import Verdict
 from briskbert.tasks.classification.task import TableTask
 from briskbert.tasks.objectives import BinaryLoss, Objective
-from briskbert.tasks.per_class import per_class, per_class_lines, precision_recall_f1
+from briskbert.tasks.per_class import log_per_class, per_class, precision_recall_f1
 from briskbert.tasks.task import Results, Words
 
 log = logging.getLogger(__name__)
@@ -215,8 +215,7 @@ class MultiLabel(TableTask):
         return {"labels": ", ".join(self._names(example.labels["label"] == 1)) or "(none)"} if example.labels else {}
 
     def announce(self, results: Results, folder: Path) -> None:
-        for line in per_class_lines(results.scores.get("per_class", {})):
-            log.info(f"  {line}")
+        log_per_class(results.scores)
 
     def answer(self, logits: Array, top: int) -> dict[str, Any]:
         """The likeliest first. A `top` of 0 lists every probability."""

@@ -15,7 +15,7 @@ import numpy as np
 from briskbert.base.errors import InputError, some_of
 from briskbert.config.catalog import Values
 from briskbert.data.cache import Facts, fingerprint
-from briskbert.data.corpus import warn_of_unknown_tokens
+from briskbert.data.corpus import warn_of_unknown_ids
 from briskbert.data.examples import Array, Dataset
 from briskbert.data.ragged import Ragged
 from briskbert.data.readers.columns import Wanted, label_column, report_reading, text_columns
@@ -175,9 +175,7 @@ class TableTask(RowsTask):
         for parts in texts:
             content.update(repr(parts).encode())
         tokens = Ragged.load(self.settings.cache.get("table", key, make, {"texts": content.hexdigest()}), "tokens")
-        warn_of_unknown_tokens(
-            int(np.count_nonzero(tokens.values == tokenizer.unk)), len(tokens.values), files, tokenizer
-        )
+        warn_of_unknown_ids(tokens.values, files, tokenizer)
         return tokens
 
     def stored_options(self) -> Values:

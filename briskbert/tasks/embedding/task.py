@@ -13,7 +13,7 @@ import numpy as np
 from briskbert.base.errors import InputError, some_of
 from briskbert.config.declare import Scope
 from briskbert.data.cache import Facts
-from briskbert.data.corpus import warn_of_unknown_tokens
+from briskbert.data.corpus import warn_of_unknown_ids
 from briskbert.data.examples import Array, Dataset, Example, digest_of
 from briskbert.data.ragged import Ragged
 from briskbert.data.readers.columns import Wanted, report_reading, text_columns
@@ -112,9 +112,7 @@ class Embeddings(RowsTask):
 
         key = [digest_of(*texts), prompts, embedding.lower_case, tokenizer.fingerprint, version("tokenizers")]
         tokens = Ragged.load(settings.cache.get("embedding", key, make), "tokens")
-        warn_of_unknown_tokens(
-            int(np.count_nonzero(tokens.values == tokenizer.unk)), len(tokens.values), settings.files, tokenizer
-        )
+        warn_of_unknown_ids(tokens.values, settings.files, tokenizer)
         return tokens
 
     def _examples(

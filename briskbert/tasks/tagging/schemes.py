@@ -1,13 +1,13 @@
 """From tags to entities and back, in IOB1, IOB2, BIOES and BILOU."""
 
-import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from briskbert.data.readers.conll import ENTITY_TAG
+
 OUTSIDE = "O"
 UNNAMED = "ENTITY"  # the type where tags are just B, I and O
-_PREFIXED = re.compile(r"([BIESLU])[-_](\S.*)", re.IGNORECASE)
 _MOST_BARE_TYPES = 20  # more tags than that are parts of speech, of which one may be called O
 
 
@@ -22,13 +22,13 @@ def parts_of(tag: str) -> tuple[str, str]:
     """Its place in an entity, as one of O, B, I, E and S; and the entity's type."""
     if tag.upper() == OUTSIDE or tag == "0":
         return OUTSIDE, ""
-    if prefixed := _PREFIXED.fullmatch(tag):
+    if prefixed := ENTITY_TAG.fullmatch(tag):
         return {"L": "E", "U": "S"}.get(prefixed[1].upper(), prefixed[1].upper()), prefixed[2]
     return (tag, UNNAMED) if tag in ("B", "I") else ("I", tag)
 
 
 def has_prefix(tag: str) -> bool:
-    return _PREFIXED.fullmatch(tag) is not None
+    return ENTITY_TAG.fullmatch(tag) is not None
 
 
 def are_entity_tags(tags: Collection[str]) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from briskbert.base.errors import InputError, some_of
 from briskbert.config.declare import Scope
 from briskbert.data.cache import Facts
-from briskbert.data.corpus import warn_of_unknown_tokens
+from briskbert.data.corpus import warn_of_unknown_ids
 from briskbert.data.examples import IGNORED, Dataset, Example, digest_of
 from briskbert.data.ragged import Ragged
 from briskbert.data.readers.cells import folded
@@ -28,7 +28,7 @@ from briskbert.data.tokenizer import Tokenizer
 from briskbert.spec.heads import TAGGER, Rows
 from briskbert.tasks.classification.labels import label_key, label_names
 from briskbert.tasks.objectives import ClassLoss
-from briskbert.tasks.per_class import per_class_lines
+from briskbert.tasks.per_class import log_per_class
 from briskbert.tasks.rows_task import RowsTask, Texts
 from briskbert.tasks.tagging.schemes import are_entity_tags, iob2_labels, outputs_by_place, parts_of
 from briskbert.tasks.tagging.scorer import Decoder, TaggedWindows, TagScorer, shown
@@ -125,8 +125,7 @@ class Tagging(RowsTask):
 
         key = [digest_of(*texts), tokenizer.fingerprint, version("tokenizers")]
         encoded = EncodedTexts.load(settings.cache.get("tagging", key, make))
-        tokens = encoded.tokens.values
-        warn_of_unknown_tokens(int(np.count_nonzero(tokens == tokenizer.unk)), len(tokens), settings.files, tokenizer)
+        warn_of_unknown_ids(encoded.tokens.values, settings.files, tokenizer)
         return encoded
 
     def _examples(
@@ -172,8 +171,7 @@ class Tagging(RowsTask):
         return {"tags": " ".join(tagged) or "(none)"} if example.labels else {}
 
     def announce(self, results: Results, folder: Path) -> None:
-        for line in per_class_lines(results.scores.get("per_class", {})):
-            log.info(f"  {line}")
+        log_per_class(results.scores)
 
     def read_requests(self, files: Sequence[Path], id_name: str | None = None) -> Iterator[Request]:
         for path in files:
