@@ -157,6 +157,16 @@ def test_a_models_json_files(pretrained, name):
     fuzz(attempt)
 
 
+@pytest.mark.parametrize("token", ["[UNK]", "the"])
+def test_two_tokens_with_one_id_are_refused(pretrained, token):
+    shutil.copytree(pretrained / "model", "model")
+    content = json.loads(Path("model/tokenizer.json").read_text())
+    content["model"]["vocab"]["a"] = index = content["model"]["vocab"][token]
+    Path("model/tokenizer.json").write_text(json.dumps(content))
+    with pytest.raises(InputError, match=f"tokenizer.json: .* both have the id {index}"):
+        briskbert.load("model")
+
+
 def test_squad_files():
     question = {"id": "a", "question": "Who?", "answers": [{"text": "Ada", "answer_start": 0}], "is_impossible": False}
     content = {"data": [{"paragraphs": [{"context": "Ada did.", "qas": [question]}]}]}

@@ -189,7 +189,10 @@ def _special_tokens(backend: tokenizers.Tokenizer, settings: Settings, source: s
 
 
 def _tokens_by_id(backend: tokenizers.Tokenizer, source: str) -> list[str]:
-    by_id = {index: token for token, index in backend.get_vocab().items()}
+    by_id: dict[int, str] = {}
+    for token, index in sorted(backend.get_vocab().items()):  # the library's order differs from run to run
+        if by_id.setdefault(index, token) != token:
+            raise InputError(f"{source}: {by_id[index]!r} and {token!r} both have the id {index}. Get a sound copy.")
     if max(by_id, default=0) > 2 * len(by_id):
         raise InputError(f"{source}: most ids have no token. Get a sound copy.")
     return [by_id.get(index, f"[gap{index}]") for index in range(max(by_id, default=-1) + 1)]
