@@ -1,5 +1,6 @@
 // Probabilities exist for one block of queries at a time, in fp32, and the backward pass computes them again from each
-// row's log-sum. So memory grows with the tokens, not with their square.
+// row's log-sum. So memory grows with the tokens, not with their square. With a window, so does the time: a block of
+// queries meets only the keys near it.
 
 #include "attention.h"
 
@@ -26,6 +27,7 @@ class Task {
         width(round_up(size, kLanes)),
         row_words(round_up(words(size), kLanes)),
         stride(padded_length + 16),  // off a power of two, whose rows would share cache sets
+        window(shape.window < 0 ? length : min(shape.window, length)),
         scale(1 / __builtin_sqrtf(size)),
         multiply_(multiplier(P, shape.hardware_dot)) {
     static thread_local Scratch scratch;
@@ -33,6 +35,23 @@ class Task {
   }
 
   static Index words(Index values) { return divide_up(values, P); }
+
+  bool is_local() const { return window < length - 1; }
+
+  // The keys that any of these queries sees. The first one starts a vector.
+  Range keys_near(Index begin, Index rows) const {
+    return {max<Index>(0, begin - window) / kLanes * kLanes, min(length, begin + rows + window)};
+  }
+
+  // `centre` is the place of the query's own key among these scores.
+  void hide_far_keys(float* scores, Index count, Index centre) const {
+    if (!is_local()) return;
+    const int32_t reach = window;
+    for_lanes(count, [=](Index at, int) LAMBDA_INLINE {
+      const Ints distance = lane_numbers() + static_cast<int32_t>(at - centre);
+      store(scores + at, max(distance, -distance) <= reach ? load(scores + at) : splat(-kInfinity));
+    });
+  }
 
   float* matrix() { return take(stride * width); }
   float* block() { return take(stride * kQueries); }  // [kQueries, stride]
@@ -90,10 +109,10 @@ class Task {
   }
 
   // Makes the first rows of a block of floats into words, in place, for a product over those rows.
-  void join_in_place(float* block, Index rows) const {
+  void join_in_place(float* block, Index rows, Index columns) const {
     if constexpr (P == kFloatWords) return;
     join_all_rows<P>(
-        rows, padded_length, 0, [=](Index row, Index at, int) LAMBDA_INLINE { return narrow<P>(load(block + row * stride + at)); },
+        rows, columns, 0, [=](Index row, Index at, int) LAMBDA_INLINE { return narrow<P>(load(block + row * stride + at)); },
         [=](Index word, Index at) LAMBDA_INLINE { return block + word * stride + at; });
   }
 
@@ -109,7 +128,7 @@ class Task {
     }
   }
 
-  const Index head, start, length, size, hidden, padded_length, width, row_words, stride;
+  const Index head, start, length, size, hidden, padded_length, width, row_words, stride, window;
   const float scale;
 
  private:
@@ -131,27 +150,29 @@ void attend_forward(const Attention& shape, Index index, const Dropout& dropout,
 
   for (Index begin = 0; begin < length; begin += kQueries) {
     const Index rows = min(kQueries, length - begin);
+    const Range near = task.keys_near(begin, rows);
+    const Index seen = near.end - near.begin;
     float inverse_sums[kQueries];
-    task.multiply(rows, task.padded_length, task.size, {queries + begin * task.row_words, task.row_words, 1}, keys_t, stride,
-                  weights, stride);
+    task.multiply(rows, round_up(seen, kLanes), task.size, {queries + begin * task.row_words, task.row_words, 1},
+                  keys_t + near.begin, stride, weights, stride);
     for (Index row = 0; row < rows; ++row) {
       const Index token = task.start + begin + row;
       const RowDropout drop = dropout.row(token, task.head);
       float* w = weights + row * stride;
+      task.hide_far_keys(w, seen, begin + row - near.begin);
       Floats peaks = splat(-kInfinity), sums{};
-      for_lanes(length,
-                [&](Index at, int count) LAMBDA_INLINE { peaks = max(peaks, first(load(w + at), count, -kInfinity)); });
+      for_lanes(seen, [&](Index at, int count) LAMBDA_INLINE { peaks = max(peaks, first(load(w + at), count, -kInfinity)); });
       const float peak = max_of(peaks) * scale;
-      for_lanes(length, [&](Index at, int count) LAMBDA_INLINE {
+      for_lanes(seen, [&](Index at, int count) LAMBDA_INLINE {
         const Floats weight = first(exp(load(w + at) * scale - peak), count);
         sums += weight;
-        store_narrow<P>(w, at, narrow<P>(drop(weight, at)));
+        store_narrow<P>(w, at, narrow<P>(drop(weight, near.begin + at)));
       });
       const float sum = sum_of(sums);
       inverse_sums[row] = 1 / sum;
       if (log_sums) log_sums[token * shape.heads + task.head] = peak + __builtin_logf(sum);
     }
-    task.multiply(rows, width, length, {weights, stride, 1}, values, width, result, width);
+    task.multiply(rows, width, seen, {weights, stride, 1}, values + near.begin / P * width, width, result, width);
     // Dividing here is cheaper: a head is narrower than a sequence is long.
     task.scatter(result, rows, task.part_of(context, task.hidden) + begin * task.hidden, task.hidden,
                  [&](Index row) LAMBDA_INLINE { return inverse_sums[row]; });
@@ -174,42 +195,50 @@ void attend_backward(const Attention& shape, Index index, const Dropout& dropout
   float* const score_words = P == kFloatWords ? score_grad : task.block();
   const float scale = task.scale;
   const auto scaled = [=](Index) LAMBDA_INLINE { return scale; };
+  if (task.is_local()) {  // no one block reaches every key
+    std::memset(key_grad, 0, length * width * sizeof(float));
+    std::memset(value_grad, 0, length * width * sizeof(float));
+  }
 
   for (Index begin = 0; begin < length; begin += kQueries) {
     const Index rows = min(kQueries, length - begin), words = task.row_words;
-    task.multiply(rows, task.padded_length, task.size, {queries + begin * words, words, 1}, keys_t, stride, weights, stride);
-    task.multiply(rows, task.padded_length, task.size, {incoming + begin * words, words, 1}, values_t, stride, score_grad,
+    const Range near = task.keys_near(begin, rows);
+    const Index seen = near.end - near.begin, padded = round_up(seen, kLanes);
+    task.multiply(rows, padded, task.size, {queries + begin * words, words, 1}, keys_t + near.begin, stride, weights, stride);
+    task.multiply(rows, padded, task.size, {incoming + begin * words, words, 1}, values_t + near.begin, stride, score_grad,
                   stride);
     for (Index row = 0; row < rows; ++row) {
       const Index token = task.start + begin + row;
       const float log_sum = log_sums[token * shape.heads + task.head];
       const RowDropout drop = dropout.row(token, task.head);
       float *w = weights + row * stride, *g = score_grad + row * stride;
+      task.hide_far_keys(w, seen, begin + row - near.begin);
       // With p the probability and w = dropout(p): score_grad = w * g - p * sum(w * g). Until that sum is known, `g`
       // holds w * g, and `w` holds p with a minus sign where it was dropped.
       Floats dot{};
-      for_lanes(length, [&](Index at, int count) LAMBDA_INLINE {
-        const Floats p = first(exp(load(w + at) * scale - log_sum), count), kept = drop(p, at);
+      for_lanes(seen, [&](Index at, int count) LAMBDA_INLINE {
+        const Floats p = first(exp(load(w + at) * scale - log_sum), count), kept = drop(p, near.begin + at);
         const Floats product = kept * load(g + at);
         dot += product;
         store(g + at, product);
         store(w + at, kept > 0 ? p : -p);
       });
       const float expected = sum_of(dot);
-      for_lanes(length, [&](Index at, int) LAMBDA_INLINE {
+      for_lanes(seen, [&](Index at, int) LAMBDA_INLINE {
         const Floats signed_p = load(w + at), grad = load(g + at) - abs(signed_p) * expected;
         store(g + at, grad);
         if (P != kFloatWords) store_narrow<P>(score_words + row * stride, at, narrow<P>(grad));
         store(w + at, max(signed_p, Floats{}) * drop.scale);
       });
     }
-    task.multiply(rows, width, length, {score_words, stride, 1}, key_columns, width, query_grad, width);
+    task.multiply(rows, width, seen, {score_words, stride, 1}, key_columns + near.begin / P * width, width, query_grad, width);
     task.scatter(query_grad, rows, task.part_of(qkv_grad, columns, 0) + begin * columns, columns, scaled);
-    task.join_in_place(score_grad, rows);
-    task.join_in_place(weights, rows);
-    const Index offset = begin / P * width;
-    task.multiply(length, width, rows, {score_grad, 1, stride}, query_columns + offset, width, key_grad, width, begin > 0);
-    task.multiply(length, width, rows, {weights, 1, stride}, incoming_columns + offset, width, value_grad, width, begin > 0);
+    task.join_in_place(score_grad, rows, padded);
+    task.join_in_place(weights, rows, padded);
+    const Index offset = begin / P * width, first_key = near.begin * width;
+    const bool add = begin > 0;
+    task.multiply(seen, width, rows, {score_grad, 1, stride}, query_columns + offset, width, key_grad + first_key, width, add);
+    task.multiply(seen, width, rows, {weights, 1, stride}, incoming_columns + offset, width, value_grad + first_key, width, add);
   }
   task.scatter(key_grad, length, task.part_of(qkv_grad, columns, 1), columns, scaled);
   task.scatter(value_grad, length, task.part_of(qkv_grad, columns, 2), columns, [](Index) LAMBDA_INLINE { return 1.f; });

@@ -11,6 +11,7 @@ struct Attention {
   Index sequences, heads, head_size;
   Precision precision;  // of the products: fp32 or bf16
   int64_t hardware_dot;
+  Index window;  // a query sees the keys that are at most so far away. Negative for all.
   const int64_t* offsets;  // [sequences + 1]
 };
 

@@ -9,7 +9,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raised whenever a signature changes, so that Python refuses a stale build. See briskbert/ops/abi.py.
-EXPORT int64_t briskbert_interface_version() { return 7; }
+EXPORT int64_t briskbert_interface_version() { return 8; }
 
 // From bit 0: AVX2, AVX-512, its VNNI extension, its BF16 extension, made by Intel, AVX-VNNI, AMX for bf16.
 EXPORT int64_t briskbert_cpu_features() {

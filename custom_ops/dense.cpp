@@ -1,11 +1,13 @@
 #include "dense.h"
 
+#include "rotation.h"
+
 namespace ISA {
 namespace {
 
 // The mathematics of `round_inputs` in briskbert/ops/quantization.py.
-void round_to_int8(const float* x, const float* factors, Index size, uint8_t* to, float& low, float& step) {
-  const auto input = [=](Index at, int count) LAMBDA_INLINE { return load(x + at, count) * load(factors + at, count); };
+template <class Input>
+INLINE void round_to_int8(Input input, Index size, uint8_t* to, float& low, float& step) {
   Floats least{}, most{};
   Index done = 0;
   for (; done + 4 * kLanes <= size; done += 4 * kLanes) {  // four at a time, as each comparison waits for the last
@@ -27,6 +29,22 @@ void round_to_int8(const float* x, const float* factors, Index size, uint8_t* to
   });
 }
 
+// `rotated` of the same file: the whole groups turn, and keep their lengths.
+template <class Input>
+INLINE const float* rotated(Input input, Index size) {
+  static thread_local Scratch scratch;
+  float* const row = scratch.get(size);
+  for (Index start = 0; start < size; start += kGroup) {
+    const bool whole = start + kGroup <= size;
+    Group group = {};
+    for_group(size - start, [&](int vector, Index at, int count) LAMBDA_INLINE { group[vector] = input(start + at, count); });
+    if (whole) rotate(group);
+    for_group(size - start, [&](int vector, Index at, int count)
+                                LAMBDA_INLINE { store(row + start + at, group[vector] * (whole ? 0.125f : 1), count); });
+  }
+  return row;
+}
+
 }  // namespace
 
 void prepare_row(const Dense& dense, const float* x, Index row, const Operand& operand) {
@@ -34,9 +52,13 @@ void prepare_row(const Dense& dense, const float* x, Index row, const Operand& o
   float* const words = operand.words + row * dense.words();
   std::memset(words + dense.words() - 1, 0, sizeof(float));  // the last word may be part empty
   if (dense.precision == kInt8Words) {
-    round_to_int8(x, dense.input_factors, dense.inputs, reinterpret_cast<uint8_t*>(words), operand.lows[row],
-                  operand.steps[row]);
-    return;
+    const float* const factors = dense.input_factors;
+    const auto balanced = [=](Index at, int count) LAMBDA_INLINE { return load(x + at, count) * load(factors + at, count); };
+    uint8_t* const bytes = reinterpret_cast<uint8_t*>(words);
+    if (!dense.rotates) return round_to_int8(balanced, dense.inputs, bytes, operand.lows[row], operand.steps[row]);
+    const float* const values = rotated(balanced, dense.inputs);
+    return round_to_int8([=](Index at, int count) LAMBDA_INLINE { return load(values + at, count); }, dense.inputs, bytes,
+                         operand.lows[row], operand.steps[row]);
   }
   for_lanes(dense.inputs, [=](Index at, int count) LAMBDA_INLINE {
     store(reinterpret_cast<BFloat16*>(words) + at, load(x + at, count), count);

@@ -15,6 +15,9 @@ struct Dense {
   Index inputs, outputs;
   Precision precision;
   int64_t hardware_dot;  // whether to use VNNI or AVX-512 BF16
+  // If gated, half of each panel is activated and multiplied by the other half. `outputs` counts those products.
+  int64_t gated;
+  int64_t rotates;  // whether int8 inputs go through rotation.h first
   const float* packed;
   const float* bias;
   // For int8 alone: each input's factor before rounding, each output's step, and the sum of its rounded weights.
@@ -41,7 +44,8 @@ void multiply_block(const Dense& dense, Index rows, Index depth, LeftMatrix a, c
 template <class Function>
 void apply(Team team, Cursor* cursors, const Dense& dense, Index rows, const float* x, const Operand& operand, float* y,
            Function function) {
-  const Index words = dense.words(), outputs = dense.outputs, panels = divide_up(outputs, kPanel);
+  const Index words = dense.words(), outputs = dense.outputs;
+  const Index width = dense.gated ? kPanel / 2 : kPanel, panels = divide_up(outputs, width);
   const Index blocks = max(divide_up(rows, kBlockRows), min(divide_up(team.size, panels), divide_up(rows, kTileRows)));
   const bool int8 = dense.precision == kInt8Words;
   const float* const left = dense.precision == kFloatWords ? x : operand.words;
@@ -50,7 +54,7 @@ void apply(Team team, Cursor* cursors, const Dense& dense, Index rows, const flo
   share_tasks(team, cursors, blocks * panels, [&](Index task) {
     alignas(64) float sums[kBlockRows * kPanel];
     const Range block = Team{task / panels, blocks}.share(rows);
-    const Index column = task % panels * kPanel;
+    const Index column = task % panels * kPanel, first_output = task % panels * width;
     for (Index word = 0; word < words; word += kBlockDepth) {
       multiply_block(dense, block.end - block.begin, min(kBlockDepth, words - word),
                      {left + block.begin * words + word, words, 1}, dense.packed + column * words + word * kPanel, sums,
@@ -58,16 +62,20 @@ void apply(Team team, Cursor* cursors, const Dense& dense, Index rows, const flo
     }
     for (Index row = block.begin; row < block.end; ++row) {
       const float* from = sums + (row - block.begin) * kPanel;
-      float* const to = y + row * outputs + column;
+      float* const to = y + row * outputs + first_output;
       const float step = int8 ? operand.steps[row] : 0, low = int8 ? operand.lows[row] : 0;
-      for_lanes(min<Index>(kPanel, outputs - column), [=](Index at, int count) LAMBDA_INLINE {
+      const auto sum = [=](Index at) LAMBDA_INLINE {
         Floats value = load(from + at);
         if (int8) {
           value = __builtin_convertvector((Ints)value, Floats) * step + load(weight_sums + column + at) * low;
           value *= load(steps + column + at);
         }
-        store(to + at, function(value + load(bias + column + at)), count);
-        __builtin_prefetch(to + at + kPanel, 1, 2);  // rows lie too far apart for the hardware to see this coming
+        return value + load(bias + column + at);
+      };
+      for_lanes(min(width, outputs - first_output), [=](Index at, int count) LAMBDA_INLINE {
+        const Floats value = function(sum(at));
+        store(to + at, width == kPanel ? value : value * sum(at + width), count);
+        __builtin_prefetch(to + at + width, 1, 2);  // rows lie too far apart for the hardware to see this coming
       });
     }
   });

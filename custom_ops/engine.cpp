@@ -6,16 +6,20 @@
 #include "dense.h"
 #include "layer_norm.h"
 #include "pooling.h"
+#include "rotary.h"
 
 namespace ISA {
 
 struct Norm {
-  const float *gamma, *beta;
+  const float *gamma, *beta;  // beta may be null
 };
 
+// A norm follows each block. In a pre-norm model that is the next block's own norm, or the final one.
 struct Layer {
   Dense qkv, attention_out, ff_in, ff_out;
-  Norm attention_norm, ff_norm;
+  Norm after_attention, after_feed_forward;
+  Index window;  // as in attention.h
+  const float* angles;  // [positions, head size] for rotary.h, or null
 };
 
 // layer_norm(activation(x * weights + bias)), in fp32. It has no norm if `gamma` is null.
@@ -40,9 +44,10 @@ struct Model {
   Index hidden, embedding_width, widest, heads, layer_count, output_count;  // no step but a last one is wider
   Index word_rows, longest, segment_rows;
   Index padding_id;  // positions count from the next row, and pass over tokens with this id. BERT's is -1.
+  int64_t pre_norm;  // whether the residual is the sum before each norm, and not the norm's result
   ActivationKind activation;
   double leak, eps;
-  const float *words, *positions, *segments;
+  const float *words, *positions, *segments;  // a model may lack the last two
   Norm embedding_norm;
   Dense projection;  // without outputs, unless the embeddings have a width of their own
   const Layer* layers;
@@ -107,10 +112,11 @@ class Pass {
     Index rows_read = 0;
     for (Index index = 0; index < model.output_count; ++index) rows_read += row_count(model.outputs[index]);
     const Index rows = round_up(max(request.tokens, rows_read) + request.threads, 16), widest = model.widest;
-    x_ = scratch.get(rows * (6 * widest + inner_size_ + words_ + 2) + kPanel);
+    x_ = scratch.get(rows * (7 * widest + inner_size_ + words_ + 2) + kPanel);
     context_ = x_ + rows * widest;
     summed_ = context_ + rows * widest;
-    qkv_ = summed_ + rows * widest;
+    residual_ = model.pre_norm ? summed_ + rows * widest : x_;
+    qkv_ = summed_ + 2 * rows * widest;
     inner_ = qkv_ + rows * 3 * widest;
     operand_.words = inner_ + rows * inner_size_;
     operand_.lows = operand_.words + rows * words_;
@@ -149,7 +155,7 @@ class Pass {
   template <class Input>
   void norm_into(float* to, Index width, const Norm& norm, Input input) const {
     normalise(to, width, model_.eps, input, [=](Index at, int count, Floats value) LAMBDA_INLINE {
-      store(to + at, value * load(norm.gamma + at, count) + load(norm.beta + at, count), count);
+      store(to + at, plus(value * load(norm.gamma + at, count), norm.beta, at, count), count);
     });
   }
 
@@ -192,14 +198,18 @@ class Pass {
     });
   }
 
-  // x = layer_norm(input * weights + bias + x)
+  // x = layer_norm(input * weights + bias + residual)
   void add_norm(const Dense& dense, const Norm& norm, Index rows, const float* input, const Dense* next) const {
     prepare(dense, rows, input);
     project(dense, rows, input, summed_);
     each_row(rows, [&](Index row) {
-      const float *sum = summed_ + row * hidden_, *residual = x_ + row * hidden_;
-      norm_row(norm, row, next,
-               [=](Index at, int count) LAMBDA_INLINE { return load(sum + at, count) + load(residual + at, count); });
+      float *const product = summed_ + row * hidden_, *const residual = residual_ + row * hidden_;
+      const bool keeps_sum = model_.pre_norm;
+      norm_row(norm, row, next, [=](Index at, int count) LAMBDA_INLINE {
+        const Floats sum = load(product + at, count) + load(residual + at, count);
+        if (keeps_sum) store(residual + at, sum, count);
+        return sum;
+      });
     });
   }
 
@@ -211,15 +221,17 @@ class Pass {
       while (request_.offsets[sequence + 1] <= token) seen = request_.offsets[++sequence], counted = 0;
       for (; seen <= token; ++seen) counted += request_.ids[seen] != padding;
       const float* word = model_.words + request_.ids[token] * width;
-      const float* position = model_.positions + (request_.ids[token] == padding ? padding : padding + counted) * width;
-      const float* segment = model_.segments + request_.segments[token] * width;
+      const Index position = (request_.ids[token] == padding ? padding : padding + counted) * width;
+      const Index segment = request_.segments[token] * width;
+      const float *positions = model_.positions, *segments = model_.segments;
       const auto sum = [=](Index at, int count) LAMBDA_INLINE {
-        return load(word + at, count) + load(position + at, count) + load(segment + at, count);
+        return plus(plus(load(word + at, count), positions, position + at, count), segments, segment + at, count);
       };
       if (model_.projection.outputs) {
         norm_into(summed_ + token * width, width, model_.embedding_norm, sum);
       } else {
         norm_row(model_.embedding_norm, token, &first, sum);
+        if (model_.pre_norm) copy_row(x_, token, residual_, token);
       }
     });
     if (model_.projection.outputs) {
@@ -230,14 +242,16 @@ class Pass {
   }
 
   void layer(Index index) {
-    const Attention shape{request_.sequences, model_.heads, hidden_ / model_.heads, kFloatWords, false, request_.offsets};
+    const Layer& weights = model_.layers[index];
+    const Index head_size = hidden_ / model_.heads;
+    const Attention shape{request_.sequences, model_.heads, head_size, kFloatWords, false, weights.window, request_.offsets};
 #pragma omp for schedule(dynamic)
     for (Index task = 0; task < shape.sequences * shape.heads; ++task) {
+      if (weights.angles) turn(shape, task, weights.angles);
       attend(shape, task, Dropout{}, qkv_, context_, nullptr);
     }
     const bool last = index + 1 == model_.layer_count;
     const Index rows = last && !reads_tokens_ ? keep_rows_read() : request_.tokens;
-    const Layer& weights = model_.layers[index];
     const Dense* next = last ? nullptr : &model_.layers[index + 1].qkv;
     const bool quick = weights.qkv.hardware_dot || weights.qkv.precision == kBFloat16Words;
     if (!quick || rows < kLeastOwnRows * team_.size) return after_attention(weights, rows, next);
@@ -250,11 +264,22 @@ class Pass {
     }
   }
 
+  // The queries and keys of one task of attention.
+  void turn(const Attention& shape, Index task, const float* angles) const {
+    const int64_t* const offsets = shape.offsets + task / shape.heads;
+    const Index size = shape.head_size;
+    for (Index position = 0; position < offsets[1] - offsets[0]; ++position) {
+      float* const query = qkv_ + (offsets[0] + position) * 3 * hidden_ + task % shape.heads * size;
+      turn_head(query, angles + position * size, size, 1, query);
+      turn_head(query + hidden_, angles + position * size, size, 1, query + hidden_);
+    }
+  }
+
   // Up to the next layer's queries, keys and values, no row depends on another.
   void after_attention(const Layer& weights, Index rows, const Dense* next) const {
-    add_norm(weights.attention_out, weights.attention_norm, rows, context_, &weights.ff_in);
+    add_norm(weights.attention_out, weights.after_attention, rows, context_, &weights.ff_in);
     activate(weights.ff_in, model_.activation, rows, x_, inner_);
-    add_norm(weights.ff_out, weights.ff_norm, rows, inner_, next);
+    add_norm(weights.ff_out, weights.after_feed_forward, rows, inner_, next);
     if (next) project(*next, rows, x_, qkv_);
   }
 
@@ -263,6 +288,7 @@ class Pass {
     Pass part = *this;
     part.team_ = Team::alone();
     part.x_ += row * hidden_;
+    part.residual_ += row * hidden_;
     part.context_ += row * hidden_;
     part.qkv_ += row * 3 * hidden_;
     part.summed_ += spare * hidden_;
@@ -279,13 +305,14 @@ class Pass {
       const int64_t* tokens = output.rows == kMaskedTokens ? request_.masked : request_.offsets;
       each_row(row_count(output), [&](Index row) {
         copy_row(context_, tokens[row], qkv_, kept + row);
-        copy_row(x_, tokens[row], summed_, kept + row);
+        copy_row(residual_, tokens[row], summed_, kept + row);
       });
       kept += row_count(output);
     }
-    float* const freed = x_;
-    x_ = summed_;
+    float* const freed = residual_;
+    residual_ = summed_;
     summed_ = freed;
+    if (!model_.pre_norm) x_ = residual_;
     context_ = qkv_;
     return kept;
   }
@@ -330,7 +357,7 @@ class Pass {
   Team team_ = Team::alone();
   Cursor* cursors_;
   mutable Index products_ = 0;  // that the whole team has shared
-  float *x_, *context_, *summed_;  // each [rows, hidden], with room for the widest step
+  float *x_, *residual_, *context_, *summed_;  // each [rows, hidden], with room for the widest step
   float *qkv_, *inner_;  // [rows, 3 * hidden] and [rows, inner size]
   Operand operand_;
 };

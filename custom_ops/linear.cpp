@@ -44,7 +44,7 @@ void float_product(Index rows, const T* x, const Packed& right, const float* bia
   const Index columns = right.columns;
   const auto finish = [=](Index row, Index column, Group& sums) LAMBDA_INLINE {
     for_group(columns - column, [&](int vector, Index at, int count) LAMBDA_INLINE {
-      store(y + row * columns + column + at, bias ? sums[vector] + load(bias + column + at, count) : sums[vector], count);
+      store(y + row * columns + column + at, plus(sums[vector], bias, column + at, count), count);
     });
   };
   Cursor* const cursors = fresh_cursors();
@@ -96,7 +96,7 @@ KERNEL(void, int8_product)
       const float step = steps[row];
       for_group(outputs - column, [&](int vector, Index at, int count) LAMBDA_INLINE {
         const Floats value = sums[vector] * step * load(weight_steps + column + at, count);
-        store(result + row * outputs + column + at, bias ? value + load(bias + column + at, count) : value, count);
+        store(result + row * outputs + column + at, plus(value, bias, column + at, count), count);
       });
     };
     const Blocks left = Blocks::of_rows(static_cast<const float*>(bytes), rows, weight->words());

@@ -153,6 +153,10 @@ INLINE void store_rounded(BFloat16* to, Floats value, Bits rounding, int count) 
 INLINE void store(BFloat16* to, Floats value, int count = kLanes) {
   store_lanes(to, low_halves(bfloat16_bits(value)), count);
 }
+// For a vector that may be null, such as a bias.
+INLINE Floats plus(Floats value, const float* vector, Index at, int count) {
+  return vector ? value + load(vector + at, count) : value;
+}
 INLINE void add_to(float* to, Floats value, int count = kLanes) { store(to, load(to, count) + value, count); }
 
 // Calls body(index, count) over `size` elements. The count is a constant on all but the last call.
@@ -257,6 +261,11 @@ enum Type : int64_t { kFloat32 = 0, kBFloat16 = 1 };
 template <class Body>
 INLINE void with_type(Type type, Body body) {
   type == kFloat32 ? body(float{}) : body(BFloat16{});
+}
+
+template <class Body>
+INLINE void with_types(Type one, Type other, Body body) {
+  with_type(one, [&](auto one_tag) { with_type(other, [&](auto other_tag) { body(one_tag, other_tag); }); });
 }
 
 }  // namespace ISA

@@ -25,6 +25,10 @@ def launch_each_kernel(dtype, head_size, activation):
     x = ops.dropout(ops.embed([table, table], [tokens, tokens]), dropout)
     y = ops.bias_activation(ops.attention(ops.linear(x, weight), sequences, 8, dropout), vector, Activation(activation))
     y = ops.add_norm(y, vector, dropout, x, vector, vector, 1e-5)
+    turned = ops.rotary(ops.linear(y, weight), sequences, 8, 1e4)
+    stream = ops.add_to_stream(y, ops.attention(turned, sequences, 8, dropout, window=64))
+    y = ops.bias_activation(ops.stream_norm(stream, vector, None, 1e-5), None, Activation(activation))
+    y = ops.gated_activation(torch.cat([y, y], 1), Activation(activation))
     ops.cross_entropy(ops.linear(y, table, torch.ones(99, requires_grad=True)), tokens)[0].backward()
 
 

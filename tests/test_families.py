@@ -44,6 +44,11 @@ CONFIGS = {
     "camembert": LIKE_ROBERTA,
     "distilbert": {"dim": 36, "hidden_dim": 50, "n_layers": 2, "n_heads": 3, "attention_dropout": 0.15},
     "electra": SIZES | RATES | {"embedding_size": 20, "hidden_act": "gelu_new"},
+    "modernbert": SIZES
+    | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 12, "classifier_pooling": "mean"}
+    | dict.fromkeys(["embedding_dropout", "mlp_dropout", "classifier_dropout"], 0.1)
+    | dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
+    | {"attention_dropout": 0.15, "intermediate_size": 70},
 }
 CLASSES = {
     MASKED_LM: ("AutoModelForMaskedLM", {}),
@@ -60,6 +65,13 @@ each_head = pytest.mark.parametrize("head", CLASSES, ids=str)
 
 def their_tokenizer(family):
     """Of the family's class, learned from the sample corpus."""
+    if family == "modernbert":  # which has no class of its own
+        learned = their_tokenizer("roberta")
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=learned.backend_tokenizer,
+            model_input_names=["input_ids", "attention_mask"],
+            **learned.special_tokens_map,
+        )
     kind = getattr(transformers, FAMILIES[family].tokenizer_class)
     return kind().train_new_from_iterator([(SAMPLES / "corpus/train.txt").read_text()], 400, show_progress=False)
 
@@ -166,7 +178,7 @@ def test_a_round_trip_through_our_folder_and_onnx(cli, family, head):
     for source in "copy", "float.onnx", "back":
         assert_same_logits(briskbert.load(source, dtype="FLOAT").session.infer(collate(examples)), expected)
     assert_same_logits(transformers_logits(in_transformers("back"), examples), expected, tolerance=1e-5)
-    for path, tolerance in ("float.onnx", 1e-4), ("int8.onnx", 0.4):
+    for path, tolerance in ("float.onnx", 1e-4), ("int8.onnx", 0.8 if family == "modernbert" else 0.4):
         session = onnxruntime.InferenceSession(path)
         outputs = session.run(None, {entry.name: inputs[entry.name].numpy() for entry in session.get_inputs()})
         for output, ours in zip(session.get_outputs(), outputs, strict=True):
@@ -195,7 +207,7 @@ def test_pretraining_goes_on_and_its_model_fine_tunes(cli, family):
             assert answer["probability"] == pytest.approx(float(logits.softmax(1).max()), abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["roberta", "electra"])
+@pytest.mark.parametrize("family", ["roberta", "electra", "modernbert"])
 def test_several_processes_give_the_same_losses(cli, family):
     publish(family, MASKED_LM, with_tokenizer=True)
     flags = "--task classification --init-from model --training-steps 3 --learning-rate 1e-2 --dtype float"

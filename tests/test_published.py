@@ -11,6 +11,7 @@ from seqeval.metrics.sequence_labeling import f1_score, get_entities
 
 import briskbert
 from briskbert.data.tokenizer_files import load_tokenizer
+from tests.helpers import SAMPLES
 
 TEXTS = [
     "A gorgeous, witty film — isn't it?  Two  spaces,\ta tab\nand a new line. ",
@@ -21,7 +22,8 @@ TEXTS = [
     "🙂👩‍👩‍👧 $3.50 a@b.co #tag ½ ２０２６ \u00a0nbsp\u200bzero\u00adsoft \x00\x7f",
     "Markers in the text: [SEP] [PAD] <s> </s> <pad> <unk> " + "x" * 120,
 ]
-MASKED = ["distilbert/distilbert-base-uncased", "distilbert/distilroberta-base", "FacebookAI/xlm-roberta-base"]
+MODERN = "answerdotai/ModernBERT-base"
+MASKED = ["distilbert/distilbert-base-uncased", "distilbert/distilroberta-base", "FacebookAI/xlm-roberta-base", MODERN]
 CLASSIFIERS = ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
 READERS = ["deepset/roberta-base-squad2", "distilbert/distilbert-base-cased-distilled-squad"]
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -64,6 +66,21 @@ def test_filling_masks(hub, name):
         inputs = tokenizer(text, return_tensors="pt")
         best = model(**inputs).logits[inputs.input_ids == tokenizer.mask_token_id].softmax(1).max(1)
         assert answer["masks"] == [pytest.approx({tokenizer.decode(best.indices): float(best.values)}, abs=1e-4)]
+
+
+@pytest.mark.parametrize("length", [100, 1000, 8000])
+def test_modernbert_gives_transformers_logits_on_long_texts(hub, length):
+    tokenizer, model = theirs(hub(MODERN), "AutoModelForMaskedLM")
+    text = (SAMPLES / "corpus/train.txt").read_text() * 3
+    ids, masked = tokenizer(text, truncation=True, max_length=length).input_ids, np.arange(3, length, length // 20)
+    ids = np.array(ids)
+    ids[masked] = tokenizer.mask_token_id
+    assert len(ids) == length
+    expected = model.decoder(model.head(model.model(torch.from_numpy(ids)[None]).last_hidden_state[0, masked]))
+    for backend in ("engine", "pytorch") if length < 8000 else ("engine",):
+        ours = briskbert.load(MODERN, dtype="FLOAT", backend=backend).logits(ids, masked=masked)
+        print(backend, length, np.abs(ours["mlm"] - expected.numpy()).max())
+        np.testing.assert_allclose(ours["mlm"], expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)

@@ -111,13 +111,20 @@ class Checkpoint:
         return int(OPTIONS["num_layers"].convert(1 + max(numbers, default=0), f"{self.source}, the number of layers"))
 
     def _sizes(self) -> dict[str, int]:
-        (words, width), (rows, _) = self._matrix(WORD_TABLE), self._matrix(POSITION_TABLE)
+        words, width = self._matrix(WORD_TABLE)
         segments = self._matrix(SEGMENT_TABLE)[0] if SEGMENT_TABLE in self.family.embeddings else 0
         inner, hidden = self._matrix("layers.0.ff_in.weight")
-        longest = rows - 1 - self.settings.get("padding_id", -1)
+        if POSITION_TABLE in self.family.embeddings:
+            longest = self._matrix(POSITION_TABLE)[0] - 1 - self.settings.get("padding_id", -1)
+        else:
+            longest = self.settings["max_positional_length"]
         if longest < 1:
             raise InputError(f"{self.source}: its pad_token_id leaves no row of the position table. Get a sound copy.")
-        sizes = {"vocab_length": words, "hidden_size": hidden, "ff_size": inner}
+        sizes = {
+            "vocab_length": words,
+            "hidden_size": hidden,
+            "ff_size": max(1, inner // 2) if self.settings.get("gated") else inner,
+        }
         sizes |= {"max_positional_length": longest, "segment_types": segments}
         return sizes | ({"embedding_size": width} if PROJECTION in self.family.embeddings else {})
 

@@ -10,6 +10,7 @@ from briskbert.spec.heads import CLASSIFIER, MASKED_LM, MULTI_LABEL, NO_HEAD, PR
 
 # By the end of a class's name. Older trainers copied the first kind into what they fine-tuned.
 _WITHOUT_A_TASK = ("Model", "ForPreTraining", "ForMaskedLM", "ForNextSentencePrediction")
+WORD_HEAD_MODULES = ("mlm", "head")
 _OTHERS = {"ForMultipleChoice": "chooses among several texts"}
 
 
@@ -37,7 +38,7 @@ def head_of(weights: Weights, config: dict[str, Any]) -> Head:
         return REGRESSOR if len(weights["classifier.weight"]) == 1 else CLASSIFIER
     if "nsp.weight" in weights:
         return PRETRAINING
-    return MASKED_LM if any(name.startswith("mlm.") for name in weights) else NO_HEAD
+    return MASKED_LM if any(name.startswith(WORD_HEAD_MODULES) for name in weights) else NO_HEAD
 
 
 def other_head(weights: Weights, config: dict[str, Any], labels: Sequence[str]) -> str | None:

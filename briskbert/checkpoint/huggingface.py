@@ -108,15 +108,20 @@ def write(folder: Path, model: LoadedModel) -> None:
     )
     longest = min(longest, spec.max_positional_length)
     if tokenizer is not None:
-        tokenizer.cropped(spec.vocab_length).save(folder, longest, model.stored_options.get("long_texts"))
+        tokenizer.cropped(spec.vocab_length).save(
+            folder, longest, model.stored_options.get("long_texts"), spec.segment_types > 0
+        )
     if spec.head == EMBEDDER:
         sentence_folder.write(folder, spec, weights, longest)
     write_json(folder / "config.json", config_json(model))
 
 
 def _zero_biases(spec: ModelSpec) -> Weights:
-    """transformers' models have every bias."""
-    whole = dataclasses.replace(spec, attention_bias=True, projection_bias=True)
+    """transformers' models have every bias, unless their config.json has a switch for it."""
+    unstated: dict[str, Any] = {
+        key: True for key in ("attention_bias", "projection_bias") if key not in spec.family.config_keys
+    }
+    whole = dataclasses.replace(spec, **unstated)
     return {name: torch.zeros(tensor.shape) for name, tensor in whole.tensors.items() if name not in spec.tensors}
 
 

@@ -11,10 +11,12 @@ from briskbert.base.json_text import read_json_object
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.checkpoint.loaded import LoadedModel
 from briskbert.config.catalog import OPTIONS, Values, typed_values
+from briskbert.data.tokenizer_classes import ROLES
 from briskbert.families import FAMILIES
 from briskbert.families.bert import BERT
 from briskbert.spec.family import Family
 from briskbert.spec.model import FIELDS, USUAL_LEAK
+from briskbert.spec.tensors import POSITION_TABLE
 
 FORMAT_VERSION = 1
 BRISKBERT_KEY = "briskbert"
@@ -39,8 +41,11 @@ _STALE_KEYS = (
     *("dtype", "torch_dtype", "transformers_version", "_name_or_path", "auto_map", "quantization_config"),
     *("tokenizer_class", "id2label", "label2id", "num_labels", "_num_labels", "problem_type"),
 )
+_ACTIVATION_FIELDS = ("activation_type", "head_activation")
 _DROPOUTS = ("dropout_prob", "attn_dropout_prob")
-_STATED_FIELDS = ("num_layers", "attention_heads", "layer_norm_eps")  # the others follow from shapes, or from options
+# The other fields follow from shapes, or from options.
+_STATED_FIELDS = ("num_layers", "attention_heads", "layer_norm_eps", "max_positional_length")
+_SWITCHES = ("attention_bias", "projection_bias", "ff_bias", "norm_bias", "head_bias")
 
 
 def with_files_beside(checkpoint: Checkpoint, folders: Sequence[Path], gelu: str) -> Checkpoint:
@@ -72,10 +77,14 @@ def parse_model_config(content: dict[str, Any], path: Path, gelu: str = "GeluErf
     if not all(isinstance(extension.get(key, {}), dict) for key in ("model", "options")):
         raise InputError(f"{path}: its key {BRISKBERT_KEY} is damaged. Get a sound copy.")
     keys, extras = family.config_keys, _only(FIELDS, typed_values(extension.get("model", {}), str(path)))
-    activation = content.get(keys["activation_type"], "gelu")
-    if activation == "prelu" and "relu_leak" not in extras:  # ours has one slope, which it states
-        raise InputError(f"{path}: its activation, PReLU, has learned slopes. Choose a GELU or ReLU model.")
-    settings: Values = {"family": family, "layer_norm_eps": 1e-12} | family.usual | _activation(activation, gelu, path)
+    settings: Values = {"family": family, "layer_norm_eps": 1e-12} | family.usual
+    settings |= family.read_config(content, str(path))
+    settings |= {ours: bool(content[keys[ours]]) for ours in _SWITCHES if keys.get(ours) in content}
+    for ours in _ACTIVATION_FIELDS:
+        activation = content.get(keys.get(ours, ""), "gelu")
+        if activation == "prelu" and "relu_leak" not in extras:  # ours has one slope, which it states
+            raise InputError(f"{path}: its activation, PReLU, has learned slopes. Choose a GELU or ReLU model.")
+        settings |= _activation(ours, activation, gelu, path) if ours in keys else {}
     for ours in _STATED_FIELDS:
         if ours in keys and content.get(keys[ours]) is not None:
             settings[ours] = OPTIONS[ours].convert(content[keys[ours]], f"{path}, key {keys[ours]}")
@@ -102,7 +111,9 @@ def _family(content: dict[str, Any], path: Path) -> Family:
             f"{path}: this is a {kind} model, which briskbert does not run. "
             f"Choose a checkpoint whose model_type is one of {', '.join(FAMILIES)}."
         )
-    if content.get("is_decoder") or content.get("position_embedding_type") not in (None, "absolute"):
+    has_table = POSITION_TABLE in FAMILIES[kind].embeddings  # or else this key is not read
+    is_relative = has_table and content.get("position_embedding_type") not in (None, "absolute")
+    if content.get("is_decoder") or content.get("is_causal") or is_relative:
         raise InputError(f"{path}: this is a decoder, or has relative positions. Choose a plain {kind} encoder.")
     return FAMILIES[kind]
 
@@ -111,10 +122,10 @@ def _only(keys: Collection[str], values: Values) -> Values:
     return {key: value for key, value in values.items() if key in keys}
 
 
-def _activation(name: Any, gelu: str, path: Path) -> Values:
+def _activation(field: str, name: Any, gelu: str, path: Path) -> Values:
     for ours, theirs in ACTIVATION_NAMES.items():
         if name in theirs:
-            return {"activation_type": gelu if name == "gelu" else ours} | (
+            return {field: gelu if name == "gelu" else ours} | (
                 {"relu_leak": USUAL_LEAK} if name == "leaky_relu" else {}
             )
     raise InputError(f"{path}: the activation {name!r} is not one that briskbert has. Choose a GELU or ReLU model.")
@@ -133,13 +144,14 @@ def config_json(model: LoadedModel) -> dict[str, Any]:
     extras = [field for field in _EXTRA_FIELDS if spec.predicts_words or field not in _OF_WORDS_HEAD]
     content: dict[str, Any] = {"architectures": [family.class_prefix + spec.head.class_suffix]}
     content |= {"model_type": family.model_type, "tie_word_embeddings": True}
-    if tokenizer is not None:
-        content["pad_token_id"] = tokenizer.special_ids.get(tokenizer.settings.get("pad_token"))
+    ids = {role: tokenizer.special_ids.get(tokenizer.settings.get(role)) for role in ROLES} if tokenizer else {}
+    if ids:
+        content["pad_token_id"] = ids["pad_token"]
     content |= {theirs: getattr(spec, ours) for ours, theirs in family.config_keys.items()}
-    is_leaky = spec.activation_type == "LRelu" and not family.is_original
-    content[family.config_keys["activation_type"]] = (
-        "leaky_relu" if is_leaky else ACTIVATION_NAMES[spec.activation_type][0]
-    )
+    content |= family.write_config(spec, ids)
+    for key in (family.config_keys[ours] for ours in _ACTIVATION_FIELDS if ours in family.config_keys):
+        is_leaky = content[key] == "LRelu" and not family.is_original
+        content[key] = "leaky_relu" if is_leaky else ACTIVATION_NAMES[content[key]][0]
     content[BRISKBERT_KEY] = {
         "format_version": FORMAT_VERSION,
         "model": {field: getattr(spec, field) for field in extras},

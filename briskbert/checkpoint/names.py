@@ -6,10 +6,10 @@ import torch
 
 from briskbert.base.errors import InputError
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.heads import stated_class
+from briskbert.checkpoint.heads import WORD_HEAD_MODULES, stated_class
 from briskbert.model.weights import Weights
 from briskbert.spec.family import Family
-from briskbert.spec.heads import TAGGER
+from briskbert.spec.heads import SPAN, TAGGER
 from briskbert.spec.tensors import TABLES, WORD_TABLE
 
 # Not weights: index buffers, and the slope that we write to express LRelu as transformers' PReLU.
@@ -32,7 +32,7 @@ def _usual_name(family: Family, name: str) -> str:
 
 
 def _encoder_parts(family: Family) -> tuple[str, ...]:
-    return "embeddings", family.layers.partition(".")[0] + "."
+    return "embeddings", family.layers.partition(".")[0] + ".", *family.after_layers.values()
 
 
 def _untie(rest: Weights, family: Family) -> list[str]:
@@ -43,16 +43,20 @@ def _untie(rest: Weights, family: Family) -> list[str]:
         rest[bias] = rest.pop(decoder_bias)
     if decoder in rest and (table not in rest or torch.equal(rest[table], rest[decoder])):
         rest[table] = rest.pop(decoder)
-    modules = [theirs for ours, theirs in family.in_heads.items() if ours.startswith("mlm")]
+    modules = [theirs for ours, theirs in family.in_heads.items() if ours.startswith(WORD_HEAD_MODULES)]
     return [name for name in rest if name.startswith((*modules, decoder))] if decoder in rest else []
 
 
-def _possible_names(family: Family, tensors: Weights, is_tagger: bool) -> list[str]:
-    """Ours, for as many layers as these tensors have. transformers calls a tagger's layer `classifier` too."""
+def _possible_names(family: Family, tensors: Weights, their_class: str | None) -> list[str]:
+    """Ours, for as many layers as these tensors have.
+
+    transformers calls the last layer of several heads `classifier`. The one that the class implies comes first.
+    """
     numbered = re.compile(re.escape(family.encoder_prefix + family.layers) + r"(\d+)\.")
     layers = sorted({int(match[1]) for name in tensors if (match := numbered.match(name))})
-    heads = [module for module in family.in_heads if (module == "tagger") == is_tagger]
-    modules = [module for module in (*family.embeddings, *heads) if module not in TABLES]
+    implied = {TAGGER.class_suffix: "tagger", SPAN.class_suffix: "span"}.get(their_class or "")
+    heads = sorted(family.in_heads, key=lambda module: (module != implied, module != "classifier"))
+    modules = [module for module in (*family.beside_layers, *heads) if module not in TABLES]
     modules += [f"layers.{layer}.{part}" for layer in layers for part in family.in_layer]
     return [*TABLES, *(f"{module}.{kind}" for module in modules for kind in ("weight", "bias"))]
 
@@ -65,7 +69,7 @@ def from_transformers(tensors: Weights, checkpoint: Checkpoint) -> Weights:
         checkpoint.left.append(written.get(name, name))
         del rest[name]
     weights = {}
-    for name in _possible_names(family, rest, stated_class(checkpoint.stated) == TAGGER.class_suffix):
+    for name in _possible_names(family, rest, stated_class(checkpoint.stated)):
         theirs = family.their_names(name)
         parts = [rest.pop(part) for part in theirs if part in rest]
         if parts and (len(parts) < len(theirs) or len({part.shape for part in parts}) > 1):

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -87,14 +87,17 @@ class Store:
             )
         return self.path(int(step))
 
-    def prune(self, keep: int, newest: int, best: int | None) -> None:
-        """Keep the last so many up to `newest`, and the best. Later ones are damaged, and were passed over."""
-        for step in [step for step in self.steps() if step <= newest][:-keep] if keep else []:
-            folder = self.path(step)
-            if step == best or folder.is_symlink():
+    def prune(self, keep: int, newest: int, *spared: int | None) -> None:
+        """Keep the last so many up to `newest`, and those spared. Later ones are damaged, and were passed over."""
+        older = [step for step in self.steps() if step <= newest][:-keep] if keep else []
+        self.discard([step for step in older if step not in spared])
+
+    def discard(self, steps: Iterable[int]) -> None:
+        for folder in map(self.path, steps):
+            if folder.is_symlink():
                 continue
             if contents(folder) <= set(_FILES):
-                doomed = folder.with_name(f".old-{step}{PARTIAL}")
+                doomed = folder.with_name(f".old-{folder.name}{PARTIAL}")
                 folder.rename(doomed)  # so that a kill leaves no half of it under its name
                 remove(doomed)
             else:

@@ -56,6 +56,7 @@ def scopes_of(options: Options) -> set[Scope]:
     holds = {
         Scope.PIPELINE: pipelined,
         Scope.PLACEMENT: pipelined and (scaling.pipeline_lr_scaling or scaling.pipeline_momentum_scaling),
+        Scope.WSD: options.optim.lr_schedule == "wsd",
         Scope.SGD: options.optim.optimizer == "SGD",
         Scope.ADAM: options.optim.optimizer != "SGD",
         Scope.LAMB: options.optim.optimizer == "LAMB",
@@ -95,7 +96,7 @@ def note_idle_options(options: Options, scopes: Collection[Scope]) -> None:
     _note_idle(options, changed, {*scopes, *scopes_of(options)})
     table = options.optim.lr_schedule_by_step or options.optim.lr_schedule_by_epoch
     if table and options.trains:
-        replaced = ["lr_schedule", "lr_warmup"]
+        replaced = ["lr_schedule", "lr_warmup", "lr_decay"]
         if table.get(0) not in (None, options["learning_rate"]):
             replaced.append("learning_rate")
         idle = [flag(key) for key in replaced if key in changed]

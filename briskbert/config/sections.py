@@ -71,20 +71,35 @@ class RunOptions:
 class ModelOptions:
     """Model (a checkpoint brings its own)"""
 
+    architecture: str | None = free_option(
+        None,
+        "The family of a model that starts at random. Default: bert. modernbert brings the defaults of its base model.",
+        choices=("bert", "modernbert"),
+    )
     num_layers: int = option(12, "Encoder layers.", least=1, below=1000)
     hidden_size: int = option(768, "Encoder width.", least=1, below=10**5)
     attention_heads: int = option(12, "Heads in each layer.", least=1)
     ff_size: int | None = option(
-        None, "Feed-forward width. Default: 4 x hidden size.", least=1, below=10**6, aliases=("ff_size__",)
+        None,
+        "Feed-forward width. Default: 4 x hidden size, or 1.5 x with a gate.",
+        least=1,
+        below=10**6,
+        aliases=("ff_size__",),
     )
     vocab_length: int | None = option(
         None, "Rows of the word table; higher ids become [UNK]. Default: the vocabulary's size.", least=6, below=10**7
     )
     max_positional_length: int = option(
-        512, "Rows of the position table. A checkpoint's table can grow.", least=2, below=10**6
+        512, "The most tokens that the model takes. A checkpoint's position table can grow.", least=2, below=10**6
     )
     positional_embedding_init_fn: str = option(
-        "DEFAULT", "Starting values of the position table.", choices=("DEFAULT", "TRANSFORMER", "SIMPLIFIED")
+        "DEFAULT",
+        "Starting values of the position table.",
+        choices=("DEFAULT", "TRANSFORMER", "SIMPLIFIED"),
+        scope=Scope.POSITION_TABLE,
+    )
+    local_attention: int = option(
+        128, "A local layer's window: a token sees those at most half of it away.", least=1, scope=Scope.LOCAL_LAYERS
     )
     activation_type: str = option(
         "Gelu",
@@ -174,6 +189,9 @@ class PretrainingOptions:
     )
     mlm_prob: float = option(0.15, "Share of tokens to predict.", positive=True, below=1, scope=Scope.TEXT)
     whole_word_masking: bool = option(False, "Mask all pieces of a word together.", scope=Scope.TEXT)
+    word_frequency_bias: bool = option(
+        False, "Start a fresh decoder's bias from the corpus's word frequencies.", scope=Scope.FRESH_DECODER
+    )
     next_sentence: bool = option(True, "Train on pairs, with next-sentence prediction.", scope=Scope.PRETRAINING)
     text_field: str = option("text", "The field or column of a corpus that holds the text.", scope=Scope.TEXT)
     language: str = option("en", "Language code for sentence splitting.", scope=Scope.TEXT)
@@ -295,8 +313,13 @@ class OptimizerOptions:
         "The peak rate. A schedule's entry 0 replaces it. Fine-tuning without a preset suits it to the model.",
         least=0,
     )
-    lr_schedule: str = option("linear", "Decay after the warm-up.", choices=("linear", "cosine", "constant"))
+    lr_schedule: str = option(
+        "linear",
+        "Decay after the warm-up. wsd holds the peak until `lr_decay`, so a resumed run can be made longer.",
+        choices=("linear", "cosine", "constant", "wsd"),
+    )
     lr_warmup: float = option(0.1, "Share of the steps spent warming up.", least=0, below=1)
+    lr_decay: float = option(0.2, "Share of the steps spent decaying.", least=0, below=1, scope=Scope.WSD)
     lr_schedule_by_step: Schedule | None = option(None, "Rates such as `0:1e-4 512:5e-5`, each held until the next.")
     lr_schedule_by_epoch: Schedule | None = option(None, "The same, by epoch.")
     lr_fq: float = option(1e-3, "Peak learning rate of the int8 scales.", least=0, scope=Scope.QUANTIZATION)

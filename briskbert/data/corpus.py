@@ -25,6 +25,7 @@ from briskbert.data.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _BLOCK_CHARACTERS = 2**19
+_COUNTED_RUN = 2**16
 _BLOCKS_IN_FLIGHT = 2  # one is being tokenised on all cores while the other is read, split or written
 
 
@@ -34,6 +35,12 @@ class Corpus:
         self.tokens = entry.array("tokens.bin", entry.facts["token_type"])
         self.sentences = entry.array("sentences.bin", "<i8")  # [sentences + 1] offsets into the tokens
         self.documents = entry.array("documents.bin", "<i8")  # [documents + 1] offsets into the tokens
+
+    def counts(self, ids: int) -> Array:
+        """[ids]: how often each occurs, in up to 16 million tokens that are spread over the corpus."""
+        starts = range(0, len(self.tokens), max(_COUNTED_RUN, len(self.tokens) // 256))
+        sample = np.concatenate([self.tokens[start : start + _COUNTED_RUN] for start in starts])
+        return np.bincount(sample, minlength=ids)[:ids]
 
     def __str__(self) -> str:
         return (

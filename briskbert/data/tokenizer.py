@@ -170,10 +170,13 @@ class Tokenizer:
     def cut(self, ids: Array, most: int) -> Array:
         return ids[max(0, len(ids) - most) :] if self.cuts_left else ids[:most]
 
-    def save(self, folder: Path, longest: int, long_texts: str | None = None) -> None:
+    def save(self, folder: Path, longest: int, long_texts: str | None = None, segments: bool = True) -> None:
         """The files that transformers reads. It can keep the head or the tail of a long text."""
         side = {"head": "right", "tail": "left"}.get(long_texts or "")
-        cutting = {"model_max_length": longest} | ({"truncation_side": side} if side else {})
+        cutting: Settings = {"model_max_length": longest}
+        cutting |= {"truncation_side": side} if side else {}
+        if not segments:  # which the model would refuse
+            cutting["model_input_names"] = ["input_ids", "attention_mask"]
         if self._is_berts:
             write_text(folder / "vocab.txt", "".join(f"{token}\n" for token in self.tokens))
         write_text(folder / "tokenizer.json", self.backend.to_str())

@@ -4,7 +4,7 @@ import numpy as np
 
 from briskbert.graph.ops import OnnxOps
 from briskbert.model.weights import rounded_weight
-from briskbert.ops.quantization import INPUT_LEVELS, SMALLEST_STEP
+from briskbert.ops.quantization import GROUP, INPUT_LEVELS, SMALLEST_STEP, hadamard
 
 
 class Int8Ops(OnnxOps):
@@ -12,9 +12,10 @@ class Int8Ops(OnnxOps):
         b, tensor = self.b, self.spec.tensors[weight]
         if tensor.layer is None:
             return super().product(x, weight)
-        integers, steps, factors = (part.numpy() for part in rounded_weight(self.weights, tensor.module))
+        integers, steps, factors = (part.numpy() for part in rounded_weight(self.spec, self.weights, tensor.module))
         b.initializers[weight] = integers.T.astype(np.int8)
         x = b.node("Mul", x, b.constant(factors))
+        x = self._rotated(x, len(factors)) if self.spec.rotates_for_int8 and len(factors) >= GROUP else x
         low = b.node("Min", b.node("ReduceMin", x, axes=[2]), b.constant(0))
         high = b.node("Max", b.node("ReduceMax", x, axes=[2]), b.constant(0))
         step = b.node(
@@ -26,3 +27,10 @@ class Int8Ops(OnnxOps):
         sums = b.cast(b.node("MatMulInteger", levels, weight), np.float32)
         unscaled = b.node("Add", b.node("Mul", sums, step), b.node("Mul", low, b.constant(integers.sum(1))))
         return b.node("Mul", unscaled, b.constant(steps))
+
+    def _rotated(self, x: str, width: int) -> str:
+        b, rest = self.b, list[str]()
+        if width % GROUP:
+            x, *rest = b.nodes("Split", [x, b.constant([width - width % GROUP, width % GROUP], np.int64)], 2, axis=2)
+        groups = b.node("MatMul", b.reshape(x, 0, 0, -1, GROUP), b.constant(hadamard().numpy() / GROUP**0.5))
+        return b.node("Concat", b.reshape(groups, 0, 0, -1), *rest, axis=2)

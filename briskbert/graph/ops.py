@@ -5,6 +5,7 @@ A value is the name of a node's result. A weight goes by our name for it, and en
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from briskbert.graph.builder import Builder
 from briskbert.model.encoder import Encoder, Inputs
 from briskbert.model.weights import Weights
+from briskbert.ops.rotary import frequencies
 from briskbert.ops.settings import Activation, Dropout
 from briskbert.spec.model import ModelSpec
 from briskbert.spec.tensors import WORD_TABLE, Role
@@ -24,6 +26,7 @@ class OnnxOps:
         self.b, self.spec, self.weights = builder, spec, weights
         self.rows_and_length = (0, 0)  # in a Reshape, 0 keeps a dimension
         self.tokens: tuple[int, ...] = (0, 0)  # an activation's dimensions before its last
+        self._by_length: dict[object, Any] = {}  # nodes that follow from the length alone, which the layers share
 
     def encoder(self, training: bool = False) -> Encoder:
         names = {name: name for name, tensor in self.spec.tensors.items() if tensor.role is not Role.INT8_SCALE}
@@ -36,7 +39,8 @@ class OnnxOps:
         for layer in range(self.spec.num_layers):
             with self.b.scope(f"Layer{layer}"):
                 x = encoder.feed_forward(encoder.attend(x, inputs, layer), None, layer)
-        return x
+        finished: str = encoder.finish(x)
+        return finished
 
     def stored(self, name: str) -> tuple[str, Tensor]:
         """A weight's name and layout in the graph, where a matrix is [in, out]."""
@@ -151,20 +155,71 @@ class OnnxOps:
     def dropout(self, x: str, dropout: Dropout | None) -> str:
         return self.b.node("Dropout", x, ratio=float(dropout.rate)) if dropout and dropout.rate else x
 
-    def bias_activation(self, x: str, bias: str, activation: Activation) -> str:
+    def bias_activation(self, x: str, bias: str | None, activation: Activation) -> str:
         return self.activation(self.add_bias(x, bias), activation)
 
     def activated_linear(self, x: str, bias: str, activation: Activation, weight: str) -> str:
         return self.linear(self.bias_activation(x, bias, activation), weight)
 
     def add_norm(
-        self, x: str, bias: str | None, dropout: Dropout | None, residual: str | None, gamma: str, beta: str, eps: float
+        self,
+        x: str,
+        bias: str | None,
+        dropout: Dropout | None,
+        residual: str | None,
+        gamma: str,
+        beta: str | None,
+        eps: float,
     ) -> str:
         x = self.dropout(self.add_bias(x, bias), dropout)
-        return self.norm(self.b.node("Add", x, residual) if residual else x, self.weight(gamma), self.weight(beta), eps)
+        return self.stream_norm(self.b.node("Add", x, residual) if residual else x, gamma, beta, eps)
 
-    def attention(self, qkv: str, mask: str, heads: int, dropout: Dropout) -> str:
+    def gated_activation(self, x: str, activation: Activation) -> str:
+        first, second = self.b.split(x, 2, len(self.tokens))
+        return self.b.node("Mul", self.activation(first, activation), second)
+
+    def add_to_stream(self, stream: str, x: str) -> str:
+        return self.b.node("Add", stream, x)
+
+    def stream_norm(self, stream: str, gamma: str, beta: str | None, eps: float) -> str:
+        scale = self.weight(gamma)
+        shift = self.weight(beta) if beta else self.b.constant(np.zeros(self.spec.tensors[gamma].shape))
+        return self.norm(stream, scale, shift, eps)
+
+    def _places(self, x: str) -> str:
+        """[sequence] in floats: 0, 1, 2 and so on."""
+        b = self.b
+        length = b.node("Gather", b.node("Shape", x), self.index(1))
+        return b.cast(b.node("Range", self.index(0), length, self.index(1)), b.dtype)
+
+    def rotary(self, qkv: str, mask: str, heads: int, theta: float) -> str:
+        b, size = self.b, self.spec.head_size
+        if ("angles", theta) not in self._by_length:
+            angles = b.node("Mul", b.reshape(self._places(qkv), -1, 1, 1), b.constant(frequencies(theta, size).numpy()))
+            self._by_length["angles", theta] = b.node("Cos", angles), b.node("Sin", angles)
+        cosines, sines = self._by_length["angles", theta]  # each [sequence, 1, size / 2]
+
+        def turned(part: str) -> str:
+            low, high = b.split(b.reshape(part, 0, 0, heads, size), 2, 3)
+            new_low = b.node("Sub", b.node("Mul", low, cosines), b.node("Mul", high, sines))
+            new_high = b.node("Add", b.node("Mul", high, cosines), b.node("Mul", low, sines))
+            return b.reshape(b.node("Concat", new_low, new_high, axis=3), 0, 0, -1)
+
+        queries, keys, values = b.split(qkv, 3, 2)
+        return b.node("Concat", turned(queries), turned(keys), values, axis=2)
+
+    def _within_window(self, qkv: str, mask: str, window: int) -> str:
+        b = self.b
+        if ("mask", window) not in self._by_length:
+            places = self._places(qkv)
+            distances = b.node("Abs", b.node("Sub", b.reshape(places, -1, 1), places))
+            near = b.node("LessOrEqual", distances, b.constant(window))
+            self._by_length["mask", window] = b.node("Add", mask, self.mask(near))
+        return str(self._by_length["mask", window])
+
+    def attention(self, qkv: str, mask: str, heads: int, dropout: Dropout, window: int | None = None) -> str:
         b, hidden = self.b, self.spec.hidden_size
+        mask = mask if window is None else self._within_window(qkv, mask, window)
         orders = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
         query, key, value = (
             b.node("Transpose", b.reshape(part, *self.rows_and_length, heads, hidden // heads), perm=order)

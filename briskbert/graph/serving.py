@@ -17,9 +17,10 @@ def serving_graph(spec: ModelSpec, weights: Weights, ops_type: type[OnnxOps] = O
     ops = ops_type(b, spec, weights)
     tokens: list[int | str] = ["batch", "sequence"]
     ids, attended = (b.input(name, np.int64, tokens) for name in ("input_ids", "attention_mask"))
-    # The tokenizers of models without segments give none.
-    has_segments = spec.segment_types > 1 or spec.family.is_original
-    segments = b.input("token_type_ids", np.int64, tokens) if has_segments else ops.index(0)
+    if spec.segment_types > 1 or spec.family.is_original:
+        segments = b.input("token_type_ids", np.int64, tokens)
+    else:  # the model's tokenizer gives none
+        segments = ops.index(0) if spec.segment_types else ""
     length = b.node("Gather", b.node("Shape", ids), ops.index(1))
     positions = b.node("Range", ops.index(0), length, ops.index(1))
     x = ops.encode(Inputs(ids, segments, positions, ops.mask(b.reshape(attended, 0, 1, 1, -1))))

@@ -8,10 +8,31 @@ from briskbert.compat2020.behaviour import is_2020
 from briskbert.config.catalog import OPTIONS, Values
 from briskbert.config.declare import flag
 from briskbert.config.options import Options
+from briskbert.families import FAMILIES
+from briskbert.spec.family import Family
+from briskbert.spec.heads import PRETRAINING
 
 log = logging.getLogger(__name__)
 
 _FIXED_BY_WEIGHTS = ("hidden_size", "ff_size", "attention_heads")
+
+
+def family_of(options: Options, checkpoint: Checkpoint | None) -> Family:
+    asked = options.model.architecture
+    if checkpoint is None:
+        return FAMILIES[asked or "bert"]
+    if "architecture" in options.flagged and asked not in (None, checkpoint.family.model_type):
+        raise InputError(
+            f"--architecture is {asked}, but {checkpoint.source} is a {checkpoint.family.title}. Leave the flag out."
+        )
+    return checkpoint.family
+
+
+def with_family_defaults(options: Options, family: Family) -> Options:
+    usual = {key: value for key, value in family.usual.items() if key in OPTIONS}
+    options = options.with_defaults(usual | family.option_defaults)
+    lacks_pairs = options.run.task == "PRETRAINING" and not family.offers(PRETRAINING)
+    return options.replace(next_sentence=False) if lacks_pairs and "next_sentence" not in options.flagged else options
 
 
 def adopt_architecture(options: Options, checkpoint: Checkpoint) -> Options:
@@ -42,7 +63,7 @@ def _overrides(key: str, value: object, options: Options, checkpoint: Checkpoint
 
 
 def fit_length(options: Options, has_checkpoint: bool) -> Options:
-    """Make the sequence length and the position table agree."""
+    """Make the sequence length and the model's positions agree."""
     length, rows = options.data.sequence_length, options.model.max_positional_length
     if length <= rows:
         return options
@@ -50,11 +71,11 @@ def fit_length(options: Options, has_checkpoint: bool) -> Options:
         "sequence_length" in options.given and options.run.task == "PRETRAINING"
     )
     if not asked:
-        log.info(f"The position table has {rows} rows, so the sequence length is {rows} instead of {length}.")
+        log.info(f"The model has {rows} positions, so the sequence length is {rows} instead of {length}.")
         return options.replace(sequence_length=rows)
     if "max_positional_length" in options.flagged or (has_checkpoint and not options.trains):
         raise InputError(
-            f"--sequence-length {length} is more than the position table's {rows} rows. Use --sequence-length {rows}, "
+            f"--sequence-length {length} is more than the model's {rows} positions. Use --sequence-length {rows}, "
             f"or train with --max-positional-length {length}."
         )
     return options.replace(max_positional_length=length)

@@ -14,7 +14,7 @@ from briskbert.backends.pytorch.hardware import choose_device
 from briskbert.base.errors import InputError
 from briskbert.base.machine import usable_cores
 from briskbert.config.options import Options
-from briskbert.families.bert import BERT
+from briskbert.job.architecture import family_of
 from briskbert.job.resolve import runtime_of, task_of
 from briskbert.job.setup import settle_options, starting_checkpoint
 from briskbert.parallel.helpers import end_with_parent, helpers
@@ -37,7 +37,7 @@ def backend_of(options: Options) -> str:
         return backend
     checkpoint = starting_checkpoint(options)
     head = task_of(settle_options(options, checkpoint)).head
-    return choose_backend(runtime, ModelSpec(checkpoint.family if checkpoint else BERT, head))
+    return choose_backend(runtime, ModelSpec(family_of(options, checkpoint), head))
 
 
 def in_processes(options: Options, work: Work) -> dict[str, Any]:

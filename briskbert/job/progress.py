@@ -16,5 +16,6 @@ class Progress:
     best_score: float | None = None
     validations_since_best: int = 0
     planned_steps: int = 0
+    warmup_steps: int | None = None  # under --lr-schedule wsd, whose warm-up stays as it was first planned
     tensorboard: str = ""
     recipe: dict[str, Any] = field(default_factory=dict)

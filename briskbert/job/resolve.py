@@ -20,7 +20,7 @@ from briskbert.data.readers.cells import cell_text
 from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.lists import as_list
 from briskbert.data.settings import DataSpec
-from briskbert.families.bert import BERT
+from briskbert.job.architecture import family_of
 from briskbert.model.weights import Weights
 from briskbert.optim.groups import tensor_settings
 from briskbert.optim.rules.rule import TensorSettings
@@ -84,18 +84,19 @@ def task_of(options: Options, known_labels: tuple[str, ...] = (), checkpoint: Ch
 
 
 def model_spec(options: Options, head: Head, checkpoint: Checkpoint | None = None, **fields: Any) -> ModelSpec:
-    """What no option states, such as the family, comes from the checkpoint."""
+    """What no option states comes from the checkpoint, or from the family."""
     model = options.model
     dropout = 0.0 if model.no_dropout else model.dropout_prob
     attention_dropout = dropout if model.attn_dropout_prob is None else model.attn_dropout_prob
-    values: dict[str, Any] = {"family": BERT} | (checkpoint.settings if checkpoint else {})
+    family = family_of(options, checkpoint)
+    values: dict[str, Any] = {"family": family} | family.usual | (checkpoint.settings if checkpoint else {})
     values |= {key: value for key, value in dataclasses.asdict(model).items() if key in FIELDS}
     values |= {
         "head": head,
         "labels": (),
         "embedding": embedding_of(options, checkpoint),
         "vocab_length": model.vocab_length or GOOGLE_VOCAB_LENGTH,
-        "ff_size": model.ff_size or 4 * model.hidden_size,
+        "ff_size": model.ff_size or (3 * model.hidden_size // 2 if values.get("gated") else 4 * model.hidden_size),
         "dropout_prob": dropout,
         "attn_dropout_prob": 0.0 if model.no_dropout or model.no_attn_dropout else attention_dropout,
     }

@@ -13,11 +13,13 @@ from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.store import Store
 from briskbert.compat2020.behaviour import is_2020
 from briskbert.compat2020.files import write_onnx
+from briskbert.data.plan import Plan
 from briskbert.job.outputs import model_of, write_final_model
 from briskbert.job.progress import Progress
 from briskbert.job.recipe import resumed_recipe
 from briskbert.job.setup import Job
 from briskbert.model.weights import Weights
+from briskbert.optim.schedules import Schedules
 from briskbert.report.report import Report
 from briskbert.tasks.task import Results
 
@@ -31,18 +33,22 @@ class Saver:
         self.saved_step: int | None = None
         self._saved_validation: int | None = None
 
-    def resume(self, step: int, planned_steps: int) -> Progress:
+    def resume(self, step: int, plan: Plan) -> Progress:
         """The session has the checkpoint's weights already."""
-        everyone, place = self.everyone, self.store.path(step)
-        progress = Progress(**everyone.broadcast(self.store.state(step) if everyone.leads else None))
+        everyone, place, planned_steps = self.everyone, self.store.path(step), plan.steps
+        progress = self._progress_at(step)
         with everyone.refusing_together():
             if everyone.leads:  # the others are known to have what it has
                 progress.recipe = resumed_recipe(progress.recipe, self.job, self.session.description["dtype"], place)
-        if planned_steps != progress.planned_steps:
-            log.warning(
-                f"The run was {progress.planned_steps:,} steps long and is now {planned_steps:,} (--training-steps, "
-                "--epochs). A warm-up or decay follows the new length."
-            )
+        before = Schedules(self.job.options.optim, progress.planned_steps, plan.steps_per_epoch)
+        change = f"The run was {before.steps:,} steps long and is now {planned_steps:,}"
+        if before.stable_steps is not None and planned_steps > before.steps:
+            log.info(f"{change}. Its warm-up stays as it was, and its decay moves to the new end.")
+            if step > before.stable_steps:
+                progress = self._before_decay(progress, before.stable_steps)
+                step, place = progress.step, self.store.path(progress.step)
+        elif planned_steps != before.steps:
+            log.warning(f"{change} (--training-steps, --epochs). A warm-up or decay follows the new length.")
         if not self.options.no_load_optim:
             tensors = everyone.broadcast_tensors(self.store.optimizer(step) if everyone.leads else {})
             if not tensors:
@@ -61,8 +67,31 @@ class Saver:
             self.store.point_to(step, progress.best_step)  # a kill may have come between a save and these
         return dataclasses.replace(progress, planned_steps=planned_steps)
 
-    def save(self, progress: Progress, results: Results | None, report: Report) -> None:
-        """A step is saved again if it has been validated since, as it may now be the best."""
+    def _progress_at(self, step: int) -> Progress:
+        return Progress(**self.everyone.broadcast(self.store.state(step) if self.everyone.leads else None))
+
+    def _before_decay(self, progress: Progress, step: int) -> Progress:
+        """Go back to the last step at the peak rate, as if the run had been planned this long from its start."""
+        if not self._load_weights(step):
+            log.warning(f"Step {step:,}, before the decay, has no whole checkpoint. The rate returns to its peak.")
+            return progress
+        earlier = dataclasses.replace(self._progress_at(step), recipe=progress.recipe)
+        if self.everyone.leads:  # the newest first, so that after a kill the run comes back here
+            self.store.discard(later for later in reversed(self.store.steps()) if later > step)
+        log.info(f"Steps {step + 1:,} to {progress.step:,} were the decay, so they are taken again at the peak rate.")
+        return earlier
+
+    def _load_weights(self, step: int) -> bool:
+        """Give the session those of a step, if it has a whole checkpoint."""
+        everyone = self.everyone
+        if everyone.broadcast(everyone.leads and self.store.damage(step)):
+            return False
+        weights = open_checkpoint(str(self.store.path(step))).weights if everyone.leads else {}
+        self.session.restore(everyone.broadcast_tensors(weights))
+        return True
+
+    def save(self, progress: Progress, results: Results | None, report: Report, spared: int | None) -> None:
+        """A step is saved again if it has been validated since, as it may now be the best. `spared` is kept for good."""
         is_saved = (self.saved_step, self._saved_validation) == (progress.step, progress.validated_step)
         if self.options.no_model_save or is_saved:
             return
@@ -79,7 +108,7 @@ class Saver:
             )
             self.store.point_to(progress.step, progress.best_step)
             if state.tensors or self.options.no_load_optim:  # or an older one would be the last that has any
-                self.store.prune(self.options.keep_checkpoints, progress.step, progress.best_step)
+                self.store.prune(self.options.keep_checkpoints, progress.step, progress.best_step, spared)
         self.saved_step, self._saved_validation = progress.step, progress.validated_step
         log.info(f"Saved {self.store.path(progress.step)}.")
 
@@ -98,15 +127,12 @@ class Saver:
 
     def return_to(self, best: int) -> bool:
         """Give the session the weights of the best step, if it has a whole checkpoint."""
-        everyone = self.everyone
-        if self.options.no_model_save or everyone.broadcast(everyone.leads and self.store.damage(best)):
+        if self.options.no_model_save or not self._load_weights(best):
             log.warning(
                 f"Step {best:,} scored best but has no whole checkpoint, so the run ends with its last weights."
             )
             return False
         log.info(f"Step {best:,} scored best, so the run ends with its weights.")
-        weights = open_checkpoint(str(self.store.path(best))).weights if everyone.leads else {}
-        self.session.restore(everyone.broadcast_tensors(weights))
         return True
 
     def _finite_weights(self, step: int) -> Weights:

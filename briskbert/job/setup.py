@@ -23,14 +23,14 @@ from briskbert.config.defaults import task_defaults
 from briskbert.config.options import Options
 from briskbert.data.examples import Dataset, Shard
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.job.architecture import adopt_architecture, fit_length
+from briskbert.job.architecture import adopt_architecture, family_of, fit_length, with_family_defaults
 from briskbert.job.file_kinds import likely_task
 from briskbert.job.resolve import data_spec, model_spec, task_of
 from briskbert.job.suited import open_choices, suited
 from briskbert.job.vocabulary import CheckedIds, choose_tokenizer, learned_vocabulary, word_table_rows
 from briskbert.model.weights import Weights, initial_weights
 from briskbert.parallel.world import World
-from briskbert.spec.heads import EMBEDDER, MASKED_LM, PRETRAINING
+from briskbert.spec.heads import EMBEDDER, MASKED_LM
 from briskbert.spec.model import ModelSpec
 from briskbert.tasks.generated import Generated, Unscored
 from briskbert.tasks.task import Prepared, Scorer, Task
@@ -72,7 +72,7 @@ def starting_checkpoint(options: Options) -> Checkpoint | None:
 def settle_options(options: Options, checkpoint: Checkpoint | None, reads_texts: bool = False) -> Options:
     """`reads_texts` where a user's texts will be answered or scored, at the length that the model states."""
     if checkpoint is None:
-        return fit_length(options, has_checkpoint=False)
+        return fit_length(with_family_defaults(options, family_of(options, None)), has_checkpoint=False)
     stored = {key: value for key, value in checkpoint.stored_options.items() if key not in ("task", HELD_OUT)}
     if "task" not in options.given:
         its_task = checkpoint.stored_options.get("task") or checkpoint.head.task
@@ -84,8 +84,7 @@ def settle_options(options: Options, checkpoint: Checkpoint | None, reads_texts:
             log.info(f"No --task, so {checkpoint.source} goes on with its own, {its_task.lower()}.")
             stored = {key: value for key, value in stored.items() if not key.endswith("_threshold")}  # searched again
             options = options.with_defaults(task_defaults(options.run.defaults, its_task, training=True) | stored)
-    if options.run.task == "PRETRAINING" and not checkpoint.family.offers(PRETRAINING):
-        options = options if "next_sentence" in options.flagged else options.replace(next_sentence=False)
+    options = with_family_defaults(options, family_of(options, checkpoint))
     if not options.trains and checkpoint.head == MASKED_LM:
         options = options.with_defaults({"next_sentence": False})
     head, rows, tokenizer = task_of(options).head, checkpoint.settings["max_positional_length"], checkpoint.tokenizer
@@ -180,7 +179,15 @@ def set_up(options: Options, checkpoint: Checkpoint | None, resumed: Values | No
     options = options.replace(
         ff_size=spec.ff_size, vocab_length=rows, do_lower_case=tokenizer.lower_case if tokenizer else None
     )
-    scopes = task.scopes | prepared.scopes
+    fresh_bias = "mlm.bias" in spec.tensors and (
+        resumed is not None or not (checkpoint and "mlm.bias" in checkpoint.weights)
+    )
+    of_model = {
+        Scope.POSITION_TABLE: spec.position_rows > 0,
+        Scope.LOCAL_LAYERS: any(spec.local_layers),
+        Scope.FRESH_DECODER: fresh_bias and training is not None and Scope.TEXT in prepared.scopes,
+    }
+    scopes = task.scopes | prepared.scopes | {scope for scope, holds in of_model.items() if holds}
     return Job(options, task, checkpoint, tokenizer, spec, *files, training, evaluation, prepared.facts, scopes)
 
 
@@ -237,7 +244,9 @@ def starting_weights(job: Job) -> Weights:
         weights, fresh = fitted.weights, [tensor.name for tensor in fitted.fresh]
         if scores_as_it_is or (options.optim.fq_tune_only and spec.quantization_aware):
             refuse_untrained(job.checkpoint, fitted.fresh)
-    weights |= {name: torch.from_numpy(value) for name, value in job.task.starting_values().items() if name in fresh}
+    weights |= {
+        name: torch.from_numpy(value) for name, value in job.task.starting_values(spec).items() if name in fresh
+    }
     if job.tokenizer and not options.random_data:
         silence_spare_rows(weights, len(job.tokenizer))
     return weights

@@ -39,8 +39,11 @@ class Training:
     def __init__(self, job: Job, plan: Plan, session: TrainingSession, folder: Path, resumed_step: int | None) -> None:
         self.job, self.options, self.session, self.folder = job, job.options, session, folder
         self.saver = Saver(job, session, folder)
-        self.progress = self._fresh(plan) if resumed_step is None else self.saver.resume(resumed_step, plan.steps)
+        self.progress = self._fresh(plan) if resumed_step is None else self.saver.resume(resumed_step, plan)
         self.plan = dataclasses.replace(plan, dropout_seed=self.progress.dropout_seed)
+        self.schedules = Schedules(job.options.optim, plan.steps, plan.steps_per_epoch, self.progress.warmup_steps)
+        if self.schedules.stable_steps is not None:
+            self.progress.warmup_steps = self.schedules.warmup
         with job.world.everyone.refusing_together():
             if job.world.leads:
                 self.saver.store.refuse_foreign(range(self.progress.step, plan.steps + 1))
@@ -99,8 +102,7 @@ class Training:
         if self.saver.saved_step is None:
             self.saver.save_as_in_2020(progress.step, ["model_0.onnx"])
         if not self._out_of_patience():
-            schedules = Schedules(self.options.optim, plan.steps, plan.steps_per_epoch)
-            loop = TrainingLoop(self.session, job.task, job.training, plan, schedules, self.report)
+            loop = TrainingLoop(self.session, job.task, job.training, plan, self.schedules, self.report)
             loop.run(progress.step, self._after_step)
         return (False, None) if self._stopped and progress.step < plan.steps else (True, self._finish())
 
@@ -132,7 +134,7 @@ class Training:
         if self.options.report.wandb and every(self.options.report.wandb_param_steps):
             self.report.weights(progress.step, self.session.weights())
         self._stopped = any(self.job.world.everyone.all_reduce_counts([self._stop.received is not None]))
-        if due or self._stopped or progress.best_step == progress.step:
+        if due or self._stopped or progress.step in (progress.best_step, self.schedules.stable_steps):
             self._save()
         if self.session.has_lost_state() and not saving.no_load_optim and progress.step < self.plan.steps:
             self._save()
@@ -171,7 +173,7 @@ class Training:
 
     def _save(self) -> None:
         results = self._validated[1] if self._validated and self._validated[0] == self.progress.step else None
-        self.saver.save(self.progress, results, self.report)
+        self.saver.save(self.progress, results, self.report, self.schedules.stable_steps)
 
     def _finish(self) -> Results | None:
         results = self._validate() if self.job.evaluation else None

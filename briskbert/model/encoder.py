@@ -11,7 +11,7 @@ from typing import Any
 from briskbert.ops.settings import Activation, Dropout
 from briskbert.spec.heads import TANH, Dense, Drop, Output, Steps, TiedDecoder, UnitLength
 from briskbert.spec.model import ModelSpec
-from briskbert.spec.tensors import POSITION_TABLE, PROJECTION, SCALES, SEGMENT_TABLE, WORD_TABLE
+from briskbert.spec.tensors import FINAL_NORM, POSITION_TABLE, PROJECTION, SCALES, SEGMENT_TABLE, WORD_TABLE
 
 Value = Any  # a tensor, or the name of one in a graph
 # Dropout's sites: the embeddings, a head's first dropout, three for each layer, and then a head's others.
@@ -42,7 +42,9 @@ class Encoder:
         positions = inputs.positions
         if spec.padding_id is not None:
             positions = ops.positions_after_padding(inputs.ids, positions, spec.padding_id)
-        tables, indices = [words, weights[POSITION_TABLE]], [inputs.ids, positions]
+        tables, indices = [words], [inputs.ids]
+        if spec.position_rows:
+            tables, indices = [*tables, weights[POSITION_TABLE]], [*indices, positions]
         if spec.segment_types:
             tables, indices = [*tables, weights[SEGMENT_TABLE]], [*indices, inputs.segments]
         x = self._norm("embeddings.norm", ops.embed(tables, indices))
@@ -52,26 +54,39 @@ class Encoder:
     def attend(self, x: Value, inputs: Inputs, layer: int, rows: Value = None) -> Value:
         """[T, H] to [T, H], or to just `rows` of it."""
         ops, spec, keys, site = self.ops, self.spec, inputs.keys, self._site(layer)
-        qkv = self._dense(f"layers.{layer}.qkv", x)
+        norm, module = f"layers.{layer}.attention_norm", f"layers.{layer}.attention_out"
+        qkv = self._dense(f"layers.{layer}.qkv", self._stream_norm(norm, x) if spec.pre_norm and layer else x)
+        if theta := spec.theta(layer):
+            qkv = ops.rotary(qkv, inputs.sequences, spec.attention_heads, theta)
         dropout = self._dropout(spec.attn_dropout_prob, keys, site)
-        context = ops.attention(qkv, inputs.sequences, spec.attention_heads, dropout)
+        context = ops.attention(qkv, inputs.sequences, spec.attention_heads, dropout, spec.window(layer))
         if rows is not None:
             x, context, keys = (ops.select(value, rows) for value in (x, context, keys))
+        if spec.pre_norm:
+            dropout = self._dropout(spec.attn_dropout_prob, keys, site + 1)
+            return ops.add_to_stream(x, ops.dropout(self._dense(module, context), dropout))
         dropout = self._dropout(spec.dropout_prob if spec.drops_attention_output else 0.0, keys, site + 1)
-        module = f"layers.{layer}.attention_out"
-        y, bias = self._product(module, context), self.weights.get(f"{module}.bias")
-        return self._norm(f"layers.{layer}.attention_norm", y, bias, dropout, x)
+        return self._norm(norm, self._product(module, context), self.weights.get(f"{module}.bias"), dropout, x)
 
     def feed_forward(self, x: Value, keys: Value, layer: int) -> Value:
-        spec, weights, first, second = self.spec, self.weights, f"layers.{layer}.ff_in", f"layers.{layer}.ff_out"
+        ops, spec, weights = self.ops, self.spec, self.weights
+        norm, first, second = (f"layers.{layer}.{part}" for part in ("ff_norm", "ff_in", "ff_out"))
+        activation = Activation(spec.activation_type, spec.leak(spec.activation_type))
+        dropout = self._dropout(spec.dropout_prob, keys, self._site(layer) + 2)
+        if spec.pre_norm:
+            inner = ops.gated_activation(self._dense(first, self._stream_norm(norm, x)), activation)
+            return ops.add_to_stream(x, self._dense(second, ops.dropout(inner, dropout)))
         if spec.quantization_aware:
             y = self._product(second, self._activated(first, x, spec.activation_type))
         else:
-            activation = Activation(spec.activation_type, spec.leak(spec.activation_type))
-            inner = self._product(first, x)
-            y = self.ops.activated_linear(inner, weights[f"{first}.bias"], activation, weights[f"{second}.weight"])
-        dropout = self._dropout(spec.dropout_prob, keys, self._site(layer) + 2)
-        return self._norm(f"layers.{layer}.ff_norm", y, weights[f"{second}.bias"], dropout, x)
+            y = ops.activated_linear(
+                self._product(first, x), weights[f"{first}.bias"], activation, weights[f"{second}.weight"]
+            )
+        return self._norm(norm, y, weights[f"{second}.bias"], dropout, x)
+
+    def finish(self, x: Value) -> Value:
+        """What the head reads of the last layer's result."""
+        return self._stream_norm(FINAL_NORM, x) if self.spec.pre_norm else x
 
     def apply_steps(self, steps: Steps, x: Value, keys: Value = None) -> Value:
         """The rows that an output reads, through its steps."""
@@ -104,7 +119,7 @@ class Encoder:
         weight, scales = self.weights[f"{module}.weight"], [self.weights.get(f"{module}.{scale}") for scale in SCALES]
         if scales[0] is None:
             return self.ops.linear(x, weight, bias)
-        return self.ops.quantized_linear(x, weight, bias, *scales)
+        return self.ops.quantized_linear(x, weight, bias, *scales, self.spec.rotates_for_int8)
 
     def _dense(self, module: str, x: Value) -> Value:
         return self._product(module, x, self.weights.get(f"{module}.bias"))
@@ -114,10 +129,14 @@ class Encoder:
         if name == TANH:
             return self.ops.tanh(self._dense(module, x))
         activation = Activation(name, self.spec.leak(name))
-        return self.ops.bias_activation(self._product(module, x), self.weights[f"{module}.bias"], activation)
+        return self.ops.bias_activation(self._product(module, x), self.weights.get(f"{module}.bias"), activation)
 
     def _norm(
         self, module: str, x: Value, bias: Value = None, dropout: Dropout | None = None, residual: Value = None
     ) -> Value:
-        gamma, beta = self.weights[f"{module}.weight"], self.weights[f"{module}.bias"]
+        gamma, beta = self.weights[f"{module}.weight"], self.weights.get(f"{module}.bias")
         return self.ops.add_norm(x, bias, dropout, residual, gamma, beta, self.spec.layer_norm_eps)
+
+    def _stream_norm(self, module: str, stream: Value) -> Value:
+        gamma, beta = self.weights[f"{module}.weight"], self.weights.get(f"{module}.bias")
+        return self.ops.stream_norm(stream, gamma, beta, self.spec.layer_norm_eps)

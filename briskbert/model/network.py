@@ -48,7 +48,7 @@ class Network(nn.Module):
     def head(self, x: Tensor, inputs: Inputs) -> dict[str, Tensor]:
         """The logits by name, each with a row for every token, masked token or sequence."""
         logits: dict[str, Tensor] = {}
-        start = 0
+        x, start = self.encoder.finish(x), 0
         for output in self.spec.head.outputs:
             rows, keys = x, inputs.keys
             if self.spec.pools:

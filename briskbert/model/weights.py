@@ -8,16 +8,17 @@ from torch import Tensor
 
 from briskbert.base.randomness import Stream, random_key
 from briskbert.ops.quantization import RoundedWeight, round_weight
+from briskbert.spec.family import USUAL_STD
 from briskbert.spec.model import ModelSpec
 from briskbert.spec.tensors import POSITION_TABLE, SCALES, Role, TensorSpec
 
 Weights = dict[str, Tensor]  # fp32 on the CPU, under the names of `ModelSpec.tensors`
-_STD = 0.02
 
 
-def rounded_weight(weights: Weights, module: str) -> RoundedWeight:
+def rounded_weight(spec: ModelSpec, weights: Weights, module: str) -> RoundedWeight:
     """A layer's weight in int8, under its learned scales if it has any."""
-    return round_weight(weights[f"{module}.weight"], *(weights.get(f"{module}.{scale}") for scale in SCALES))
+    balance, clip = (weights.get(f"{module}.{scale}") for scale in SCALES)
+    return round_weight(weights[f"{module}.weight"], balance, clip, spec.rotates_for_int8)
 
 
 def initial_value(tensor: TensorSpec, spec: ModelSpec, seed: int) -> Tensor:
@@ -33,7 +34,7 @@ def initial_value(tensor: TensorSpec, spec: ModelSpec, seed: int) -> Tensor:
         torch.empty(shape)
         .uniform_(-within_two_std, within_two_std, generator=generator)
         .erfinv_()
-        .mul_(_STD * math.sqrt(2))
+        .mul_(spec.family.initial_std(tensor, spec) * math.sqrt(2))
     )
 
 
@@ -44,7 +45,7 @@ def initial_weights(spec: ModelSpec, seed: int) -> Weights:
 def _sinusoids(kind: str, length: int, hidden: int) -> Tensor:
     positions = torch.arange(length, dtype=torch.float64)[:, None]
     if kind == "SIMPLIFIED":
-        return _STD / 0.707 * torch.cos(8 * math.pi * positions * torch.arange(hidden) / hidden)
+        return USUAL_STD / 0.707 * torch.cos(8 * math.pi * positions * torch.arange(hidden) / hidden)
     half = hidden // 2
     angles = positions * 10000 ** (-torch.arange(half, dtype=torch.float64) / max(1, half - 1))
     return torch.cat([angles.sin(), angles.cos(), torch.zeros(length, hidden % 2)], dim=1)

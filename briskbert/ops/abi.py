@@ -6,14 +6,14 @@ from typing import Any
 
 from briskbert.ops import settings
 
-INTERFACE_VERSION = 7
+INTERFACE_VERSION = 8
 
 # A letter for each argument: i is an int64 or an enum, d a double, and p a pointer.
 SIGNATURES = {
     "adam_step": "iiippppp",
     "add_column_sums": "iiipp",
-    "add_norm": "iiidppppppppp",
-    "add_norm_backward": "iiipppppppppp",
+    "add_norm": "iiiidppppppppp",
+    "add_norm_backward": "iiiipppppppppp",
     "attention": "ippppp",
     "attention_backward": "ipppppp",
     "bias_activation": "iiiidppp",
@@ -25,10 +25,13 @@ SIGNATURES = {
     "embed_backward": "iiippp",
     "engine_forward": "pp",
     "float_product": "iipppp",
+    "gated_activation": "iiiidpp",
+    "gated_activation_backward": "iiiidppp",
     "int8_input_gradient": "iipppp",
     "int8_product": "iippppp",
     "pack_weight": "ippp",
     "panel_width": "p",
+    "rotary": "iiiidpppp",
     "round_activated_rows": "iiiidppppp",
     "round_rows": "iiippp",
     "sgd_step": "ipppp",
@@ -47,7 +50,9 @@ def _struct(name: str, *groups: tuple[Any, str]) -> Any:
 
 
 Dropout = _struct("Dropout", (c_void_p, "keys"), (c_int64, "site threshold"), (c_double, "scale"))
-Attention = _struct("Attention", (c_int64, "sequences heads head_size precision hardware_dot"), (c_void_p, "offsets"))
+Attention = _struct(
+    "Attention", (c_int64, "sequences heads head_size precision hardware_dot window"), (c_void_p, "offsets")
+)
 Packed = _struct("Packed", (c_int64, "depth columns precision hardware_dot"), (c_void_p, "panels offset_sums steps"))
 AdamStep = _struct("AdamStep", (c_double, " ".join(settings.AdamStep._fields[:-1])), (c_int64, "key"))
 SgdStep = _struct("SgdStep", (c_double, " ".join(settings.SgdStep._fields)))
@@ -55,17 +60,23 @@ SgdStep = _struct("SgdStep", (c_double, " ".join(settings.SgdStep._fields)))
 # The engine's, in dense.h and engine.cpp.
 Dense = _struct(
     "Dense",
-    (c_int64, "inputs outputs precision hardware_dot"),
+    (c_int64, "inputs outputs precision hardware_dot gated rotates"),
     (c_void_p, "packed bias input_factors steps weight_sums"),
 )
 Norm = _struct("Norm", (c_void_p, "gamma beta"))
-Layer = _struct("Layer", (Dense, "qkv attention_out ff_in ff_out"), (Norm, "attention_norm ff_norm"))
+Layer = _struct(
+    "Layer",
+    (Dense, "qkv attention_out ff_in ff_out"),
+    (Norm, "after_attention after_feed_forward"),
+    (c_int64, "window"),
+    (c_void_p, "angles"),
+)
 HeadStep = _struct("HeadStep", (Dense, "dense"), (c_int64, "activation"), (Norm, "norm"))
 HeadOutput = _struct("HeadOutput", (c_int64, "rows step_count width unit_length"), (POINTER(HeadStep), "steps"))
 Model = _struct(
     "Model",
     (c_int64, "hidden embedding_width widest heads layer_count output_count"),
-    (c_int64, "word_rows longest segment_rows padding_id activation"),
+    (c_int64, "word_rows longest segment_rows padding_id pre_norm activation"),
     (c_double, "leak eps"),
     (c_void_p, "words positions segments"),
     (Norm, "embedding_norm"),

@@ -53,10 +53,12 @@ class CpuKernels(KernelSet):
     def add_weight_gradient(self, grad: Tensor, x: Tensor, total: Tensor) -> None:
         super().add_weight_gradient(_with_rounded_rows(grad), _with_rounded_rows(x), total)
 
-    def _attention(self, qkv: Tensor, sequences: Sequences, heads: int) -> Any:
+    def _attention(self, qkv: Tensor, sequences: Sequences, heads: int, window: int | None) -> Any:
         bf16 = qkv.dtype == torch.bfloat16 and self.library.has_dot(torch.bfloat16)
         shape = len(sequences.offsets) - 1, heads, qkv.shape[1] // (3 * heads)
-        return abi.Attention(*shape, 2 if bf16 else 1, bf16, address(sequences.offsets))
+        return abi.Attention(
+            *shape, 2 if bf16 else 1, bf16, -1 if window is None else window, address(sequences.offsets)
+        )
 
     def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         y = torch.empty(len(indices[0]), tables[0].shape[1], dtype=dtype)
@@ -75,17 +77,35 @@ class CpuKernels(KernelSet):
         self.library.dropout(x.dtype, *x.shape, _dropout(dropout), x, y)
         return y
 
-    def bias_activation(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+    def bias_activation(self, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         y = torch.empty_like(x)
         self.library.bias_activation(*_activation(x, activation), x, bias, y)
         return y
 
     def bias_activation_backward(
-        self, grad: Tensor, x: Tensor, bias: Tensor, activation: Activation, total: Tensor | None
+        self, grad: Tensor, x: Tensor, bias: Tensor | None, activation: Activation, total: Tensor | None
     ) -> Tensor:
         x_grad = torch.empty_like(x)
         self.library.bias_activation_backward(*_activation(x, activation), x, bias, grad, x_grad, total)
         return x_grad
+
+    def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
+        y = x.new_empty(len(x), x.shape[1] // 2)
+        self.library.gated_activation(*_activation(y, activation), x, y)
+        return y
+
+    def gated_activation_backward(self, grad: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        x_grad = torch.empty_like(x)
+        self.library.gated_activation_backward(*_activation(grad, activation), x, grad, x_grad)
+        return x_grad
+
+    def rotary(self, qkv: Tensor, positions: Tensor, angles: Tensor, direction: float) -> Tensor:
+        turned, size = torch.empty_like(qkv), angles.shape[1]
+        shape = len(qkv), qkv.shape[1] // (3 * size), size
+        self.library.rotary(
+            qkv.dtype, *shape, direction, _checked(positions, 0, len(angles), "positions"), angles, qkv, turned
+        )
+        return turned
 
     def add_norm(
         self,
@@ -94,35 +114,46 @@ class CpuKernels(KernelSet):
         dropout: Dropout | None,
         residual: Tensor | None,
         gamma: Tensor,
-        beta: Tensor,
+        beta: Tensor | None,
         eps: float,
+        dtype: torch.dtype,
     ) -> tuple[Tensor, Kept]:
-        y, kept = torch.empty_like(x), (torch.empty_like(x), torch.empty(len(x)))  # normalised, and inverse stds
-        settings = x.dtype, *x.shape, float(eps), _dropout(dropout)
+        y = torch.empty_like(x, dtype=dtype)
+        kept = torch.empty_like(y), torch.empty(len(x))  # normalised, and inverse stds
+        settings = x.dtype, dtype, *x.shape, float(eps), _dropout(dropout)
         self.library.add_norm(*settings, x, bias, residual, gamma, beta, y, *kept)
         return y, kept
 
     def add_norm_backward(
-        self, grad: Tensor, kept: Kept, dropout: Dropout | None, gamma: Tensor, residual: bool, totals: Totals
+        self,
+        grad: Tensor,
+        kept: Kept,
+        dropout: Dropout | None,
+        gamma: Tensor,
+        residual: bool,
+        totals: Totals,
+        dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor | None]:
-        results = torch.empty_like(grad), torch.empty_like(grad) if residual else None
+        results = torch.empty_like(grad, dtype=dtype), torch.empty_like(grad, dtype=dtype) if residual else None
         self.library.add_norm_backward(
-            grad.dtype, *grad.shape, _dropout(dropout), grad, *kept, gamma, *results, *totals
+            dtype, grad.dtype, *grad.shape, _dropout(dropout), grad, *kept, gamma, *results, *totals
         )
         return results
 
-    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> tuple[Tensor, Kept]:
+    def attention(
+        self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None
+    ) -> tuple[Tensor, Kept]:
         context, log_sums = qkv.new_empty(len(qkv), qkv.shape[1] // 3), torch.empty(len(qkv), heads)
         self.library.attention(
-            qkv.dtype, self._attention(qkv, sequences, heads), _dropout(dropout), qkv, context, log_sums
+            qkv.dtype, self._attention(qkv, sequences, heads, window), _dropout(dropout), qkv, context, log_sums
         )
         return context, (qkv, log_sums)
 
     def attention_backward(
-        self, grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout
+        self, grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout, window: int | None
     ) -> Tensor:
         qkv_grad = torch.empty_like(kept[0])
-        shape = self._attention(qkv_grad, sequences, heads)
+        shape = self._attention(qkv_grad, sequences, heads, window)
         self.library.attention_backward(grad.dtype, shape, _dropout(dropout), *kept, grad, qkv_grad)
         return qkv_grad
 

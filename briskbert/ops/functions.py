@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from briskbert.ops.kernels import KernelSet
 from briskbert.ops.plain import Ops
+from briskbert.ops.rotary import rotary_angles
 from briskbert.ops.settings import Activation, Dropout, Sequences
 
 Gradients = tuple[Tensor | None, ...]
@@ -80,7 +81,7 @@ class Drop(Function):
 
 class BiasActivation(Function):
     @staticmethod
-    def forward(ctx: Any, kernels: KernelSet, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+    def forward(ctx: Any, kernels: KernelSet, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         ctx.state = kernels, bias, activation
         ctx.save_for_backward(x)
         return kernels.bias_activation(x, bias, activation)
@@ -93,6 +94,31 @@ class BiasActivation(Function):
         return None, x_grad, None, None
 
 
+class GatedActivation(Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: KernelSet, x: Tensor, activation: Activation) -> Tensor:
+        ctx.state = kernels, activation
+        ctx.save_for_backward(x)
+        return kernels.gated_activation(x, activation)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        kernels, activation = ctx.state
+        return None, kernels.gated_activation_backward(grad.contiguous(), *ctx.saved_tensors, activation), None
+
+
+class Rotary(Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: KernelSet, qkv: Tensor, positions: Tensor, angles: Tensor) -> Tensor:
+        ctx.state = kernels, positions, angles
+        return kernels.rotary(qkv, positions, angles, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        kernels, positions, angles = ctx.state
+        return None, kernels.rotary(grad.contiguous(), positions, angles, -1.0), None, None
+
+
 class AddNorm(Function):
     @staticmethod
     def forward(
@@ -102,39 +128,46 @@ class AddNorm(Function):
         residual: Tensor | None,
         bias: Tensor | None,
         gamma: Tensor,
-        beta: Tensor,
+        beta: Tensor | None,
         dropout: Dropout | None,
         eps: float,
+        dtype: torch.dtype,
     ) -> Tensor:
-        y, kept = kernels.add_norm(x, bias, dropout, residual, gamma, beta, eps)
-        ctx.state = kernels, dropout, (bias, gamma, beta)
+        y, kept = kernels.add_norm(x, bias, dropout, residual, gamma, beta, eps, dtype)
+        ctx.state = kernels, dropout, (bias, gamma, beta), x.dtype
         ctx.save_for_backward(*kept)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        kernels, dropout, parameters = ctx.state
+        kernels, dropout, parameters, x_type = ctx.state
         totals = tuple(map(gradient_of, parameters))
         x_grad, residual_grad = kernels.add_norm_backward(
-            grad.contiguous(), ctx.saved_tensors, dropout, parameters[1], ctx.needs_input_grad[2], totals
+            grad.contiguous(), ctx.saved_tensors, dropout, parameters[1], ctx.needs_input_grad[2], totals, x_type
         )
-        return None, x_grad, residual_grad, None, None, None, None, None
+        return None, x_grad, residual_grad, None, None, None, None, None, None
 
 
 class Attention(Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: KernelSet, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout
+        ctx: Any,
+        kernels: KernelSet,
+        qkv: Tensor,
+        sequences: Sequences,
+        heads: int,
+        dropout: Dropout,
+        window: int | None,
     ) -> Tensor:
-        context, kept = kernels.attention(qkv, sequences, heads, dropout)
-        ctx.state = kernels, sequences, heads, dropout
+        context, kept = kernels.attention(qkv, sequences, heads, dropout, window)
+        ctx.state = kernels, sequences, heads, dropout, window
         ctx.save_for_backward(*kept)
         return context
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         kernels, *settings = ctx.state
-        return None, kernels.attention_backward(grad.contiguous(), ctx.saved_tensors, *settings), None, None, None
+        return None, kernels.attention_backward(grad.contiguous(), ctx.saved_tensors, *settings), None, None, None, None
 
 
 class CrossEntropy(Function):
@@ -188,8 +221,11 @@ class KernelOps(Ops):
     def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
         return Drop.apply(self.kernels, x.contiguous(), dropout) if dropout.rate else x
 
-    def bias_activation(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+    def bias_activation(self, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         return BiasActivation.apply(self.kernels, x.contiguous(), bias, activation)
+
+    def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
+        return GatedActivation.apply(self.kernels, x.contiguous(), activation)
 
     def add_norm(
         self,
@@ -198,13 +234,22 @@ class KernelOps(Ops):
         dropout: Dropout | None,
         residual: Tensor | None,
         gamma: Tensor,
-        beta: Tensor,
+        beta: Tensor | None,
         eps: float,
     ) -> Tensor:
-        return AddNorm.apply(self.kernels, x.contiguous(), residual, bias, gamma, beta, dropout, eps)
+        return AddNorm.apply(self.kernels, x.contiguous(), residual, bias, gamma, beta, dropout, eps, x.dtype)
 
-    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
-        return Attention.apply(self.kernels, qkv.contiguous(), sequences, heads, dropout)
+    def stream_norm(self, stream: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
+        return AddNorm.apply(self.kernels, stream.contiguous(), None, None, gamma, beta, None, eps, self.dtype)
+
+    def rotary(self, qkv: Tensor, sequences: Sequences, heads: int, theta: float) -> Tensor:
+        angles = rotary_angles(theta, qkv.shape[1] // (3 * heads), sequences.longest, qkv.device)
+        return Rotary.apply(self.kernels, qkv.contiguous(), sequences.positions, angles)
+
+    def attention(
+        self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None = None
+    ) -> Tensor:
+        return Attention.apply(self.kernels, qkv.contiguous(), sequences, heads, dropout, window)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return CrossEntropy.apply(self.kernels, self.kernels.readable(logits), labels)

@@ -9,7 +9,6 @@ incoming gradient, which is rounded for each token or for each output.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from torch.autograd import Function
 from torch.nn.functional import pad
 
 from briskbert.ops.plain import Ops
+from briskbert.ops.quantization import GROUP, hadamard
 from briskbert.ops.settings import Activation
 
-GROUP = 64
 CHUNK = 2048  # the tokens that share an output's step in the weight's gradient
 LEVELS = 127
 NARROW_LEVELS = 63  # of one operand without VNNI, where a pair of products must fit into 16 bits
@@ -28,17 +27,9 @@ SLOPE_LEVELS = 200  # an activation's slope is kept in one byte, as a multiple o
 _SMALLEST_STEP = 1e-30
 
 
-@cache
-def _hadamard() -> Tensor:
-    matrix = torch.ones(1, 1)
-    while len(matrix) < GROUP:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix
-
-
 def _rotated(x: Tensor) -> Tensor:
     """[rows, whole groups]. Rotating twice multiplies by GROUP."""
-    return (pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP)) @ _hadamard()).flatten(1)
+    return (pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP)) @ hadamard()).flatten(1)
 
 
 def _dither(tokens: int) -> Tensor:

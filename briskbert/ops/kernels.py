@@ -50,12 +50,22 @@ class KernelSet(ABC):
         """It is its own backward pass."""
 
     @abstractmethod
-    def bias_activation(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor: ...
+    def bias_activation(self, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor: ...
 
     @abstractmethod
     def bias_activation_backward(
-        self, grad: Tensor, x: Tensor, bias: Tensor, activation: Activation, total: Tensor | None
+        self, grad: Tensor, x: Tensor, bias: Tensor | None, activation: Activation, total: Tensor | None
     ) -> Tensor: ...
+
+    @abstractmethod
+    def gated_activation(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    @abstractmethod
+    def gated_activation_backward(self, grad: Tensor, x: Tensor, activation: Activation) -> Tensor: ...
+
+    @abstractmethod
+    def rotary(self, qkv: Tensor, positions: Tensor, angles: Tensor, direction: float) -> Tensor:
+        """With a direction of -1, it is its own backward pass."""
 
     @abstractmethod
     def add_norm(
@@ -65,22 +75,33 @@ class KernelSet(ABC):
         dropout: Dropout | None,
         residual: Tensor | None,
         gamma: Tensor,
-        beta: Tensor,
+        beta: Tensor | None,
         eps: float,
-    ) -> tuple[Tensor, Kept]: ...
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Kept]:
+        """`dtype` is the result's."""
 
     @abstractmethod
     def add_norm_backward(
-        self, grad: Tensor, kept: Kept, dropout: Dropout | None, gamma: Tensor, residual: bool, totals: Totals
+        self,
+        grad: Tensor,
+        kept: Kept,
+        dropout: Dropout | None,
+        gamma: Tensor,
+        residual: bool,
+        totals: Totals,
+        dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor | None]:
-        """The gradients of x and, if asked for, of the residual. The totals are those of bias, gamma and beta."""
+        """The gradients of x and, if asked for, of the residual, in `dtype`. The totals are for bias, gamma, beta."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> tuple[Tensor, Kept]: ...
+    def attention(
+        self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None
+    ) -> tuple[Tensor, Kept]: ...
 
     @abstractmethod
     def attention_backward(
-        self, grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout
+        self, grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout, window: int | None
     ) -> Tensor: ...
 
     @abstractmethod

@@ -9,8 +9,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from briskbert.base.rounding import divide_up, round_up
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.ops import abi
-from briskbert.ops.int8 import GROUP
 from briskbert.ops.library import Library
+from briskbert.ops.quantization import GROUP
 from briskbert.ops.settings import Activation
 
 

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from briskbert.data.examples import IGNORED
 from briskbert.ops.hashing import dropout_scales, round_stochastically
-from briskbert.ops.quantization import round_inputs, round_weight
+from briskbert.ops.quantization import rotated, round_inputs, round_weight
+from briskbert.ops.rotary import rotary_angles
 from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
 
 
@@ -41,10 +42,13 @@ class Ops:
         """[T, out] for a weight [out, in], in x's type."""
         return functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
-    def quantized_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, balance: Tensor, clip: Tensor) -> Tensor:
+    def quantized_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, balance: Tensor, clip: Tensor, rotates: bool = False
+    ) -> Tensor:
         """The product as int8 inference will round it, with scales that train."""
-        rounded = round_weight(weight, balance, clip)
-        y = (round_inputs(x * rounded.input_factors) @ rounded.integers.T * rounded.steps).to(x.dtype)
+        rounded = round_weight(weight, balance, clip, rotates)
+        balanced = x * rounded.input_factors
+        y = (round_inputs(rotated(balanced) if rotates else balanced) @ rounded.integers.T * rounded.steps).to(x.dtype)
         return y if bias is None else (y + bias).to(x.dtype)
 
     def positions_after_padding(self, ids: Tensor, positions: Tensor, padding_id: int) -> Tensor:
@@ -96,8 +100,8 @@ class Ops:
             return functional.dropout(x, dropout.rate)
         return (x * dropout_scales(dropout, x.shape[1])[:, 0]).to(x.dtype)
 
-    def bias_activation(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
-        y = x + bias
+    def bias_activation(self, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+        y = x.float() if bias is None else x + bias
         match activation.name:
             case "Gelu":
                 y = functional.gelu(y, approximate="tanh")
@@ -108,6 +112,11 @@ class Ops:
             case _:
                 y = functional.leaky_relu(y, activation.leak)
         return y.to(x.dtype)
+
+    def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
+        """[T, 2F] to [T, F]: the activation of the first half, times the second."""
+        first, second = x.float().chunk(2, 1)
+        return (self.bias_activation(first, None, activation) * second).to(x.dtype)
 
     def activated_linear(self, x: Tensor, bias: Tensor, activation: Activation, weight: Tensor) -> Tensor:
         """activation(x + bias) · weightᵀ. As one operation, it need not store what lies between the two."""
@@ -120,7 +129,7 @@ class Ops:
         dropout: Dropout | None,
         residual: Tensor | None,
         gamma: Tensor,
-        beta: Tensor,
+        beta: Tensor | None,
         eps: float,
     ) -> Tensor:
         """layer_norm(dropout(x + bias) + residual)"""
@@ -131,11 +140,38 @@ class Ops:
             y = y + residual
         return functional.layer_norm(y, gamma.shape, gamma, beta, eps).to(x.dtype)
 
-    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
-        """[T, H] from [T, 3H], whose columns are all queries, all keys, then all values."""
+    def add_to_stream(self, stream: Tensor, x: Tensor) -> Tensor:
+        """A pre-norm model's sum of all blocks so far. It is fp32, as a few channels grow to tens of thousands."""
+        return stream.float() + x
+
+    def stream_norm(self, stream: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
+        """From that sum, in the compute type."""
+        return functional.layer_norm(stream, gamma.shape, gamma, beta, eps).to(self.dtype)
+
+    def rotary(self, qkv: Tensor, sequences: Sequences, heads: int, theta: float) -> Tensor:
+        """Turns components i and i + d / 2 of each query and key, by the token's position times theta^(-2i / d)."""
+        size = qkv.shape[1] // (3 * heads)
+        angles = rotary_angles(theta, size, sequences.longest, qkv.device)[sequences.positions]
+        cosines, sines = angles[:, None].chunk(2, 2)  # each [T, 1, d / 2]
+        turning, values = qkv.split([2 * heads * size, heads * size], 1)
+        low, high = turning.unflatten(1, (-1, size)).chunk(2, 2)
+        turned = torch.cat([low * cosines - high * sines, high * cosines + low * sines], 2)
+        return torch.cat([turned.flatten(1).to(qkv.dtype), values], 1)
+
+    def attention(
+        self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None = None
+    ) -> Tensor:
+        """[T, H] from [T, 3H], whose columns are all queries, all keys, then all values.
+
+        With a `window`, a query sees only the keys that are at most so far away.
+        """
         rows, index = padded(qkv, sequences)
         query, key, value = rows.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [B, heads, longest, d]
-        real = torch.arange(sequences.longest, device=qkv.device) < sequences.offsets.diff()[:, None, None, None]
+        places = torch.arange(sequences.longest, device=qkv.device)
+        real = places < sequences.offsets.diff()[:, None, None, None]
+        if window is not None:
+            distances = (places[:, None] - places).abs()
+            real = (real & (distances <= window)) | (distances == 0)  # padding sees itself, or its softmax is NaN
         if qkv.is_cuda or not dropout.rate:
             context = functional.scaled_dot_product_attention(query, key, value, real, dropout.rate)
         else:

@@ -5,10 +5,15 @@ learn two sets of scales, both logarithms that start at 0, where they change not
 
 - `balance` [inputs] moves size from an input channel into its weights, which tames a channel of outliers;
 - `clip` [outputs] narrows an output's weight range, shrinking its largest groups of weights for a finer step.
+
+The outliers of a gated model are too large for that. Its inputs and weights are both `rotated` first, which leaves
+their product as it is.
 """
 
+from functools import cache
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,14 +22,31 @@ from torch.nn.functional import pad
 GROUP_LIMIT = 124
 INPUT_LEVELS = 255
 SMALLEST_STEP = 1e-20
+GROUP = 64  # the channels that are rotated together
 
 
 class RoundedWeight(NamedTuple):
-    """weight ≈ integers · steps · input_factors"""
+    """weight ≈ integers · steps · input_factors, or the same with the integers rotated."""
 
     integers: Tensor  # [outputs, inputs], whole numbers in fp32
     steps: Tensor  # [outputs]
     input_factors: Tensor  # [inputs]
+
+
+@cache
+def hadamard(device: torch.device | None = None) -> Tensor:
+    """[GROUP, GROUP] of ones and minus ones. Its square is GROUP times the identity."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < GROUP:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix.to(device)
+
+
+def rotated(x: Tensor) -> Tensor:
+    """Spreads each outlier of a row over its group. Columns after the last whole group stay as they are."""
+    whole = x.shape[1] // GROUP * GROUP
+    groups = x[:, :whole].unflatten(1, (whole // GROUP, GROUP)) @ hadamard(x.device) / GROUP**0.5
+    return torch.cat([groups.flatten(1), x[:, whole:]], 1)
 
 
 def _round(x: Tensor) -> Tensor:
@@ -38,9 +60,12 @@ def _group_sizes(grouped: Tensor) -> Tensor:
     return (size[..., :1] + size[..., 1:] + (signed[..., :1] + signed[..., 1:]).abs()) / 2
 
 
-def round_weight(weight: Tensor, balance: Tensor | None = None, clip: Tensor | None = None) -> RoundedWeight:
+def round_weight(
+    weight: Tensor, balance: Tensor | None = None, clip: Tensor | None = None, rotates: bool = False
+) -> RoundedWeight:
     factors = weight.new_ones(weight.shape[1]) if balance is None else (-balance).exp()
     balanced = weight if balance is None else weight / factors
+    balanced = rotated(balanced) if rotates else balanced
     # [outputs, blocks, 4 words, 2 halves, 2 bytes]: a group is the same half of a block's four 32-bit words.
     grouped = pad(balanced, (0, -weight.shape[1] % 16)).unflatten(1, (-1, 4, 2, 2))
     steps = (_group_sizes(grouped).flatten(1).amax(1) / GROUP_LIMIT).clamp(min=SMALLEST_STEP**0.5)

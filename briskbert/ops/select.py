@@ -120,7 +120,14 @@ def _exercise(ops: Ops, width: int, rate: float, device: torch.device | None) ->
     context = ops.attention(ops.linear(x, weight, qkv_bias), sequences, 2, dropout)
     y = ops.add_norm(ops.bias_activation(context, bias, Activation("Gelu")), bias, dropout, x, gamma, beta, 1e-5)
     small = ops.activated_linear(y, bias, Activation("GeluErf"), weight)
-    loss = ops.cross_entropy(ops.linear(y, table), tokens)[0] + small.float().square().mean()
+    turned = ops.rotary(ops.linear(y, weight), sequences, 1, 100.0)
+    stream = ops.add_to_stream(x, ops.attention(turned, sequences, 2, dropout, window=5))
+    gated = ops.gated_activation(ops.stream_norm(stream, gamma, None, 1e-5), Activation("GeluErf"))
+    loss = (
+        gated.float().square().mean()
+        + ops.cross_entropy(ops.linear(y, table), tokens)[0]
+        + small.float().square().mean()
+    )
     loss.backward()
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     results = [loss.detach(), ops.squared_norms(gradients), *(gradient.clone() for gradient in gradients)]

@@ -8,7 +8,7 @@ from briskbert.config.sections import FineTuningOptions, OptimizerOptions
 from briskbert.optim.rules import RULES
 from briskbert.optim.rules.rule import TensorSettings
 from briskbert.spec.model import ModelSpec
-from briskbert.spec.tensors import WORD_TABLE, Role, TensorSpec
+from briskbert.spec.tensors import WORD_TABLE, Block, Role, TensorSpec
 
 
 def tensor_settings(
@@ -24,7 +24,8 @@ def tensor_settings(
         raise InputError("--freeze leaves nothing to train. Leave the head out of it.")
 
     def settings(tensor: TensorSpec) -> TensorSettings:
-        depth = spec.num_layers + 1 if tensor.layer is None else spec.num_layers - tensor.layer
+        layer = spec.num_layers - 1 if tensor.block is Block.FINAL_NORM else tensor.layer
+        depth = spec.num_layers + 1 if layer is None else spec.num_layers - layer
         rate_scale = tuning.layerwise_lr_decay**depth if tensor.in_encoder else tuning.head_lr_scale
         return TensorSettings(
             rule=RULES[optim.optimizer].for_role(tensor.role),

@@ -21,8 +21,12 @@ _ACTIVITIES = ("data", "forward", "backward", "exchange", "optimizer", "saving",
 def model_flops(spec: ModelSpec, sequences: int, tokens: int, masked: int) -> float:
     """Of the textbook model's products, forward and backward, with every sequence taken to be of the mean length."""
     hidden = spec.hidden_size
-    layer = tokens * hidden * (8 * hidden + 4 * spec.ff_size + 4 * tokens / sequences)
-    return 3 * (spec.num_layers * layer + masked * 2 * spec.embedding_width * (hidden + spec.vocab_length))
+    windows, length = map(spec.window, range(spec.num_layers)), tokens / sequences
+    keys = sum(length if window is None else min(length, 2 * window + 1) for window in windows)
+    products = spec.num_layers * (8 * hidden + (6 if spec.gated else 4) * spec.ff_size)
+    return 3 * (
+        tokens * hidden * (products + 4 * keys) + masked * 2 * spec.embedding_width * (hidden + spec.vocab_length)
+    )
 
 
 class Profile(Report):

@@ -1,10 +1,17 @@
 """A family of encoders: how transformers names its classes, settings and tensors, and where it differs from BERT."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from briskbert.spec.heads import Head, Output, StepsOf
-from briskbert.spec.tensors import TABLES
+from briskbert.spec.tensors import TABLES, TensorSpec
+
+if TYPE_CHECKING:
+    from briskbert.spec.model import ModelSpec
+
+Settings = dict[str, Any]
+USUAL_STD = 0.02
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,17 @@ class Family:
     steps: dict[str, StepsOf] = field(default_factory=dict)  # by the name of an output
     lacks: tuple[Output, ...] = ()
     usual: dict[str, Any] = field(default_factory=dict)  # fields of ModelSpec, unless config.json states them
+    after_layers: dict[str, str] = field(default_factory=dict)  # further modules below `encoder_prefix`
+    option_defaults: Settings = field(default_factory=dict)  # in place of BERT's, beside those of `usual`
+    initial_std: Callable[[TensorSpec, "ModelSpec"], float] = lambda tensor, spec: USUAL_STD  # of a matrix or table
+    # For what is more than one key's value: from a config.json and its place to fields of ModelSpec, and back, given
+    # the special tokens' ids by role.
+    read_config: Callable[[Settings, str], Settings] = lambda content, place: {}
+    write_config: Callable[["ModelSpec", dict[str, int | None]], Settings] = lambda spec, ids: {}
+
+    @property
+    def beside_layers(self) -> dict[str, str]:
+        return self.embeddings | self.after_layers
 
     @property
     def is_original(self) -> bool:
@@ -39,8 +57,8 @@ class Family:
         module, _, kind = (f"{name}.weight" if name in TABLES else name).rpartition(".")
         if kind not in ("weight", "bias"):
             return ()
-        if module in self.embeddings:
-            return (f"{self.encoder_prefix}{self.embeddings[module]}.{kind}",)
+        if module in self.beside_layers:
+            return (f"{self.encoder_prefix}{self.beside_layers[module]}.{kind}",)
         if module.startswith("layers."):
             layer, _, part = module.removeprefix("layers.").partition(".")
             return tuple(

@@ -25,6 +25,7 @@ class Dense:
     outputs: int
     activation: str | None = None
     norm: str | None = None
+    bias: bool = True
 
 
 @dataclass(frozen=True)

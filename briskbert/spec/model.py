@@ -7,7 +7,7 @@ from functools import cached_property
 from briskbert.base.errors import InputError
 from briskbert.spec.embedding import FIRST_TOKEN, Embedding
 from briskbert.spec.family import Family
-from briskbert.spec.heads import EMBEDDER, PRETRAINING, Dense, Head, Output, Rows, Steps, TiedDecoder
+from briskbert.spec.heads import EMBEDDER, LABEL, PRETRAINING, Dense, Head, Output, Rows, Steps, TiedDecoder
 from briskbert.spec.tensors import TensorSpec, tensors_of
 
 GOOGLE_VOCAB_LENGTH = 30522
@@ -44,6 +44,19 @@ class ModelSpec:
     projection_bias: bool = True
     update_embedding_dict: bool = True
     quantization_aware: bool = False
+    # A pre-norm block reads the norm of the sum of all blocks before it. Otherwise the norm follows each addition.
+    pre_norm: bool = False
+    gated: bool = False  # whether the feed-forward's activation is multiplied by a second product
+    ff_bias: bool = True
+    norm_bias: bool = True
+    local_layers: tuple[bool, ...] = (False,)  # which layers attend within a window, as a pattern that repeats
+    local_attention: int = 128  # a local query sees the keys that are at most half of this away
+    global_theta: float | None = None  # of rotary positions, which take the place of the position table
+    local_theta: float | None = None
+    # For a family whose config.json describes its heads.
+    head_activation: str = "GeluErf"
+    head_bias: bool = True
+    classifier_pooling: str = "cls"
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.attention_heads:
@@ -52,6 +65,13 @@ class ModelSpec:
             raise InputError(
                 f"--attention-heads {self.attention_heads} does not divide --hidden-size {self.hidden_size}. "
                 f"Try --attention-heads {usual}."
+            )
+        if self.pre_norm != self.gated:
+            raise ValueError("the encoder has a pre-norm block with a gate, and a post-norm block without one")
+        if self.has_rotary_positions and self.head_size % 2:
+            raise InputError(
+                f"--hidden-size {self.hidden_size} over --attention-heads {self.attention_heads} is odd, and rotary "
+                "positions turn a head's components in pairs. Choose sizes with an even quotient, such as 64."
             )
         if not self.family.offers(self.head):
             raise InputError(f"{self.family.title} has no head for {self.head.purpose}. Add --next-sentence false.")
@@ -91,7 +111,9 @@ class ModelSpec:
     @property
     def pooling(self) -> tuple[str, ...]:
         """How a sequence's tokens become its one row."""
-        return self.embedding.pooling if self.head == EMBEDDER else FIRST_TOKEN
+        if self.head == EMBEDDER:
+            return self.embedding.pooling
+        return (self.classifier_pooling,) if LABEL in self.head.outputs else FIRST_TOKEN
 
     @property
     def pools(self) -> bool:
@@ -111,7 +133,30 @@ class ModelSpec:
 
     @property
     def position_rows(self) -> int:
-        return self.first_position + self.max_positional_length
+        return 0 if self.has_rotary_positions else self.first_position + self.max_positional_length
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.attention_heads
+
+    @property
+    def has_rotary_positions(self) -> bool:
+        return self.global_theta is not None
+
+    def is_local(self, layer: int) -> bool:
+        return self.local_layers[layer % len(self.local_layers)]
+
+    def window(self, layer: int) -> int | None:
+        """How far away a key may be."""
+        return self.local_attention // 2 if self.is_local(layer) else None
+
+    def theta(self, layer: int) -> float | None:
+        return self.local_theta if self.is_local(layer) else self.global_theta
+
+    @property
+    def rotates_for_int8(self) -> bool:
+        """See ops/quantization.py."""
+        return self.gated
 
     @property
     def predicts_words(self) -> bool:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE = "embeddings.word", "embeddings.position", "embeddings.segment"
 TABLES = WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE
 PROJECTION = "embeddings.projection"  # from narrow embeddings to the encoder's width
+FINAL_NORM = "final_norm"  # of a pre-norm encoder
 SCALES = ("balance", "clip")  # of a matrix that trains for int8: see ops/quantization.py
 
 
@@ -30,6 +31,7 @@ class Block(Enum):
     EMBEDDINGS = "embeddings"
     ATTENTION = "attention"
     FEED_FORWARD = "feed-forward"
+    FINAL_NORM = "final norm"
     HEAD = "head"
     DECODER = "decoder"
 
@@ -65,9 +67,10 @@ def _dense(
         yield TensorSpec(f"{module}.bias", (outputs,), Role.BIAS, block, module, layer)
 
 
-def _norm(module: str, width: int, block: Block, layer: int | None = None) -> Iterator[TensorSpec]:
+def _norm(spec: "ModelSpec", module: str, width: int, block: Block, layer: int | None = None) -> Iterator[TensorSpec]:
     yield TensorSpec(f"{module}.weight", (width,), Role.NORM_WEIGHT, block, module, layer)
-    yield TensorSpec(f"{module}.bias", (width,), Role.NORM_BIAS, block, module, layer)
+    if spec.norm_bias:
+        yield TensorSpec(f"{module}.bias", (width,), Role.NORM_BIAS, block, module, layer)
 
 
 def _embeddings(spec: "ModelSpec") -> Iterator[TensorSpec]:
@@ -76,7 +79,7 @@ def _embeddings(spec: "ModelSpec") -> Iterator[TensorSpec]:
     for name, rows in tables.items():
         if rows:
             yield TensorSpec(name, (rows, width), Role.TABLE, Block.EMBEDDINGS, name)
-    yield from _norm("embeddings.norm", width, Block.EMBEDDINGS)
+    yield from _norm(spec, "embeddings.norm", width, Block.EMBEDDINGS)
     if width != spec.hidden_size:
         yield from _dense(PROJECTION, width, spec.hidden_size, Block.EMBEDDINGS)
 
@@ -84,29 +87,37 @@ def _embeddings(spec: "ModelSpec") -> Iterator[TensorSpec]:
 def _layer(spec: "ModelSpec", layer: int) -> Iterator[TensorSpec]:
     hidden = spec.hidden_size
 
-    def dense(part: str, inputs: int, outputs: int, block: Block, bias: bool = True) -> Iterator[TensorSpec]:
+    def dense(part: str, inputs: int, outputs: int, block: Block, bias: bool) -> Iterator[TensorSpec]:
         module = f"layers.{layer}.{part}"
         yield from _dense(module, inputs, outputs, block, layer, bias)
         if spec.quantization_aware:
             for scale, size in zip(SCALES, (inputs, outputs), strict=True):
                 yield TensorSpec(f"{module}.{scale}", (size,), Role.INT8_SCALE, block, module, layer)
 
+    def norm(part: str, block: Block) -> Iterator[TensorSpec]:
+        return _norm(spec, f"layers.{layer}.{part}", hidden, block, layer)
+
+    if spec.pre_norm and layer:  # the first reads the embeddings' norm
+        yield from norm("attention_norm", Block.ATTENTION)
     yield from dense("qkv", hidden, 3 * hidden, Block.ATTENTION, spec.attention_bias)
     yield from dense("attention_out", hidden, hidden, Block.ATTENTION, spec.attention_bias)
-    yield from _norm(f"layers.{layer}.attention_norm", hidden, Block.ATTENTION, layer)
-    yield from dense("ff_in", hidden, spec.ff_size, Block.FEED_FORWARD)
-    yield from dense("ff_out", spec.ff_size, hidden, Block.FEED_FORWARD)
-    yield from _norm(f"layers.{layer}.ff_norm", hidden, Block.FEED_FORWARD, layer)
+    yield from norm("ff_norm", Block.FEED_FORWARD) if spec.pre_norm else norm("attention_norm", Block.ATTENTION)
+    yield from dense(
+        "ff_in", hidden, 2 * spec.ff_size if spec.gated else spec.ff_size, Block.FEED_FORWARD, spec.ff_bias
+    )
+    yield from dense("ff_out", spec.ff_size, hidden, Block.FEED_FORWARD, spec.ff_bias)
+    if not spec.pre_norm:
+        yield from norm("ff_norm", Block.FEED_FORWARD)
 
 
 def _head(spec: "ModelSpec", output: Output) -> Iterator[TensorSpec]:
     width = spec.width_read(output)
     for step in spec.steps(output):
         if isinstance(step, Dense):
-            yield from _dense(step.name, width, step.outputs, Block.HEAD)
+            yield from _dense(step.name, width, step.outputs, Block.HEAD, bias=step.bias)
             width = step.outputs
             if step.norm:
-                yield from _norm(step.norm, width, Block.HEAD)
+                yield from _norm(spec, step.norm, width, Block.HEAD)
         elif isinstance(step, TiedDecoder) and step.bias:
             yield TensorSpec(step.bias, (spec.vocab_length,), Role.BIAS, Block.DECODER, step.bias)
 
@@ -116,5 +127,7 @@ def tensors_of(spec: "ModelSpec") -> Iterator[TensorSpec]:
     yield from _embeddings(spec)
     for layer in range(spec.num_layers):
         yield from _layer(spec, layer)
+    if spec.pre_norm:
+        yield from _norm(spec, FINAL_NORM, spec.hidden_size, Block.FINAL_NORM)
     for output in spec.head.outputs:
         yield from _head(spec, output)

@@ -16,7 +16,7 @@ import numpy as np
 from briskbert.base.errors import InputError, some_of
 from briskbert.config.declare import Scope
 from briskbert.data.corpus import Corpus, empty_corpus, prepare_corpus
-from briskbert.data.examples import IGNORED, Concatenated, Dataset, Example, First, Listed, digest_of
+from briskbert.data.examples import IGNORED, Array, Concatenated, Dataset, Example, First, Listed, digest_of
 from briskbert.data.masking import Masker
 from briskbert.data.pairs import CorpusExamples
 from briskbert.data.readers.documents import Paragraphs, corpus_columns
@@ -28,6 +28,7 @@ from briskbert.data.readers.tokenised import file_kind
 from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.spec.heads import MASKED_LM, PRETRAINING, Head, Rows
+from briskbert.spec.model import ModelSpec
 from briskbert.tasks.objectives import ClassLoss, Objective, Tallies, Tally, softmax
 from briskbert.tasks.task import Forward, Prepared, Request, Results, Scorer, Task, Vocabulary, Words
 
@@ -113,7 +114,10 @@ def _text(files: Sequence[Path], tokenizer: Tokenizer, settings: DataSpec) -> Co
     return examples
 
 
+@dataclass(frozen=True)
 class Pretraining(Task):
+    corpus: Corpus | None = None  # the one that it trains on
+
     samples = ("corpus/train.txt", "corpus/validation.txt")
     usual_top = 5
     usual_score = "mlm_loss"
@@ -147,7 +151,16 @@ class Pretraining(Task):
             Scope.TEXT for _, text in sets if text
         }
         facts = partial(self._facts, first, sets[0][1] or sets[1][1])
-        return Prepared(self, tokenizer, sets[0][0], sets[1][0], facts, frozenset(scopes))
+        return Prepared(
+            dataclasses.replace(self, corpus=sets[0][1]), tokenizer, sets[0][0], sets[1][0], facts, frozenset(scopes)
+        )
+
+    def starting_values(self, spec: ModelSpec) -> dict[str, Array]:
+        """The model then need not spend its first updates, and its word table, on learning which words are common."""
+        if not (self.settings.pretraining.word_frequency_bias and self.corpus):
+            return {}
+        counts = self.corpus.counts(spec.vocab_length) + 0.5
+        return {"mlm.bias": np.log(counts / counts.sum()).astype(np.float32)}
 
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
         count = min(self.settings.mask_tokens, len(example) - 1)

@@ -19,6 +19,7 @@ from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.spec.embedding import Embedding
 from briskbert.spec.heads import Head
+from briskbert.spec.model import ModelSpec
 from briskbert.tasks.objectives import Objective, Tallies, Tally
 
 Logits = dict[str, Array]
@@ -181,7 +182,7 @@ class Task(ABC):
         """The loss and accuracy to log, by column title. Most tasks have one column, without a title."""
         return {"": sum(tallies.values(), Tally())}
 
-    def starting_values(self) -> dict[str, Array]:
+    def starting_values(self, spec: ModelSpec) -> dict[str, Array]:
         """For tensors of the head that start fresh, where the data suggests better ones than the usual."""
         return {}
 

@@ -96,7 +96,7 @@ def test_an_encoder_alone_gives_its_hidden_states(kernels):
         ([-1], {}, "id -1"),
         ([2**40], {}, "outside the vocabulary"),
         ([], {}, "empty"),
-        ([1] * 41, {}, "41 tokens, but the position table has 40"),
+        ([1] * 41, {}, "41 tokens, but the model has 40"),
         ([1], {"segments": np.array([2])}, "segment 2"),
         ([1, 1], {"segments": np.array([0])}, "2 ids but 1 segments"),
         ([1], {"masked": np.array([1])}, "masked position 1"),

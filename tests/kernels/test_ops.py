@@ -61,6 +61,11 @@ def dropout_for(rows, rate=0.3):
     return Dropout(rate, torch.randint(-(2**31), 2**31, (rows,), dtype=torch.int32), 5)
 
 
+def sequences_of(lengths):
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    return Sequences(torch.tensor(np.cumsum([0, *lengths])), positions, max(lengths))
+
+
 def assert_twins(ops, call, activations, parameters):
     """The twin computes in fp32 from the same rounded inputs, so it is the more exact of the two."""
     results = []
@@ -85,6 +90,15 @@ def test_bias_activation(ops, name):
         assert_twins(ops, lambda o, x, bias: o.bias_activation(x, bias, activation), [x], [torch.randn(columns)])
 
 
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_with_a_gate_or_without_a_bias(ops, name):
+    activation = Activation(name, 0.1 * (name == "LRelu"))
+    for rows, columns in [*SHAPES, (0, 8)]:
+        x = 2 * torch.randn(rows, 2 * columns)
+        assert_twins(ops, lambda o, x: o.gated_activation(x, activation), [x], [])
+        assert_twins(ops, lambda o, x: o.bias_activation(x, None, activation), [x], [])
+
+
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(0, 16, 16), (1, 16, 32), (25, 80, 48), (301, 144, 208)])
 def test_products_with_a_small_weight(ops, rows, outputs, inputs):
     weight = torch.randn(outputs, inputs).bfloat16().float()
@@ -107,10 +121,38 @@ def test_add_norm(ops, rows, columns):
 def test_attention(ops, lengths, heads, size, rate):
     if isinstance(ops, OnDevice) and DEVICE == "cpu":
         lengths = [min(length, 70) for length in lengths]  # the interpreter is slow, and this spans three tiles
-    positions = torch.cat([torch.arange(length) for length in lengths])
-    sequences = Sequences(torch.tensor(np.cumsum([0, *lengths])), positions, max(lengths))
-    dropout, qkv = dropout_for(len(positions), rate), torch.randn(len(positions), 3 * heads * size)
+    sequences = sequences_of(lengths)
+    dropout, qkv = dropout_for(sum(lengths), rate), torch.randn(sum(lengths), 3 * heads * size)
     assert_twins(ops, lambda o, x: o.attention(x, sequences, heads, dropout), [qkv], [])
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window"), [([5, 1], 0), ([6, 7, 8], 6), ([103, 49], 3), ([64, 65, 66, 129, 130], 64), ([333], 37)]
+)
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_local_attention(ops, lengths, window, rate):
+    if isinstance(ops, OnDevice) and DEVICE == "cpu":
+        lengths = [min(length, 105) for length in lengths[-2:]]
+    sequences, dropout = sequences_of(lengths), dropout_for(sum(lengths), rate)
+    assert_twins(ops, lambda o, x: o.attention(x, sequences, 2, dropout, window), [torch.randn(sum(lengths), 78)], [])
+
+
+@pytest.mark.parametrize(("heads", "size"), [(1, 2), (3, 14), (2, 64), (1, 70)])
+def test_rotary_positions(ops, heads, size):
+    sequences = sequences_of([1, 21, 4])
+    assert_twins(ops, lambda o, x: o.rotary(x, sequences, heads, 100.0), [torch.randn(26, 3 * heads * size)], [])
+
+
+@pytest.mark.parametrize(("rows", "columns"), SHAPES)
+def test_the_norm_of_a_stream_in_fp32(ops, rows, columns):
+    """In 16 bits, the offset would wipe out the differences."""
+    offset, parameters = torch.full((rows, columns), 16.0), list(torch.randn(2, columns))
+
+    def call(o, x, gamma, beta=None):
+        return o.stream_norm(o.add_to_stream(offset, x), gamma, beta, 0.1)
+
+    for given in parameters, parameters[:1]:
+        assert_twins(ops, call, [torch.randn(rows, columns)], given)
 
 
 @pytest.mark.parametrize(("rows", "columns"), SHAPES)

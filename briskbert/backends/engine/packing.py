@@ -14,14 +14,14 @@ from briskbert.config.sections import ACTIVATIONS
 from briskbert.model.weights import Weights, rounded_weight
 from briskbert.ops import abi
 from briskbert.ops.library import Library
+from briskbert.ops.rotary import rotary_angles
 from briskbert.spec.embedding import POOLINGS
 from briskbert.spec.heads import TANH, Dense, Output, Rows, TiedDecoder, UnitLength
 from briskbert.spec.model import ModelSpec
-from briskbert.spec.tensors import POSITION_TABLE, PROJECTION, SEGMENT_TABLE, WORD_TABLE
+from briskbert.spec.tensors import FINAL_NORM, POSITION_TABLE, PROJECTION, SEGMENT_TABLE, WORD_TABLE
 
 _ARENA_BYTES = 64 * 2**20
 _HEAD_ACTIVATIONS = {None: -1, TANH: -2} | {name: number for number, name in enumerate(ACTIVATIONS)}
-_PRODUCTS = ("qkv", "attention_out", "ff_in", "ff_out")
 
 
 class _Arena:
@@ -53,7 +53,8 @@ class PackedModel:
         kernels.panel_width(width)
         self._panel = width.value
         self._arena, self._weights, self._hardware_dot = _Arena(), weights, hardware_dot
-        layers = (abi.Layer * spec.num_layers)(*(self._layer(f"layers.{i}", dtype) for i in range(spec.num_layers)))
+        self._spec = spec
+        layers = (abi.Layer * spec.num_layers)(*(self._layer(layer, dtype) for layer in range(spec.num_layers)))
         outputs = [self._output(spec, output) for output in spec.head.outputs]
         inner_steps = [step for output in spec.head.outputs for step in spec.steps(output)[:-1]]
         poolings = [POOLINGS.index(pooling) for pooling in spec.pooling if spec.pools]
@@ -69,12 +70,13 @@ class PackedModel:
             longest=spec.max_positional_length,
             segment_rows=max(1, spec.segment_types),
             padding_id=spec.first_position - 1,
+            pre_norm=spec.pre_norm,
             activation=ACTIVATIONS.index(spec.activation_type),
             leak=spec.relu_leak,
             eps=spec.layer_norm_eps,
             words=self._arena.add(weights[WORD_TABLE]),
-            positions=self._arena.add(weights[POSITION_TABLE]),
-            segments=self._arena.add(weights.get(SEGMENT_TABLE, torch.zeros(spec.embedding_width))),
+            positions=self._optional(POSITION_TABLE),
+            segments=self._optional(SEGMENT_TABLE),
             embedding_norm=self._norm("embeddings.norm"),
             projection=self._dense(PROJECTION) if f"{PROJECTION}.weight" in weights else abi.Dense(),
             layers=layers,
@@ -96,22 +98,51 @@ class PackedModel:
         shape = list(Rows).index(output.rows), len(steps), spec.width_of(output), UnitLength() in spec.steps(output)
         return abi.HeadOutput(*shape, (abi.HeadStep * len(steps))(*steps))
 
-    def _layer(self, name: str, dtype: str) -> Any:
-        products = (self._dense(f"{name}.{part}", dtype) for part in _PRODUCTS)
-        return abi.Layer(*products, self._norm(f"{name}.attention_norm"), self._norm(f"{name}.ff_norm"))
+    def _layer(self, layer: int, dtype: str) -> Any:
+        spec, name = self._spec, f"layers.{layer}"
+        norms = f"{name}.attention_norm", f"{name}.ff_norm"
+        if spec.pre_norm:
+            norms = (
+                f"{name}.ff_norm",
+                f"layers.{layer + 1}.attention_norm" if layer + 1 < spec.num_layers else FINAL_NORM,
+            )
+        window, theta = spec.window(layer), spec.theta(layer)
+        return abi.Layer(
+            self._dense(f"{name}.qkv", dtype),
+            self._dense(f"{name}.attention_out", dtype),
+            self._dense(f"{name}.ff_in", dtype, spec.gated),
+            self._dense(f"{name}.ff_out", dtype),
+            *map(self._norm, norms),
+            window=-1 if window is None else window,
+            angles=rotary_angles(theta, spec.head_size, spec.max_positional_length).data_ptr() if theta else None,
+        )
+
+    def _optional(self, name: str) -> int | None:
+        return self._arena.add(self._weights[name]) if name in self._weights else None
 
     def _norm(self, module: str) -> Any:
-        return abi.Norm(*(self._arena.add(self._weights[f"{module}.{kind}"]) for kind in ("weight", "bias")))
+        return abi.Norm(self._arena.add(self._weights[f"{module}.weight"]), self._optional(f"{module}.bias"))
 
-    def _dense(self, module: str, dtype: str = "FLOAT") -> Any:
+    def _dense(self, module: str, dtype: str = "FLOAT", gated: bool = False) -> Any:
         weight, bias = self._weights[f"{module}.weight"], self._weights.get(f"{module}.bias")
-        if dtype != "INT8":
-            return self._pack(weight.bfloat16() if dtype == "BFLOAT16" else weight, bias)
-        rounded = rounded_weight(self._weights, module)
-        dense = self._pack(rounded.integers.to(torch.int8), bias)
-        dense.input_factors = self._arena.add(rounded.input_factors)
-        dense.steps, dense.weight_sums = self._by_output(rounded.steps), self._by_output(rounded.integers.sum(1))
+        in_order = self._halves_in_turn if gated else lambda rows: rows
+        bias = None if bias is None else in_order(bias)
+        if dtype == "INT8":
+            rounded = rounded_weight(self._spec, self._weights, module)
+            integers = in_order(rounded.integers)
+            dense = self._pack(integers.to(torch.int8), bias)
+            dense.input_factors, dense.rotates = self._arena.add(rounded.input_factors), self._spec.rotates_for_int8
+            dense.steps, dense.weight_sums = self._by_output(in_order(rounded.steps)), self._by_output(integers.sum(1))
+        else:
+            dense = self._pack(in_order(weight.bfloat16() if dtype == "BFLOAT16" else weight), bias)
+        dense.gated, dense.outputs = gated, len(weight) // 2 if gated else len(weight)
         return dense
+
+    def _halves_in_turn(self, rows: Tensor) -> Tensor:
+        """A gated layer's outputs, so that each panel has some of the first half and their partners of the second."""
+        halves, width = rows.reshape(2, len(rows) // 2, -1), self._panel // 2
+        panels = pad(halves, (0, 0, 0, -halves.shape[1] % width)).unflatten(1, (-1, width)).transpose(0, 1)
+        return panels.reshape(-1, *rows.shape[1:])
 
     def _by_output(self, vector: Tensor) -> int:
         return self._arena.add(pad(vector, (0, -len(vector) % self._panel)))
@@ -122,6 +153,5 @@ class PackedModel:
         words = pad(weight, (0, -inputs % in_a_word, 0, -outputs % self._panel)).view(torch.int32)
         panels = words.unflatten(0, (-1, self._panel)).mT
         bias_address = self._by_output(torch.zeros(outputs) if bias is None else bias)
-        return abi.Dense(
-            inputs, outputs, in_a_word, self._hardware_dot and in_a_word > 1, self._arena.add(panels), bias_address
-        )
+        hardware_dot = self._hardware_dot and in_a_word > 1
+        return abi.Dense(inputs, outputs, in_a_word, hardware_dot, packed=self._arena.add(panels), bias=bias_address)

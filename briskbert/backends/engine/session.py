@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _EXTENSIONS = {"BFLOAT16": "bf16", "INT8": "vnni"}
 _FAULTS = (  # as engine.cpp numbers them, from 1
     "A sequence is empty. Give each at least one token.",
-    "A sequence has {culprit} tokens, but the position table has {spec.max_positional_length} rows. Shorten it.",
+    "A sequence has {culprit} tokens, but the model has {spec.max_positional_length} positions. Shorten it.",
     "The id {culprit} is outside the vocabulary of {spec.vocab_length} tokens. Use the model's own tokenizer.",
     "The segment {culprit} is not one of the model's {spec.segment_types}. Number segments from 0.",
     "The masked position {culprit} is outside the tokens. Number positions from 0.",

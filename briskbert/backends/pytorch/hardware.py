@@ -74,7 +74,7 @@ def choose_micro_batch_tokens(run_spec: RunSpec, device: torch.device, ops: Ops)
     memory = max(1, round(8 * (free + torch.cuda.memory_reserved(device)) / total)) * total // 8
     encoder = sum(tensor.size for tensor in spec.tensors.values() if tensor.layer is not None)
     weights = 20 * (spec.tensors[WORD_TABLE].size + encoder)  # with gradients, moments and a copy in 16 bits
-    layer = 24 * spec.hidden_size + 4 * spec.ff_size
+    layer = 24 * spec.hidden_size + (6 if spec.gated else 4) * spec.ff_size
     if spec.quantization_aware:  # rounding keeps fp32 copies of each product's input and weight
         layer, weights = layer + 160 * spec.hidden_size // dtype.itemsize, weights + 16 * encoder
     kept = layer + spec.num_layers * spec.hidden_size if runtime.recomputes else spec.num_layers * layer

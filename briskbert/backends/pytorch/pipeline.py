@@ -54,7 +54,8 @@ class Stage(Passes):
         return self.model.encode(x, inputs, self.layers)
 
     def _activations(self, rows: int) -> Tensor:
-        return torch.empty(rows, self.model.spec.hidden_size, dtype=self.model.ops.dtype, device=self.device)
+        dtype = torch.float32 if self.model.spec.pre_norm else self.model.ops.dtype
+        return torch.empty(rows, self.model.spec.hidden_size, dtype=dtype, device=self.device)
 
     def connect(self) -> None:
         runtime, stages = self.run_spec.runtime, self.stages

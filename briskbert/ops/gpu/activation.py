@@ -1,4 +1,4 @@
-"""Bias + activation, and dropout on its own. Tensors are [rows, columns]."""
+"""Bias + activation, a gated activation, and dropout on its own. Tensors are [rows, columns]."""
 
 import torch
 import triton
@@ -53,11 +53,14 @@ def _activation(
 ) -> None:
     row, column = _tile(columns, ROWS, COLUMNS)
     at, inside = row * columns + column, (row < rows) & (column < columns)
-    value, _ = _value_and_slope(tl.load(x + at, inside) + tl.load(bias + column, column < columns), leak, NAME)
+    total = tl.load(x + at, inside).to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + column, column < columns)
+    value, _ = _value_and_slope(total, leak, NAME)
     tl.store(y + at, value, inside)
 
 
-def bias_activation(x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+def bias_activation(x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     y = torch.empty_like(x)
     _activation[_tiles(x)](x, bias, y, *x.shape, float(activation.leak), activation.name, TILE_ROWS, TILE_COLUMNS)
     return y
@@ -78,7 +81,9 @@ def _activation_backward(
     COLUMNS: tl.constexpr,
 ) -> None:
     part, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    shift, sums = tl.load(bias + column, column < columns, 0.0), tl.zeros((ROWS, COLUMNS), tl.float32)
+    shift, sums = tl.zeros((COLUMNS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    if bias is not None:
+        shift = tl.load(bias + column, column < columns, 0.0)
     for begin in tl.range(part * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=3):
         row = begin + tl.arange(0, ROWS)[:, None]
         at, inside = row.to(tl.int64) * columns + column, (row < rows) & (column < columns)
@@ -90,13 +95,50 @@ def _activation_backward(
 
 
 def bias_activation_backward(
-    grad: Tensor, x: Tensor, bias: Tensor, activation: Activation, total: Tensor | None
+    grad: Tensor, x: Tensor, bias: Tensor | None, activation: Activation, total: Tensor | None
 ) -> Tensor:
     grid = tile_grid(x)
-    x_grad, parts = torch.empty_like(x), bias.new_empty(1, grid[0], len(bias))
+    x_grad, parts = torch.empty_like(x), x.new_empty(1, grid[0], x.shape[1], dtype=torch.float32)
     settings = float(activation.leak), activation.name, TILE_ROWS, TILE_COLUMNS
     _activation_backward[grid](grad, x, bias, x_grad, parts, *x.shape, *settings)
     add_parts(parts, (total,))
+    return x_grad
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gated(
+    x: tl.tensor,
+    y_grad: tl.tensor,
+    result: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    leak: tl.tensor,
+    NAME: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """From x [rows, 2 * columns]. The result is y, or x's gradient if y's is given."""
+    row, column = _tile(columns, ROWS, COLUMNS)
+    at, inside = row * 2 * columns + column, (row < rows) & (column < columns)
+    value, slope = _value_and_slope(tl.load(x + at, inside).to(tl.float32), leak, NAME)
+    gate = tl.load(x + at + columns, inside).to(tl.float32)
+    if y_grad is None:
+        tl.store(result + row * columns + column, value * gate, inside)
+    else:
+        grad = tl.load(y_grad + row * columns + column, inside).to(tl.float32)
+        tl.store(result + at, grad * slope * gate, inside)
+        tl.store(result + at + columns, grad * value, inside)
+
+
+def gated_activation(x: Tensor, activation: Activation) -> Tensor:
+    y = x.new_empty(len(x), x.shape[1] // 2)
+    _gated[_tiles(y)](x, None, y, *y.shape, float(activation.leak), activation.name, TILE_ROWS, TILE_COLUMNS)
+    return y
+
+
+def gated_activation_backward(grad: Tensor, x: Tensor, activation: Activation) -> Tensor:
+    x_grad, settings = torch.empty_like(x), (float(activation.leak), activation.name, TILE_ROWS, TILE_COLUMNS)
+    _gated[_tiles(grad)](x, grad, x_grad, *grad.shape, *settings)
     return x_grad
 
 

@@ -20,13 +20,13 @@ LARGEST_HEAD = 128
 _LOG2_E = tl.constexpr(1.4426950409)
 
 
-def _settings(qkv: Tensor, heads: int) -> dict[str, Any]:
+def _settings(qkv: Tensor, heads: int, window: int | None) -> dict[str, Any]:
     """A program owns BLOCK tokens of one head, and goes through the others STEP at a time."""
     size = qkv.shape[1] // (3 * heads)
     width = max(16, 1 << (size - 1).bit_length())
     bulky = qkv.dtype == torch.float32 or width > 64  # registers and 99 KB of shared memory must be enough
     tile = {"BLOCK": 32 if bulky else 64, "STEP": 32, "num_warps": 4, "num_stages": 1 if bulky else 3}
-    return {"HEADS": heads, "SIZE": size, "WIDTH": width, "SCALE": size**-0.5, **tile}
+    return {"HEADS": heads, "SIZE": size, "WIDTH": width, "SCALE": size**-0.5, "WINDOW": window, **tile}
 
 
 @triton.jit
@@ -35,6 +35,22 @@ def _place(offsets: tl.tensor, blocks: tl.tensor, HEADS: tl.constexpr, BLOCK: tl
     task, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
     start = tl.load(offsets + task // HEADS)
     return task % HEADS, start, (tl.load(offsets + task // HEADS + 1) - start).to(tl.int32), first
+
+
+@triton.jit
+def _near(first: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, WINDOW: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The tokens that any of this program's own attends to, which are also those that attend to it."""
+    begin, end = 0, length
+    if WINDOW is not None:
+        begin, end = tl.maximum(first - WINDOW, 0), tl.minimum(first + BLOCK + WINDOW, length)
+    return begin, end
+
+
+@triton.jit
+def _within_window(scores: tl.tensor, block: tl.tensor, other: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    if WINDOW is not None:
+        scores = tl.where(tl.abs(block[:, None] - other[None, :]) <= WINDOW, scores, -float("inf"))
+    return scores
 
 
 @triton.jit
@@ -85,22 +101,26 @@ def _attention(
     SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     HIDDEN: tl.constexpr = HEADS * SIZE
     head, start, length, first = _place(offsets, blocks, HEADS, BLOCK)
     if first >= length:
         return
+    near_begin, near_end = _near(first, length, BLOCK, WINDOW)
     qkv += start * 3 * HIDDEN + head * SIZE
     query_rows = first + tl.arange(0, BLOCK)
     query = _load(qkv, query_rows, length, 3 * HIDDEN, SIZE, WIDTH)
     if keys is not None:
         dropout_keys = row_keys(tl.load(keys + start + query_rows, query_rows < length, 0), site, head)[:, None]
-    peak, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    # The peak starts finite, as a window may hide all of a step's keys from a query.
+    peak, total = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
     result = tl.zeros((BLOCK, WIDTH), tl.float32)
-    for begin in range(0, length, STEP):
+    for begin in range(near_begin, near_end, STEP):
         key_rows = begin + tl.arange(0, STEP)
         scores = _dot(query, tl.trans(_load(qkv + HIDDEN, key_rows, length, 3 * HIDDEN, SIZE, WIDTH)))
         scores = scores * (SCALE * _LOG2_E) + tl.where(key_rows < length, 0.0, -float("inf"))[None, :]
+        scores = _within_window(scores, query_rows, key_rows, WINDOW)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * shrink + tl.sum(weights, 1)
@@ -108,15 +128,18 @@ def _attention(
             weights = tl.where(is_kept(dropout_keys, key_rows[None, :], threshold), weights, 0.0)
         value = _load(qkv + 2 * HIDDEN, key_rows, length, 3 * HIDDEN, SIZE, WIDTH)
         result = _dot(weights, value, result * shrink[:, None])
+    total = tl.where(query_rows < length, total, 1.0)
     _store(
         context + start * HIDDEN + head * SIZE, query_rows, length, HIDDEN, SIZE, result * (keep_scale / total)[:, None]
     )
     tl.store(log_sums + head * rows + start + query_rows, peak + tl.log2(total), query_rows < length)
 
 
-def attention(qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> tuple[Tensor, Kept]:
+def attention(
+    qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None
+) -> tuple[Tensor, Kept]:
     context, log_sums = qkv.new_empty(len(qkv), qkv.shape[1] // 3), qkv.new_empty(heads, len(qkv), dtype=torch.float32)
-    settings = _settings(qkv, heads)
+    settings = _settings(qkv, heads, window)
     blocks = divide_up(sequences.longest, settings["BLOCK"])
     _attention[((len(sequences.offsets) - 1) * heads * blocks,)](
         qkv, sequences.offsets, context, log_sums, len(qkv), blocks, *dropout_arguments(dropout), **settings
@@ -168,11 +191,13 @@ def _attention_backward(
     SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     HIDDEN: tl.constexpr = HEADS * SIZE
     head, start, length, first = _place(offsets, blocks, HEADS, BLOCK)
     if first >= length:
         return
+    near_begin, near_end = _near(first, length, BLOCK, WINDOW)
     context_grad += start * HIDDEN + head * SIZE
     qkv += start * 3 * HIDDEN + head * SIZE
     qkv_grad += start * 3 * HIDDEN + head * SIZE
@@ -182,13 +207,15 @@ def _attention_backward(
     key = _load(qkv + HIDDEN, block, length, 3 * HIDDEN, SIZE, WIDTH)
     value = _load(qkv + 2 * HIDDEN, block, length, 3 * HIDDEN, SIZE, WIDTH)
     key_grad, value_grad = tl.zeros((BLOCK, WIDTH), tl.float32), tl.zeros((BLOCK, WIDTH), tl.float32)
-    for begin in range(0, length, STEP):
+    for begin in range(near_begin, near_end, STEP):
         other = begin + tl.arange(0, STEP)
         query = _load(qkv, other, length, 3 * HIDDEN, SIZE, WIDTH)
         incoming = _load(context_grad, other, length, HIDDEN, SIZE, WIDTH)
         log_sum = tl.load(log_sums + row + other, other < length, 0.0)[None, :]
         mean = tl.load(means + row + other, other < length, 0.0)[None, :]
-        probabilities = tl.exp2(_dot(key, tl.trans(query)) * (SCALE * _LOG2_E) - log_sum)
+        probabilities = tl.exp2(
+            _within_window(_dot(key, tl.trans(query)) * (SCALE * _LOG2_E) - log_sum, block, other, WINDOW)
+        )
         weights = probabilities
         if head_keys is not None:
             kept = is_kept(tl.load(head_keys + row + other, other < length)[None, :], block[:, None], threshold)
@@ -206,7 +233,7 @@ def _attention_backward(
     if head_keys is not None:
         dropout_keys = tl.load(head_keys + row + block, block < length)[:, None]
     query_grad = tl.zeros((BLOCK, WIDTH), tl.float32)
-    for begin in range(0, length, STEP):
+    for begin in range(near_begin, near_end, STEP):
         other = begin + tl.arange(0, STEP)
         other_key = _load(qkv + HIDDEN, other, length, 3 * HIDDEN, SIZE, WIDTH)
         weight_grad = _dot(block_incoming, tl.trans(_load(qkv + 2 * HIDDEN, other, length, 3 * HIDDEN, SIZE, WIDTH)))
@@ -214,13 +241,16 @@ def _attention_backward(
             weight_grad = tl.where(is_kept(dropout_keys, other[None, :], threshold), weight_grad, 0.0)
         # A probability is at most 1. The bound keeps it finite for the zeros past the end, which then add nothing.
         logs = tl.minimum(_dot(block_query, tl.trans(other_key)) * (SCALE * _LOG2_E) - block_log_sum, 0.0)
+        logs = _within_window(logs, block, other, WINDOW)
         query_grad = _dot(tl.exp2(logs) * (weight_grad - block_mean), other_key, query_grad)
     _store(qkv_grad, block, length, 3 * HIDDEN, SIZE, query_grad * (SCALE * keep_scale))
 
 
-def attention_backward(grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
+def attention_backward(
+    grad: Tensor, kept: Kept, sequences: Sequences, heads: int, dropout: Dropout, window: int | None
+) -> Tensor:
     qkv, context, log_sums = kept
-    settings, drops = _settings(qkv, heads), dropout_arguments(dropout)
+    settings, drops = _settings(qkv, heads, window), dropout_arguments(dropout)
     qkv_grad, blocks = torch.empty_like(qkv), divide_up(sequences.longest, settings["BLOCK"])
     prepared = torch.empty_like(log_sums), torch.empty_like(log_sums, dtype=torch.int32) if dropout.threshold else None
     _prepare_backward[(heads * divide_up(len(qkv), 64),)](

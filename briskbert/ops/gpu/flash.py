@@ -28,13 +28,26 @@ class FlashOps(CudaOps):
     name = "flash"
     cuts_by_padded_size = False
 
-    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
+    def attention(
+        self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None = None
+    ) -> Tensor:
         head_size = qkv.shape[1] // (3 * heads)
         if head_size % 8 or head_size > 128:
-            return super().attention(qkv, sequences, heads, dropout)
+            return super().attention(qkv, sequences, heads, dropout, window)
         query, key, value = qkv.unflatten(1, (3, heads, head_size)).unbind(1)  # each [T, heads, head size]
         offsets, longest = sequences.offsets.int(), sequences.longest
         context: Tensor = torch.ops.aten._flash_attention_forward(
-            query, key, value, offsets, offsets, longest, longest, dropout.rate, False, False
+            query,
+            key,
+            value,
+            offsets,
+            offsets,
+            longest,
+            longest,
+            dropout.rate,
+            False,
+            False,
+            window_size_left=window,
+            window_size_right=window,
         )[0]
         return context.flatten(1)

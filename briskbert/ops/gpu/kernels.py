@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from briskbert.ops.functions import KernelOps
-from briskbert.ops.gpu import activation, attention, cross_entropy, embedding, layer_norm, sums
+from briskbert.ops.gpu import activation, attention, cross_entropy, embedding, layer_norm, rotary, sums
 from briskbert.ops.gpu.flash import CudaOps
 from briskbert.ops.kernels import KernelSet
 from briskbert.ops.plain import Ops
@@ -27,6 +27,9 @@ class TritonKernels(KernelSet):
     dropout = staticmethod(activation.drop)
     bias_activation = staticmethod(activation.bias_activation)
     bias_activation_backward = staticmethod(activation.bias_activation_backward)
+    gated_activation = staticmethod(activation.gated_activation)
+    gated_activation_backward = staticmethod(activation.gated_activation_backward)
+    rotary = staticmethod(rotary.rotary)
     add_norm = staticmethod(layer_norm.add_norm)
     add_norm_backward = staticmethod(layer_norm.add_norm_backward)
     attention_backward = staticmethod(attention.attention_backward)
@@ -68,7 +71,9 @@ class TritonOps(KernelOps, CudaOps):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(TritonKernels(), dtype)
 
-    def attention(self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout) -> Tensor:
+    def attention(
+        self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None = None
+    ) -> Tensor:
         if qkv.shape[1] > 3 * heads * attention.LARGEST_HEAD:
-            return Ops.attention(self, qkv, sequences, heads, dropout)
-        return super().attention(qkv, sequences, heads, dropout)
+            return Ops.attention(self, qkv, sequences, heads, dropout, window)
+        return super().attention(qkv, sequences, heads, dropout, window)

@@ -52,7 +52,10 @@ def _layer_norm(
     unit = centred * inverse_std
     tl.store(inverse_stds + row, inverse_std, row < rows)
     tl.store(normalised + at, unit, inside)
-    tl.store(y + at, unit * tl.load(gamma + column, real) + tl.load(beta + column, real), inside)
+    result = unit * tl.load(gamma + column, real)
+    if beta is not None:
+        result += tl.load(beta + column, real)
+    tl.store(y + at, result, inside)
 
 
 def add_norm(
@@ -61,10 +64,12 @@ def add_norm(
     dropout: Dropout | None,
     residual: Tensor | None,
     gamma: Tensor,
-    beta: Tensor,
+    beta: Tensor | None,
     eps: float,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Kept]:
-    y, kept = torch.empty_like(x), (torch.empty_like(x), gamma.new_empty(len(x)))
+    y = torch.empty_like(x, dtype=dtype)
+    kept = torch.empty_like(y), gamma.new_empty(len(x))
     tile, settings = _tile(x.shape[1], 1024), (*x.shape, float(eps), *dropout_arguments(dropout))
     _layer_norm[(divide_up(len(x), tile["ROWS"]),)](x, bias, residual, gamma, beta, y, *kept, *settings, **tile)
     return y, kept
@@ -116,11 +121,11 @@ def _layer_norm_backward(
 
 
 def add_norm_backward(
-    grad: Tensor, kept: Kept, dropout: Dropout | None, gamma: Tensor, residual: bool, totals: Totals
+    grad: Tensor, kept: Kept, dropout: Dropout | None, gamma: Tensor, residual: bool, totals: Totals, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
     tile = _tile(grad.shape[1], 4096)
     count = max(1, min(divide_up(len(grad), tile["ROWS"]), 2 * multiprocessors(grad.device)))
-    results = torch.empty_like(grad), torch.empty_like(grad) if residual else None
+    results = torch.empty_like(grad, dtype=dtype), torch.empty_like(grad, dtype=dtype) if residual else None
     parts = gamma.new_empty(3, count, len(gamma))
     _layer_norm_backward[(count,)](
         grad, *kept, gamma, *results, parts, *grad.shape, *dropout_arguments(dropout), **tile

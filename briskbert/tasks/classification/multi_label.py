@@ -19,6 +19,7 @@ from briskbert.data.readers.columns import Wanted, label_column, text_columns
 from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.table import Table
 from briskbert.spec.heads import MULTI_LABEL
+from briskbert.spec.model import ModelSpec
 from briskbert.tasks.classification import label_sets
 from briskbert.tasks.classification.examples import TextExamples
 from briskbert.tasks.classification.labels import class_weights, label_key, label_names
@@ -162,7 +163,7 @@ class MultiLabel(TableTask):
         bias = np.log(odds * np.maximum(1e-6, weights or 1))
         return dataclasses.replace(self, class_weights=weights, starting_bias=tuple(bias.tolist()))
 
-    def starting_values(self) -> dict[str, Array]:
+    def starting_values(self, spec: ModelSpec) -> dict[str, Array]:
         return {"classifier.bias": np.array(self.starting_bias, np.float32)} if self.starting_bias else {}
 
     def stored_options(self) -> Values:
