@@ -8,6 +8,8 @@ from briskbert.base.machine import usable_cores
 
 TABLES = (
     "training",
+    "modernbert",
+    "recipes",
     "dtypes",
     "fine_tuning",
     "tasks",

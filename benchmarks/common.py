@@ -30,12 +30,18 @@ def command(*flags: object) -> list[str]:
     return [sys.executable, str(ROOT / "bert.py"), "--device", "cpu", *map(str, flags), "--run-dir", "run"]
 
 
+def run_in(folder: Path, *flags: object) -> dict[str, Any]:
+    """The summary of a run through the command line, with the `tokens` of all its steps. It is left in folder/run."""
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run(command(*flags, "--log-level", "error"), cwd=folder, check=True)
+    steps = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
+    return json.loads((folder / "run/summary.json").read_text()) | {"tokens": sum(s["tokens"] for s in steps)}
+
+
 def briskbert(*flags: object) -> dict[str, Any]:
-    """The summary of a run through the command line, which saves no model; with the `tokens` of all its steps."""
+    """The same, of a run that leaves nothing."""
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(command(*flags, "--no-model-save", "--log-level", "error"), cwd=folder, check=True)
-        steps = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
-        return json.loads(Path(folder, "run/summary.json").read_text()) | {"tokens": sum(s["tokens"] for s in steps)}
+        return run_in(Path(folder), *flags, "--no-model-save")
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

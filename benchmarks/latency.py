@@ -1,47 +1,53 @@
 """The median time of a request, from host memory to host memory.
 
-The engines take turns in short bursts, so that a drift in the machine's speed touches all of them alike.
+The engines take turns in short bursts, so that a drift in the machine's speed touches all of them alike. A ratio is the
+median over the turns, with the quartiles beside it.
 """
 
+import json
 import os
 import platform
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 
-from benchmarks.common import ROOT, isolated, print_table, worker
+from benchmarks.common import BASE, MINILM, ROOT, isolated, print_table, worker
 from benchmarks.latency_engines import ENGINES, Request, feed_of, write_models
 from briskbert.base.files import atomic
 
-SHAPES = [(batch, length) for batch in (1, 8) for length in (32, 128, 384)]
-TURNS, BURST_SECONDS = 5, 0.6
-MODELS = ROOT / "build" / "latency-models"
+TURNS, BURST_SECONDS = 9, 0.25
+CASES = {  # each with a SQuAD head, and its batches and lengths
+    "BERT-base": (BASE, [(1, 32), (1, 128), (1, 384), (8, 128)]),
+    "MiniLM": (MINILM, [(1, 32), (1, 128)]),
+}
 Contender = tuple[str, str]  # an engine and a type
+Shape = tuple[int, int]
 
 
 @lru_cache(maxsize=1)
-def _ready(contender: Contender, batch: int, length: int) -> Request:
-    request = ENGINES[contender[0]][0](MODELS, contender[1], feed_of(batch, length))
-    for _ in range(5 if batch == 1 else 1):
+def _ready(models: Path, contender: Contender, shape: Shape) -> Request:
+    request = ENGINES[contender[0]][0](models, contender[1], feed_of(*shape))
+    for _ in range(3):
         request()
     return request
 
 
-def _burst(contender: Contender, batch: int, length: int) -> list[float]:
-    request = _ready(contender, batch, length)
+def _burst(models: Path, contender: Contender, shape: Shape) -> float:
+    """The median of its seconds."""
+    request = _ready(models, contender, shape)
     seconds: list[float] = []
     while sum(seconds) < BURST_SECONDS:
         started = time.perf_counter()
         request()
         seconds.append(time.perf_counter() - started)
     time.sleep(0.1)  # until this engine's threads stop spinning
-    return seconds
+    return statistics.median(seconds)
 
 
 def _peaks() -> dict[str, float]:
@@ -55,48 +61,58 @@ def _peaks() -> dict[str, float]:
         return dict(zip(("fp32", "bf16", "int8"), map(float, subprocess.check_output([program]).split()), strict=True))
 
 
-def _rows(workers: dict[Contender, Executor]) -> Iterator[list[str]]:
-    for batch, length in SHAPES:
-        seconds: dict[Contender, list[float]] = {contender: [] for contender in workers}
-        for _ in range(TURNS if batch == 1 else 2):
-            for contender, process in workers.items():
-                seconds[contender] += process.submit(_burst, contender, batch, length).result()
-        medians = {contender: statistics.median(values) for contender, values in seconds.items()}
-        peers = {contender: median for contender, median in medians.items() if contender[0] != "briskbert"}
-        ours = {kind: median for (engine, kind), median in medians.items() if engine == "briskbert"}
-        best_float = min(("fp32", "bf16"), key=lambda kind: ours.get(kind, float("inf")))
-        ratios = (
-            min(median for (_, kind), median in peers.items() if kind != "int8") / ours[best_float],
-            min(peers.values()) / ours["int8"],
-        )
-        giga_operations, peaks = batch * 12 * length * (24 * 768**2 + 4 * length * 768) / 1e9, _peaks()
-        shares = [f"{giga_operations / ours[kind] / peaks[kind]:.0%}" for kind in (best_float, "int8") if peaks]
-        figures = [f"{1e3 * median:.1f}" for median in medians.values()] + [f"{ratio:.2f}x" for ratio in ratios]
-        yield [f"{batch} x {length}", *figures, ", ".join(shares)]
+def _giga_operations(models: Path, batch: int, length: int) -> float:
+    """Of the layers' dense products, which are all that runs in the type that is named."""
+    config = json.loads((models / "config.json").read_text())
+    hidden, products = config["hidden_size"], 3 if config["model_type"] == "modernbert" else 2
+    return (
+        2
+        * batch
+        * length
+        * config["num_hidden_layers"]
+        * hidden
+        * (4 * hidden + products * config["intermediate_size"])
+        / 1e9
+    )
+
+
+def _rows(models: Path, shapes: Sequence[Shape], workers: dict[Contender, Executor]) -> Iterator[list[str]]:
+    for shape in shapes:
+        turns = [
+            {
+                contender: process.submit(_burst, models, contender, shape).result()
+                for contender, process in workers.items()
+            }
+            for _ in range(TURNS if shape[0] * shape[1] < 1000 else 3)
+        ]
+        medians = {contender: statistics.median(turn[contender] for turn in turns) for contender in workers}
+        ranked, peaks, figures, shares = sorted(workers, key=medians.__getitem__), _peaks(), [], []
+        for kinds, peers_kinds in (("fp32", "bf16"), ("fp32", "bf16")), (("int8",), ("fp32", "bf16", "int8")):
+            ours = next(each for each in ranked if each[0] == "briskbert" and each[1] in kinds)
+            peer = next(each for each in ranked if each[0] != "briskbert" and each[1] in peers_kinds)
+            low, middle, high = statistics.quantiles([turn[peer] / turn[ours] for turn in turns], method="inclusive")
+            figures.append(f"{middle:.2f}x ({low:.2f} to {high:.2f})")
+            shares += [f"{_giga_operations(models, *shape) / medians[ours] / peaks[ours[1]]:.0%}"] if peaks else []
+        times = [f"{1e3 * median:.3g}" if median < 1 else f"{1e3 * median:.0f}" for median in medians.values()]
+        yield [f"{shape[0]} x {shape[1]}", *times, *figures, ", ".join(shares)]
+
+
+def compare(title: str, models: Path, shapes: Sequence[Shape], engines: Sequence[str] = tuple(ENGINES)) -> None:
+    from briskbert.ops.library import cpu_features
+
+    has_bf16 = "bf16" in cpu_features()
+    contenders = [(engine, kind) for engine in engines for kind in ENGINES[engine][1] if kind != "bf16" or has_bf16]
+    ratios = "Float against float peers", "int8 against all peers", "Share of peak"
+    with ExitStack() as stack:
+        workers: dict[Contender, Executor] = {contender: stack.enter_context(worker()) for contender in contenders}
+        header = ["Batch x length", *map(" ".join, contenders), *ratios]
+        print_table(f"{title} latency, median ms", header, _rows(models, shapes, workers))
 
 
 def main() -> None:
-    from briskbert.ops.library import cpu_features
-
-    if not MODELS.exists():
-        with atomic(MODELS) as scratch:
-            isolated(write_models, scratch)
-    contenders = [
-        (engine, kind)
-        for engine, (_, kinds) in ENGINES.items()
-        for kind in kinds
-        if kind != "bf16" or "bf16" in cpu_features()
-    ]
-    header = [
-        "Batch x length",
-        *map(" ".join, contenders),
-        "Float against float peers",
-        "int8 against all peers",
-        "Share of peak",
-    ]
-    with ExitStack() as stack:
-        print_table(
-            "BERT-base latency, median ms",
-            header,
-            _rows({contender: stack.enter_context(worker()) for contender in contenders}),
-        )
+    for title, (name, shapes) in CASES.items():
+        models = ROOT / "build" / f"latency-{title.lower()}"
+        if not models.exists():
+            with atomic(models) as scratch:
+                isolated(write_models, name, scratch)
+        compare(title, models, shapes)

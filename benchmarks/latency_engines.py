@@ -1,4 +1,4 @@
-"""BERT-base with a SQuAD head in each engine, set up as its own documentation recommends for latency."""
+"""A model in each engine, set up as its own documentation recommends for latency."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from benchmarks.common import BASE
 
 Feed = dict[str, np.ndarray]
 Request = Callable[[], object]
@@ -18,32 +16,38 @@ def feed_of(batch: int, length: int, seed: int = 0) -> Feed:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": (np.arange(length) > 9) + 0 * ids}
 
 
-def write_models(folder: Path) -> None:
-    """The same weights in every engine's format."""
-    import nncf
+def write_onnx_runtime_models(model: Any, feed: Feed, folder: Path) -> None:
+    """A model of transformers as plain.onnx, and from that as fp32.onnx and int8.onnx."""
     import onnx
-    import openvino
     import torch
-    import transformers
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    model = transformers.BertForQuestionAnswering.from_pretrained(BASE, attn_implementation="eager").eval()
-    model.save_pretrained(folder)
-    example = {name: torch.from_numpy(values) for name, values in feed_of(2, 128).items()}
+    example = {name: torch.from_numpy(values) for name, values in feed.items()}
     axes = {name: {0: "batch", 1: "sequence"} for name in example}
-    plain = folder / "plain.onnx"
+    plain, config = folder / "plain.onnx", model.config
     torch.onnx.export(
         model, (), plain, kwargs=example, input_names=list(example), dynamic_axes=axes, opset_version=17, dynamo=False
     )
-    optimize_model(str(plain), "bert", num_heads=12, hidden_size=768).save_model_to_file(str(folder / "fp32.onnx"))
+    fused = optimize_model(str(plain), "bert", num_heads=config.num_attention_heads, hidden_size=config.hidden_size)
+    fused.save_model_to_file(str(folder / "fp32.onnx"))
     quantize_dynamic(
         folder / "fp32.onnx", folder / "int8.onnx", extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT}
     )
+
+
+def write_models(name: str, folder: Path) -> None:
+    """The same weights in every engine's format."""
+    import nncf
+    import openvino
+    import transformers
+
+    model = transformers.BertForQuestionAnswering.from_pretrained(name, attn_implementation="eager").eval()
+    model.save_pretrained(folder)
+    write_onnx_runtime_models(model, feed_of(2, 128), folder)
     calibration = nncf.Dataset([feed_of(1, 128, seed) for seed in range(8)])
-    rounded = nncf.quantize(
-        openvino.Core().read_model(plain), calibration, subset_size=8, model_type=nncf.ModelType.TRANSFORMER
-    )
+    plain = openvino.Core().read_model(folder / "plain.onnx")
+    rounded = nncf.quantize(plain, calibration, subset_size=8, model_type=nncf.ModelType.TRANSFORMER)
     openvino.save_model(rounded, folder / "int8.xml")
 
 
@@ -57,9 +61,10 @@ def _briskbert(folder: Path, kind: str, feed: Feed) -> Request:
     from briskbert.data.examples import Example, collate
 
     dtype = {"fp32": "FLOAT", "bf16": "BFLOAT16", "int8": "INT8"}[kind]
-    session = _loaded(briskbert.load, folder, dtype=dtype, backend="engine").session
-    batch = collate(list(map(Example, feed["input_ids"], feed["token_type_ids"])))
-    return lambda: session.infer(batch)
+    model = _loaded(briskbert.load, folder, dtype=dtype, backend="engine")
+    segments = feed["token_type_ids"] * (model.config.segment_types > 1)
+    batch = collate(list(map(Example, feed["input_ids"], segments)))
+    return lambda: model.session.infer(batch)
 
 
 def _pytorch(folder: Path, kind: str, feed: Feed) -> Request:

@@ -22,7 +22,6 @@ from briskbert.data.examples import collate
 from briskbert.ops.library import Library, instruction_sets
 from briskbert.optim.schedules import Schedules
 from briskbert.spec.heads import CLASSIFIER, MASKED_LM, SPAN
-from briskbert.spec.model import ModelSpec
 from tests.helpers import (
     KERNELS,
     SAMPLES,
@@ -128,14 +127,11 @@ def test_a_decoder_that_is_not_the_word_table_answers_nothing(cli):
     cli.refuses("predict --init-from model 'the <mask>'", "without a head")
 
 
-def with_outliers(**fields):
-    """Wide enough to rotate, with a few channels a hundred times the others."""
+def wide_model(**fields):
+    """Wide enough to rotate, with columns left over after the last whole group."""
     publish("modernbert", SPAN, hidden_size=144, intermediate_size=200, num_hidden_layers=2)
     spec = dataclasses.replace(without_dropout()[0], **fields)
     weights = {name: tensor / 3 if tensor.dim() == 2 else tensor for name, tensor in lively_weights(spec).items()}
-    for layer in range(2):
-        weights[f"layers.{layer}.ff_norm.weight"][[5, 70]] *= 100
-        weights[f"layers.{layer}.ff_in.weight"][:, [5, 70]] /= 100
     return spec, weights, collate(random_examples(spec, [60, 9]))
 
 
@@ -143,17 +139,9 @@ def error(ours, right):
     return np.linalg.norm(ours["start"] - right["start"]) / np.linalg.norm(right["start"])
 
 
-def test_the_rotation_keeps_outliers_from_spoiling_int8(monkeypatch):
-    spec, weights, batch = with_outliers()
-    kernels = Library(instruction_sets()[0])
-    full, rotated = (EngineSession(kernels, spec, weights, dtype, 2).infer(batch) for dtype in ("FLOAT", "INT8"))
-    monkeypatch.setattr(ModelSpec, "rotates_for_int8", False)
-    assert error(rotated, full) < 0.6 * error(EngineSession(kernels, spec, weights, "INT8", 2).infer(batch), full)
-
-
 @pytest.mark.parametrize("kernels", instruction_sets())
 def test_int8_is_what_quantisation_aware_training_imitates(kernels):
-    spec, weights, batch = with_outliers(quantization_aware=True)
+    spec, weights, batch = wide_model(quantization_aware=True)
     imitated = session_for(spec, weights, "reference", inference=True).infer(batch)
     rounded, full = (EngineSession(Library(kernels), spec, weights, t, 2).infer(batch) for t in ("INT8", "FLOAT"))
     assert error(rounded, imitated) < 0.3 * error(rounded, full)

@@ -11,6 +11,7 @@ from seqeval.metrics.sequence_labeling import f1_score, get_entities
 
 import briskbert
 from briskbert.data.tokenizer_files import load_tokenizer
+from briskbert.spec.model import ModelSpec
 from tests.helpers import SAMPLES
 
 TEXTS = [
@@ -79,8 +80,21 @@ def test_modernbert_gives_transformers_logits_on_long_texts(hub, length):
     expected = model.decoder(model.head(model.model(torch.from_numpy(ids)[None]).last_hidden_state[0, masked]))
     for backend in ("engine", "pytorch") if length < 8000 else ("engine",):
         ours = briskbert.load(MODERN, dtype="FLOAT", backend=backend).logits(ids, masked=masked)
-        print(backend, length, np.abs(ours["mlm"] - expected.numpy()).max())
         np.testing.assert_allclose(ours["mlm"], expected, atol=1e-3, rtol=0)
+
+
+def test_modernberts_outliers_do_not_spoil_int8(hub, monkeypatch):
+    def logs(dtype):
+        model = briskbert.load(hub(MODERN), dtype=dtype)
+        words = model.tokenizer.encode([(SAMPLES / "corpus/train.txt").read_text()])[0][:200]
+        ids, masked = model.tokenizer.template.frame(np.array(words)).ids, np.arange(3, 200, 7)
+        ids[masked] = model.tokenizer.ids["[MASK]"]
+        return torch.from_numpy(model.logits(ids, masked=masked)["mlm"]).log_softmax(1)
+
+    full, rotated = logs("FLOAT"), logs("INT8")
+    monkeypatch.setattr(ModelSpec, "rotates_for_int8", False)
+    with_rotation, without = (float((full.exp() * (full - each)).sum(1).mean()) for each in (rotated, logs("INT8")))
+    assert with_rotation < min(0.03, without / 2)
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)

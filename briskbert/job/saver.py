@@ -71,7 +71,7 @@ class Saver:
         return Progress(**self.everyone.broadcast(self.store.state(step) if self.everyone.leads else None))
 
     def _before_decay(self, progress: Progress, step: int) -> Progress:
-        """Go back to the last step at the peak rate, as if the run had been planned this long from its start."""
+        """Go back to the last step at the peak rate, as if the run had always been this long."""
         if not self._load_weights(step):
             log.warning(f"Step {step:,}, before the decay, has no whole checkpoint. The rate returns to its peak.")
             return progress
@@ -91,7 +91,7 @@ class Saver:
         return True
 
     def save(self, progress: Progress, results: Results | None, report: Report, spared: int | None) -> None:
-        """A step is saved again if it has been validated since, as it may now be the best. `spared` is kept for good."""
+        """A step is saved again if it has been validated since, as it may now be the best. `spared` is not pruned."""
         is_saved = (self.saved_step, self._saved_validation) == (progress.step, progress.validated_step)
         if self.options.no_model_save or is_saved:
             return
