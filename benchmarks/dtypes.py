@@ -29,7 +29,8 @@ def start(values: dict[str, Any]) -> None:
     from briskbert.base.allocator import keep_freed_pages
     from briskbert.config.resolve import make_options
     from briskbert.job.run import run_spec_of
-    from briskbert.job.setup import set_up, starting_checkpoint
+    from briskbert.job.settle import starting_checkpoint
+    from briskbert.job.setup import set_up
 
     keep_freed_pages()
     options = make_options(device="cpu", batch_size=32, **values)

@@ -30,7 +30,8 @@ def hugging_face(values: dict[str, Any]) -> float:
     from torch.nn.utils.rnn import pad_sequence
 
     from briskbert.config.resolve import make_options
-    from briskbert.job.setup import set_up, starting_checkpoint
+    from briskbert.job.settle import starting_checkpoint
+    from briskbert.job.setup import set_up
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

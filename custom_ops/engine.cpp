@@ -47,7 +47,8 @@ struct Model {
   int64_t pre_norm;  // whether the residual is the sum before each norm, and not the norm's result
   ActivationKind activation;
   double leak, eps;
-  const float *words, *positions, *segments;  // a model may lack the last two
+  const void* words;  // floats; or, if there are steps, bytes with an offset of 128
+  const float *word_steps, *positions, *segments;  // a model may lack any of these
   Norm embedding_norm;
   Dense projection;  // without outputs, unless the embeddings have a width of their own
   const Layer* layers;
@@ -220,12 +221,17 @@ class Pass {
     each_row(request_.tokens, [&](Index token) {
       while (request_.offsets[sequence + 1] <= token) seen = request_.offsets[++sequence], counted = 0;
       for (; seen <= token; ++seen) counted += request_.ids[seen] != padding;
-      const float* word = model_.words + request_.ids[token] * width;
+      const Index word = request_.ids[token] * width;
+      const float* const step = model_.word_steps ? model_.word_steps + request_.ids[token] : nullptr;
+      const auto word_row = [=, table = model_.words](Index at, int count) LAMBDA_INLINE {
+        if (!step) return load(static_cast<const float*>(table) + word + at, count);
+        return to_floats((Ints)widen(load_lanes<Bytes>(static_cast<const uint8_t*>(table) + word + at, count)) - 128) * *step;
+      };
       const Index position = (request_.ids[token] == padding ? padding : padding + counted) * width;
       const Index segment = request_.segments[token] * width;
       const float *positions = model_.positions, *segments = model_.segments;
       const auto sum = [=](Index at, int count) LAMBDA_INLINE {
-        return plus(plus(load(word + at, count), positions, position + at, count), segments, segment + at, count);
+        return plus(plus(word_row(at, count), positions, position + at, count), segments, segment + at, count);
       };
       if (model_.projection.outputs) {
         norm_into(summed_ + token * width, width, model_.embedding_norm, sum);

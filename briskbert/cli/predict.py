@@ -62,9 +62,9 @@ def main(arguments: Sequence[str]) -> None:
             logging.getLogger(name).setLevel(logging.INFO)
 
     from briskbert.base.allocator import keep_freed_pages
-    from briskbert.commands.requests import Requests, not_a_file_name, read_document
     from briskbert.config.checks import note_idle_predicting
     from briskbert.job.predictor import Predictor
+    from briskbert.job.requests import Requests, not_a_file_name, read_document
     from briskbert.report.answers import VECTORS, check_output, write_answers, write_vectors
 
     if parsed.output:

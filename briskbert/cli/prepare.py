@@ -28,7 +28,8 @@ def main(arguments: Sequence[str]) -> None:
     start(options)
 
     from briskbert.commands.write_rows import write_rows
-    from briskbert.job.setup import set_up, starting_checkpoint
+    from briskbert.job.settle import starting_checkpoint
+    from briskbert.job.setup import set_up
 
     job = set_up(options, starting_checkpoint(options))
     if parsed.output_file:

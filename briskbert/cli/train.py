@@ -3,11 +3,11 @@
   briskbert --task classification --init-from google-bert/bert-base-uncased \\
       --input-files reviews.csv --validation-split 0.1 --run-dir reviews
   briskbert predict --init-from reviews "The soup was excellent."
-  briskbert --config pretrain_tiny --input-files corpus/
+  briskbert --config pretrain_modern_tiny --input-files corpus/
 
 Tasks:    classification, regression, multi_label, tagging, embedding, squad, pretraining
-Presets:  ner, multi_label, embedding, squad_base, glue_mrpc, pretrain_tiny, pretrain_base
-          and more. Without files, a preset runs on sample data. Flags beat the preset.
+Presets:  ner, multi_label, embedding, squad_base, glue_mrpc, pretrain_modern_base and
+          more. Without files, a preset runs on sample data. Flags beat the preset.
 """
 
 from collections.abc import Sequence
@@ -36,6 +36,7 @@ _COMMONEST = {
     "--class-weights balanced": "Make rare labels count as much as common ones.",
     "--early-stopping N": "Stop after so many epochs without a better score.",
     "--best-score NAME": "The score that picks the best checkpoint.",
+    "--teacher MODEL": "Learn a larger model's answers, also on --unlabelled-files.",
     "--dtype int8": "Train or answer faster on a CPU.",
     "--no-training": "Only score the model.",
     "--low-latency-inference": "Time the model, one request at a time.",

@@ -18,7 +18,8 @@ from briskbert.data.readers.tokenised import file_kind
 from briskbert.data.tokenizer import GOOGLE_UNK_ID
 from briskbert.job.file_kinds import likely_task
 from briskbert.job.resolve import data_spec
-from briskbert.job.setup import Job, set_up, starting_checkpoint
+from briskbert.job.settle import starting_checkpoint
+from briskbert.job.setup import Job, set_up
 from briskbert.report.summary import aligned
 from briskbert.tasks.classification.labels import SeveralLabels
 

@@ -15,6 +15,7 @@ SECTIONS: dict[str, Any] = {
     "data": sections.DataOptions,
     "pretraining": sections.PretrainingOptions,
     "fine_tuning": sections.FineTuningOptions,
+    "distillation": sections.DistillationOptions,
     "optim": sections.OptimizerOptions,
     "validation": sections.ValidationOptions,
     "checkpoint": sections.CheckpointOptions,

@@ -33,6 +33,7 @@ def check_options(options: Options) -> None:
         raise InputError(f"--mask-tokens {masked} must be below --sequence-length {length}. Try {length // 6 or 1}.")
     if options.hardware.dtype == "INT8":
         _check_int8(options)
+    _check_distillation(options)
     if options.placement.squeeze_model:
         raise InputError("--squeeze-model was withdrawn. Use --encoder-start-ipu 0 or 1.")
     if options.data.mpi_rank >= options.data.mpi_size:
@@ -110,3 +111,15 @@ def _check_int8(options: Options) -> None:
         raise InputError("--dtype INT8 runs on the engine alone. Leave out --backend.")
     if options.trains and (backend == "popart" or options.hardware.device == "cuda"):
         raise InputError("--dtype INT8 trains on CPUs alone. Leave it out for a GPU or an IPU, or use --device cpu.")
+
+
+def _check_distillation(options: Options) -> None:
+    asked = options.distillation
+    if asked.teacher_weight > 1:
+        raise InputError(f"--teacher-weight {asked.teacher_weight:g} is a share. Give one above 0, and at most 1.")
+    if options.trains and asked.unlabelled_files and not asked.teacher:
+        raise InputError("--unlabelled-files needs a --teacher to label them. To pretrain on them, use --input-files.")
+    if options.distils and options.random_data:
+        raise InputError("A teacher has nothing to say about random rows. Give --input-files or --unlabelled-files.")
+    if options.distils and (options.hardware.backend == "popart" or options.popart.compile_only):
+        raise InputError("--teacher trains on CPUs and GPUs alone. Use --backend pytorch.")

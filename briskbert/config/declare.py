@@ -48,6 +48,8 @@ class Scope(Enum):
     LABELS = "classification and tagging"
     LABELLED = "tables, tagging and embeddings"
     SPLIT = "tables, tagging and embeddings without validation files"
+    TEACHER_AND_LABELS = "a teacher beside labelled rows, except of embeddings"
+    SOFT_LABELS = "a teacher of classes, tags or answers"
     TEXT_FILES = "files of text, CSV or JSON"
     DELIMITED = "CSV and TSV files"
     SHEETS = "workbooks and JSON files"

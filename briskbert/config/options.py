@@ -17,6 +17,7 @@ class Options:
     data: sections.DataOptions
     pretraining: sections.PretrainingOptions
     fine_tuning: sections.FineTuningOptions
+    distillation: sections.DistillationOptions
     optim: sections.OptimizerOptions
     validation: sections.ValidationOptions
     checkpoint: sections.CheckpointOptions
@@ -52,9 +53,16 @@ class Options:
         """These values for the options that the user left out."""
         return self.replace(**{key: value for key, value in values.items() if key not in self.given})
 
+    def as_if_flagged(self, **changes: Any) -> "Options":
+        return Options.of(self.values() | changes, self.given | set(changes), self.flagged | set(changes))
+
     @property
     def trains(self) -> bool:
         return not (self.run.inference or self.run.no_training)
+
+    @property
+    def distils(self) -> bool:
+        return self.trains and bool(self.distillation.teacher)
 
     @property
     def random_data(self) -> bool:

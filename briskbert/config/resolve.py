@@ -35,7 +35,7 @@ def resolve_options(flags: Values, preset: str | None = None) -> Options:
     """The options of a run, from typed flags and the name of a preset."""
     layers = [*(load_preset(preset) if preset else []), flags]
     given = _merge(layers)
-    if not any(given.get(key) for key in ("input_files", "generated_data", "synthetic_data")):
+    if not any(given.get(key) for key in ("input_files", "unlabelled_files", "generated_data", "synthetic_data")):
         # A layer's shortening for the sample data yields to the layers above it.
         given = _merge([part for layer in layers for part in (layer, layer.get("sample_config") or {})])
     defaults = default_values(given.get("defaults", "current"), given.get("task", "PRETRAINING"))

@@ -302,6 +302,35 @@ class FineTuningOptions:
 
 
 @dataclass(frozen=True)
+class DistillationOptions:
+    """Distillation"""
+
+    teacher: str | None = free_option(
+        None,
+        "A trained model whose answers are learned. Without `init_from`, the student starts as it.",
+        scope=Scope.TRAINING,
+    )
+    unlabelled_files: tuple[str, ...] = free_option(
+        (),
+        "More texts for the teacher to answer, in any form that `predict` reads.",
+        scope=Scope.TRAINING,
+        aliases=("unlabeled_files",),
+    )
+    teacher_weight: float = option(
+        0.9,
+        "The teacher's share of the loss; the labels have the rest. At most 1.",
+        positive=True,
+        scope=Scope.TEACHER_AND_LABELS,
+    )
+    teacher_temperature: float = option(
+        2.0,
+        "Both models' logits are divided by this, which brings out the teacher's second choices.",
+        positive=True,
+        scope=Scope.SOFT_LABELS,
+    )
+
+
+@dataclass(frozen=True)
 class OptimizerOptions:
     """Optimizer"""
 

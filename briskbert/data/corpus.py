@@ -95,7 +95,8 @@ def empty_corpus(files: Sequence[Path]) -> InputError:
 def warn_of_unknown_tokens(unknown: int, tokens: int, files: Sequence[Path], tokenizer: Tokenizer) -> None:
     if unknown > 0.05 * tokens:
         log.warning(
-            f"{some_of(files, 3)}: {unknown / tokens:.0%} of the tokens are {tokenizer.tokens[tokenizer.unk]}. "
+            f"{some_of(files, 3) or tokenizer.source}: {unknown / tokens:.0%} of the tokens are "
+            f"{tokenizer.tokens[tokenizer.unk]}. "
             f"Does {tokenizer.source} suit this language and casing?"
         )
 

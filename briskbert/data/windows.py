@@ -1,9 +1,11 @@
 """Questions as examples: each context is tokenised once, and cut into overlapping windows beside each question."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -96,6 +98,12 @@ class Windows:
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def framed_by(self, tokenizer: Tokenizer) -> Self:
+        """The same windows, under a tokenizer with the same tokens."""
+        other = copy.copy(self)
+        other._tokenizer = tokenizer
+        return other
 
     def digest(self) -> str:
         parts = self.encoded.questions, self.encoded.contexts, self.encoded.links

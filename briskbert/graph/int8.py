@@ -1,13 +1,24 @@
 """The encoder's products in int8, with the engine's arithmetic: see `ops.quantization`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from briskbert.graph.ops import OnnxOps
 from briskbert.model.weights import rounded_weight
-from briskbert.ops.quantization import GROUP, INPUT_LEVELS, SMALLEST_STEP, hadamard
+from briskbert.ops.quantization import GROUP, INPUT_LEVELS, SMALLEST_STEP, hadamard, round_table
+from briskbert.spec.tensors import WORD_TABLE
 
 
 class Int8Ops(OnnxOps):
+    def embed(self, tables: Sequence[str], indices: Sequence[str]) -> str:
+        if not self.spec.rounds_word_table:
+            return super().embed(tables, indices)
+        b, (integers, steps), steps_name = self.b, round_table(self.weights[WORD_TABLE]), f"{WORD_TABLE}.steps"
+        b.initializers |= {WORD_TABLE: integers.numpy().astype(np.int8), steps_name: steps.numpy()}
+        rows = b.cast(b.node("Gather", WORD_TABLE, indices[0]), np.float32)
+        return self.add_rows(b.node("Mul", rows, b.node("Gather", steps_name, indices[0])), tables[1:], indices[1:])
+
     def product(self, x: str, weight: str) -> str:
         b, tensor = self.b, self.spec.tensors[weight]
         if tensor.layer is None:

@@ -16,7 +16,7 @@ from briskbert.job.guest import as_guest
 from briskbert.job.run import run
 from briskbert.report.log import setup_logging
 
-_DATA_KEYS = ("input_files", "validation_files")
+_DATA_KEYS = ("input_files", "validation_files", "unlabelled_files")
 
 
 def train(config: str | None, values: dict[str, Any]) -> dict[str, Any]:

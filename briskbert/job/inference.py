@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,24 +16,25 @@ from briskbert.base.timeline import begin_activity
 from briskbert.compat2020.behaviour import is_2020
 from briskbert.config.declare import Scope
 from briskbert.config.options import Options
-from briskbert.data.examples import First
+from briskbert.data.examples import Batch, Dataset, First
 from briskbert.data.plan import Plan
 from briskbert.job.outputs import write_config, write_results
 from briskbert.job.resolve import console_of, inference_plan, runtime_of, wandb_of
 from briskbert.job.setup import Job
+from briskbert.job.vocabulary import CheckedIds
 from briskbert.loops.evaluate import evaluate
-from briskbert.loops.latency import warm_up
+from briskbert.loops.latency import answered, seconds_from_text, warm_up
 from briskbert.report.console import describe_scores
 from briskbert.report.json_lines import JsonLines
 from briskbert.report.report import Report, Reports
 from briskbert.report.summary import Latencies, Speed
 from briskbert.tasks.generated import Unscored
-from briskbert.tasks.task import Results
+from briskbert.tasks.task import Logits, Results
 
 log = logging.getLogger(__name__)
 
 
-class _Bar(Report):
+class ProgressBar(Report):
     def __init__(self, examples: int) -> None:
         self._bar = progress_bar("Validating", examples, " examples")
 
@@ -54,7 +56,9 @@ def validate(job: Job, session: Session) -> Results:
     begin_activity("validation")
     options, examples = job.options.for_validation(), len(job.evaluation or ())
     return _score(
-        job, session, console_of(options, inference_plan(options, examples)) if is_2020(options) else _Bar(examples)
+        job,
+        session,
+        console_of(options, inference_plan(options, examples)) if is_2020(options) else ProgressBar(examples),
     )
 
 
@@ -121,14 +125,35 @@ def _time_and_score(
     figures = {"steps": plan.steps, "steps_per_epoch": plan.steps_per_epoch, **speed.figures()}
     figures |= {"train_seconds": 0.0, "latency_ms": milliseconds}
     figures |= {"requests": len(latencies.seconds), "warmup_requests": warmup, "scores": results.scores}
-    return figures, results
+    return figures | (_time_from_text(job, options, session) if run.low_latency_inference else {}), results
+
+
+def _time_from_text(job: Job, options: Options, session: Session) -> dict[str, Any]:
+    """What a user of `predict` waits for. Random rows and pretraining have no texts to answer."""
+    assert job.evaluation is not None
+    tokenizer, size = job.tokenizer, options.update_size
+    texts = [] if options.random_data else job.task.texts_of(job.evaluation.whole)
+    if not (texts and tokenizer):
+        return {}
+
+    def forward(examples: Dataset) -> Iterator[tuple[Batch, Logits]]:
+        return answered(session.infer, CheckedIds.of(examples, job.spec, tokenizer, options), size)
+
+    latencies = Latencies()
+    latencies.seconds.extend(seconds_from_text(job.task, tokenizer, forward, texts, size))
+    milliseconds = latencies.milliseconds()
+    log.info(
+        f"From text to answer, with tokenising, in {len(latencies.seconds):,} requests, in ms: "
+        + ", ".join(f"{name} {value:.2f}" for name, value in milliseconds.items())
+    )
+    return {"text_latency_ms": milliseconds}
 
 
 def _fp32_scores(job: Job, run_spec: RunSpec, rounded: Results) -> dict[str, Any]:
     log.info("Scoring the same examples in fp32, untimed, to show what int8 costs.")
     in_fp32 = runtime_of(job.options.replace(dtype="FLOAT", backend="engine"))
     with closing(compile_session(dataclasses.replace(run_spec, runtime=in_fp32))) as session:
-        scores = _score(job, session, _Bar(len(job.evaluation or ()))).scores
+        scores = _score(job, session, ProgressBar(len(job.evaluation or ()))).scores
     for name, value in rounded.scores.items():
         if isinstance(value, float) and name in scores:
             log.info(f"  {name}: int8 {value:.4f}, fp32 {scores[name]:.4f} ({value - scores[name]:+.4f})")

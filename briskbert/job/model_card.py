@@ -28,6 +28,8 @@ _IF_CHANGED = (
     "layerwise_lr_decay",
     "class_weights",
     "long_texts",
+    "teacher_weight",
+    "teacher_temperature",
 )
 
 
@@ -40,6 +42,11 @@ def _code(text: object) -> str:
 
 def _files(files: Sequence[Path], otherwise: str) -> str:
     return some_of([_code(file.name) for file in files], 10) or otherwise
+
+
+def _model_name(name: str) -> str:
+    path = user_path(name)
+    return _code(path.resolve().name if path.exists() else name)
 
 
 def _usage(job: Job) -> list[str]:
@@ -77,17 +84,15 @@ def model_card(job: Job, plan: Plan, step: int, results: Results | None) -> str:
         "pipeline_tag": head.pipeline_tag,
         "tags": [family.model_type, "briskbert"],
     }
-    start, origin = (
-        options.checkpoint.init_from or options.checkpoint.tf_checkpoint or options.checkpoint.onnx_checkpoint,
-        "random weights",
-    )
-    if start and (path := user_path(start)).exists():
-        origin = _code(path.resolve().name)
-    elif start:
-        facts["base_model"], origin = start, _code(start)
+    sources = options.checkpoint
+    start = sources.init_from or sources.tf_checkpoint or sources.onnx_checkpoint or options.distillation.teacher
+    origin = _model_name(start) if start else "random weights"
+    if start and not user_path(start).exists():
+        facts["base_model"] = start
     defaults = default_values("current", options.run.task)
     keys = [key for key, option in OPTIONS.items() if option.section in ("optim", "pretraining") or key in _IF_CHANGED]
     recipe = {key: options[key] for key in (*_ALWAYS, *(key for key in keys if options[key] != defaults[key]))}
+    files = job.training_files + (job.distillation.unlabelled_files if job.distillation else [])
     lines = [
         f"---\n{yaml.safe_dump(facts, sort_keys=False)}---\n",
         f"# {family.title} for {head.purpose}\n",
@@ -96,8 +101,10 @@ def model_card(job: Job, plan: Plan, step: int, results: Results | None) -> str:
         "## Use\n",
         *_usage(job),
         "## Data\n",
-        f"- Training: {plan.examples:,} examples from {_files(job.training_files, 'a random generator')}",
+        f"- Training: {plan.examples:,} examples from {_files(files, 'a random generator')}",
     ]
+    if job.distillation:
+        lines.append(f"- Teacher: {_model_name(job.distillation.teacher.name)}")
     if results:
         source = _files(job.evaluation_files, "the same files, held out")
         lines.append(f"- Validation: {results.scores['examples']:,} examples from {source}")

@@ -22,6 +22,7 @@ from briskbert.job.guest import as_guest
 from briskbert.job.resolve import run_spec_from, task_of
 from briskbert.job.saved_model import open_model
 from briskbert.job.vocabulary import CheckedIds
+from briskbert.loops.latency import answered
 from briskbert.spec.embedding import PASSAGE, QUERY
 from briskbert.spec.heads import CLASSIFIER, EMBEDDER, NO_HEAD, REGRESSOR, SPAN, VECTOR
 from briskbert.tasks.embedding.scorer import similarities
@@ -205,10 +206,7 @@ class Predictor:
 
     def _forward(self, examples: Dataset) -> Iterator[tuple[Batch, Logits]]:
         dataset = CheckedIds.of(examples, self.config, self.tokenizer, self.options)
-        indices, size = range(len(dataset)), self.options.update_size
-        for start in indices[::size]:
-            batch = collate([dataset.example(index, 0) for index in indices[start : start + size]])
-            yield batch, self._infer(batch)
+        return answered(self._infer, dataset, self.options.update_size)
 
 
 def _texts(texts: Iterable[Any]) -> list[str]:

@@ -16,7 +16,7 @@ from briskbert.base.machine import usable_cores
 from briskbert.config.options import Options
 from briskbert.job.architecture import family_of
 from briskbert.job.resolve import runtime_of, task_of
-from briskbert.job.setup import settle_options, starting_checkpoint
+from briskbert.job.settle import settle_options, starting_checkpoint
 from briskbert.parallel.helpers import end_with_parent, helpers
 from briskbert.parallel.launchers import Place, place_in_job
 from briskbert.parallel.world import World, joined_world

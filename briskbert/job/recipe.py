@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from briskbert.config.checks import scopes_of
 from briskbert.config.declare import Scope, flag
 from briskbert.data.examples import Dataset
 from briskbert.data.plan import Plan
-from briskbert.job.setup import Job, starting_checkpoint
+from briskbert.job.settle import starting_checkpoint
+from briskbert.job.setup import Job
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ _SHARED_KEYS = (
     *("steps_per_save", "epochs_per_save", "no_model_save", "no_load_optim", "wandb", "wandb_param_steps"),
 )
 _TRAINING, _VALIDATION = "the training data", "the validation data"
+_TEACHER, _UNLABELLED = "the teacher", "the unlabelled data"
 _TYPE, _START = "the compute type", "the starting model"
 _PROBES = "the digest of the training data"  # of 64 examples, which is all that release 0.1.0 recorded
 
@@ -33,10 +36,13 @@ _PROBES = "the digest of the training data"  # of 64 examples, which is all that
 def recipe_of(job: Job) -> Recipe:
     """Data counts by its content, so that the files may move."""
     assert job.training is not None
-    recipe = {name: job.options[option.key] for name, option in _FIXED.items()}
+    taught = job.distillation
+    labelled, unlabelled = (taught.labelled, taught.unlabelled) if taught else (job.training, None)
+    recipe: Recipe = {_TEACHER: taught and taught.teacher.digest, _UNLABELLED: unlabelled and unlabelled.digest()}
+    recipe |= {name: job.options[option.key] for name, option in _FIXED.items()}
     recipe["the update size (batch size x accumulation x replicas)"] = job.options.update_size
     recipe["the number of training examples"] = len(job.training)
-    recipe |= {_TRAINING: job.training.digest(), _VALIDATION: job.evaluation and job.evaluation.digest()}
+    recipe |= {_TRAINING: labelled and labelled.digest(), _VALIDATION: job.evaluation and job.evaluation.digest()}
     return dict(json.loads(json.dumps(recipe)))
 
 
@@ -65,7 +71,7 @@ def resumed_recipe(stored: Recipe, job: Job, dtype: str, checkpoint: Path) -> Re
     now = recipe_of(job)
     if _PROBES in stored:
         stored = _from_first_release(stored, job, checkpoint.parents[1])
-    before = {name: value for name, value in stored.items() if name in now}
+    before = {_TEACHER: None} | {name: value for name, value in stored.items() if name in now}
     if before.get(_VALIDATION, "") is None:  # a run without validation data may be given some
         del before[_VALIDATION]
     if dtype == stored.get(_TYPE):
@@ -100,9 +106,15 @@ def _has_effect(name: str, before: Recipe, job: Job) -> bool:
 
 
 def _difference(name: str, before: Recipe, now: Recipe, job: Job) -> str:
-    if name not in (_TRAINING, _VALIDATION):
+    sources: dict[str, Sequence[object]] = {
+        _TRAINING: job.training_files,
+        _VALIDATION: job.evaluation_files or job.training_files,
+        _TEACHER: [job.options.distillation.teacher],
+        _UNLABELLED: job.options.distillation.unlabelled_files,
+    }
+    if name not in sources:
         return f"{name} was {before[name]} and is now {now[name]}"
-    files = job.training_files if name == _TRAINING else job.evaluation_files or job.training_files
+    files = sources[name]
     return f"{name} ({files[0]}) is not what the run had" if now[name] and files else f"{name} is not what the run had"
 
 

@@ -116,8 +116,11 @@ def runtime_of(options: Options) -> Runtime:
         fills_short_steps=True,
         matmul_chip=None,
     )
+    hardware = options.hardware
+    if options.distils and hardware.backend == "auto":  # PopART has no loss for it
+        hardware = dataclasses.replace(hardware, backend="pytorch")
     return Runtime(
-        hardware=options.hardware,
+        hardware=hardware,
         optim=optim,
         ipu=adapted_ipu(ipu, options),
         trains=options.trains,

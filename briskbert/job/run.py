@@ -23,13 +23,15 @@ from briskbert.config.declare import Scope
 from briskbert.config.options import Options
 from briskbert.data.readers.formats import Format, file_format, reading_scopes
 from briskbert.data.readers.tokenised import file_kind
+from briskbert.job.comparison import compare_with_teacher
 from briskbert.job.folder import chosen_folder, claim_results_folder, locked_folder
 from briskbert.job.inference import run_inference
 from briskbert.job.outputs import write_config
 from briskbert.job.processes import backend_of, in_processes
 from briskbert.job.recipe import check_same_run
 from briskbert.job.resolve import run_spec_from, trained_tensors, training_plan
-from briskbert.job.setup import Job, set_up, starting_checkpoint, starting_weights
+from briskbert.job.settle import starting_checkpoint
+from briskbert.job.setup import Job, set_up, starting_weights
 from briskbert.job.suited import choices_of_run
 from briskbert.job.training import Training
 from briskbert.parallel.world import World
@@ -103,6 +105,8 @@ def run_keeping_session(
         elif run_spec.plan:
             assert isinstance(session, TrainingSession)
             figures = Training(job, run_spec.plan, session, folder, resumed).run()
+            if job.distillation and figures["finished"]:
+                figures["distillation"] = compare_with_teacher(job, session.weights())
         else:
             figures = run_inference(job, run_spec, session, folder)
         summary = {"format_version": 1, "version": __version__, **session.description, **figures}
@@ -133,7 +137,7 @@ def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tupl
 def run_spec_of(job: Job) -> RunSpec:
     trained = trained_tensors(job.options, job.spec) if job.training else {}
     plan = training_plan(job.options, len(job.training)) if job.training else None
-    weights, task = starting_weights(job) if job.world.leads else {}, job.task
+    weights, task = starting_weights(job) if job.world.leads else {}, job.supervision
     if job.checkpoint and not job.world.leads:
         job.checkpoint.weights.clear()  # the leader's will come
     fields = {"objectives": task.objectives, "trained": trained, "watched": task.watched, "world": job.world}

@@ -7,7 +7,7 @@ from briskbert.checkpoint.heads import stated_class
 from briskbert.checkpoint.loaded import LoadedModel
 from briskbert.config.options import Options
 from briskbert.job.resolve import model_spec, task_of
-from briskbert.job.setup import settle_options, starting_checkpoint
+from briskbert.job.settle import settle_options, starting_checkpoint
 from briskbert.job.vocabulary import given_tokenizer, word_table_rows
 from briskbert.spec.heads import CLASSIFIER
 

@@ -13,27 +13,27 @@ from briskbert.base.errors import InputError
 from briskbert.base.files import find_files, shipped
 from briskbert.base.machine import memory_gb
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.fitting import fit_weights, refuse_untrained, silence_spare_rows
 from briskbert.checkpoint.model_config import HELD_OUT
 from briskbert.compat2020.behaviour import is_2020, validation_names
 from briskbert.config.catalog import Values
 from briskbert.config.declare import Scope
-from briskbert.config.defaults import task_defaults
 from briskbert.config.options import Options
 from briskbert.data.examples import Dataset, Shard
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.job.architecture import adopt_architecture, family_of, fit_length, with_family_defaults
-from briskbert.job.file_kinds import likely_task
+from briskbert.job.architecture import fit_length
+from briskbert.job.distillation import Distillation, distilled, students_embedding
 from briskbert.job.resolve import data_spec, model_spec, task_of
+from briskbert.job.settle import settle_options
 from briskbert.job.suited import open_choices, suited
+from briskbert.job.teacher import SavedTeacher
 from briskbert.job.vocabulary import CheckedIds, choose_tokenizer, learned_vocabulary, word_table_rows
 from briskbert.model.weights import Weights, initial_weights
 from briskbert.parallel.world import World
-from briskbert.spec.heads import EMBEDDER, MASKED_LM
+from briskbert.spec.heads import EMBEDDER
 from briskbert.spec.model import ModelSpec
 from briskbert.tasks.generated import Generated, Unscored
-from briskbert.tasks.task import Prepared, Scorer, Task
+from briskbert.tasks.task import Prepared, Scorer, Supervision, Task
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,11 @@ class Job:
     facts: Callable[[], dict[str, str]]  # for `inspect`
     scopes: frozenset[Scope]  # of the options that the task and its files give an effect
     world: World = field(default_factory=World)
+    distillation: Distillation | None = None
+
+    @property
+    def supervision(self) -> Supervision:
+        return self.distillation.supervision if self.distillation else self.task
 
     def scorer(self) -> Scorer:
         assert self.evaluation is not None
@@ -59,68 +64,13 @@ class Job:
         return Unscored() if unscored else self.task.scorer(self.evaluation.whole)
 
 
-def starting_checkpoint(options: Options) -> Checkpoint | None:
-    sources = options.checkpoint
-    older = sources.tf_checkpoint or sources.onnx_checkpoint
-    if older and options.random_data:
-        log.info(f"With random data, {older} is not loaded. --init-from would load it.")
-        return None
-    name = sources.init_from or older
-    return open_checkpoint(name, sources.remove_prefix, sources.remap_prefix) if name else None
-
-
-def settle_options(options: Options, checkpoint: Checkpoint | None, reads_texts: bool = False) -> Options:
-    """`reads_texts` where a user's texts will be answered or scored, at the length that the model states."""
-    if checkpoint is None:
-        return fit_length(with_family_defaults(options, family_of(options, None)), has_checkpoint=False)
-    stored = {key: value for key, value in checkpoint.stored_options.items() if key not in ("task", HELD_OUT)}
-    if "task" not in options.given:
-        its_task = checkpoint.stored_options.get("task") or checkpoint.head.task
-        if checkpoint.head == EMBEDDER and options.trains and not _has_pairs(options):
-            its_task = "PRETRAINING"  # it has no head to lose
-        if not options.trains:
-            options = options.with_defaults(task_defaults(options.run.defaults, its_task))
-        elif its_task != "PRETRAINING" and _goes_on_with_its_task(options, checkpoint):
-            log.info(f"No --task, so {checkpoint.source} goes on with its own, {its_task.lower()}.")
-            stored = {key: value for key, value in stored.items() if not key.endswith("_threshold")}  # searched again
-            options = options.with_defaults(task_defaults(options.run.defaults, its_task, training=True) | stored)
-    options = with_family_defaults(options, family_of(options, checkpoint))
-    if not options.trains and checkpoint.head == MASKED_LM:
-        options = options.with_defaults({"next_sentence": False})
-    head, rows, tokenizer = task_of(options).head, checkpoint.settings["max_positional_length"], checkpoint.tokenizer
-    stated_length = {"sequence_length": min(rows, (tokenizer and tokenizer.longest) or rows)}
-    if not options.trains and checkpoint.head == head:
-        options = options.with_defaults(
-            (stated_length if reads_texts and (head.has_labels or head == EMBEDDER) else {}) | stored
-        )
-    elif head == EMBEDDER and reads_texts and (checkpoint.head == head or not options.trains):
-        own = {key: stored[key] for key in stated_length.keys() & stored.keys() if checkpoint.head == head}
-        options = options.with_defaults(stated_length | own)
-    return fit_length(adopt_architecture(options, checkpoint), has_checkpoint=True)
-
-
-def _has_pairs(options: Options) -> bool:
-    files = find_files(options.data.input_files) if not options.random_data else []
-    return bool(files) and likely_task(files[0], data_spec(options).reading) == "EMBEDDING"
-
-
-def _goes_on_with_its_task(options: Options, checkpoint: Checkpoint) -> bool:
-    """Whether a fine-tuned model is given data of its task, and not a corpus."""
-    files = find_files(options.data.input_files) if not options.random_data else []
-    label = options.fine_tuning.label_column or checkpoint.stored_options.get("label_column")
-    if files and likely_task(files[0], data_spec(options).reading, label) != "PRETRAINING":
-        checkpoint.refuse_other_head()
-        return True
-    log.warning(f"No --task, so this is pretraining, and the fine-tuned head of {checkpoint.source} is left behind.")
-    return False
-
-
 def _files(options: Options, samples: tuple[str, str]) -> tuple[list[Path], list[Path]]:
     """The files to train on, and those to score."""
     if options.random_data:
         return [], []
     inputs, held_out = options.data.input_files, options.for_validation().data.validation_files
-    if not inputs and (options.trains or not held_out):
+    has_unlabelled = options.distils and options.distillation.unlabelled_files
+    if not inputs and not has_unlabelled and (options.trains or not held_out):
         inputs, usual = ((str(shipped("sample_data") / name),) for name in samples)
         held_out = held_out or usual
         shortened = ", and the preset is shortened to suit it" if options.data.sample_config else ""
@@ -137,14 +87,19 @@ def set_up(options: Options, checkpoint: Checkpoint | None, resumed: Values | No
     """`resumed` are the values that were chosen for a run that goes on."""
     if is_2020(options):
         log.info("This is a 2020 configuration: each option that it leaves out takes its 2020 default.")
-    options = settle_options(options, checkpoint, reads_texts=not options.random_data)
+    teacher = SavedTeacher(options) if options.distils else None
+    options = settle_options(
+        teacher.settle(options) if teacher else options, checkpoint, reads_texts=not options.random_data
+    )
     if checkpoint and not options.trains and not options.random_data:
         checkpoint.refuse_other_head()
     choices = open_choices(options, checkpoint is not None)
     if resumed is not None:
         options, choices = options.replace(**{key: resumed[key] for key in choices & resumed.keys()}), set()
     task = task_of(options, (), checkpoint)
-    if checkpoint and checkpoint.head == task.head and not checkpoint.other_head:
+    if teacher:
+        task = task_of(options, teacher.spec.labels, checkpoint)
+    elif checkpoint and checkpoint.head == task.head and not checkpoint.other_head:
         task = task_of(options, checkpoint.labels, checkpoint)
     model_spec(options, task.head, checkpoint)  # an impossible model is refused before any data is read
     files = _files(options, task.samples)
@@ -164,13 +119,20 @@ def set_up(options: Options, checkpoint: Checkpoint | None, resumed: Values | No
             dataclasses.replace(data_spec(scoring, task.settings.cache), files=tuple(files[1])) if files[1] else None
         )
         learn = partial(learned_vocabulary, options, task, checkpoint, files[0] or files[1])
-        prepared = task.read(to_train, to_score, lambda texts: tokenizer or (texts and learn(texts)))
+        if to_train or to_score:
+            prepared = task.read(to_train, to_score, lambda texts: tokenizer or (texts and learn(texts)))
+        else:  # a teacher labels all of the data
+            prepared = Prepared(task, tokenizer or learn(lambda: iter(())), None, None)
     if prepared.tokenizer is not tokenizer:
         rows = word_table_rows(options, prepared.tokenizer, checkpoint)
     task, tokenizer = prepared.task, prepared.tokenizer
     if checkpoint and not options.trains:
         _check_split(options, task, checkpoint)
     spec = model_spec(options, task.head, checkpoint, labels=task.labels, vocab_length=rows)
+    distillation = None
+    if teacher:
+        spec = dataclasses.replace(spec, embedding=students_embedding(spec, teacher)) if spec.head == EMBEDDER else spec
+        prepared, distillation = distilled(options, prepared, teacher)
     training, evaluation = _checked_sets(options, prepared, spec)
     if evaluation:
         log.debug(f"The best checkpoint is picked by {task.best_score[0]}.")  # which refuses an unknown score
@@ -188,7 +150,8 @@ def set_up(options: Options, checkpoint: Checkpoint | None, resumed: Values | No
         Scope.FRESH_DECODER: fresh_bias and training is not None and Scope.TEXT in prepared.scopes,
     }
     scopes = task.scopes | prepared.scopes | {scope for scope, holds in of_model.items() if holds}
-    return Job(options, task, checkpoint, tokenizer, spec, *files, training, evaluation, prepared.facts, scopes)
+    sets = *files, training, evaluation
+    return Job(options, task, checkpoint, tokenizer, spec, *sets, prepared.facts, scopes, distillation=distillation)
 
 
 def _generated(task: Task, options: Options, rows: int) -> Dataset:

@@ -17,7 +17,7 @@ from briskbert.loops.ahead import Ahead, made_ahead
 from briskbert.optim.schedules import Schedules
 from briskbert.report.report import Report, StepRecord
 from briskbert.tasks.objectives import total
-from briskbert.tasks.task import Task, Watcher
+from briskbert.tasks.task import Supervision, Watcher
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _MOST_WORKERS = 4
 @dataclass
 class TrainingLoop:
     session: TrainingSession
-    task: Task
+    task: Supervision
     dataset: Dataset
     plan: Plan
     schedules: Schedules

@@ -47,7 +47,8 @@ class Encoder:
             tables, indices = [*tables, weights[POSITION_TABLE]], [*indices, positions]
         if spec.segment_types:
             tables, indices = [*tables, weights[SEGMENT_TABLE]], [*indices, inputs.segments]
-        x = self._norm("embeddings.norm", ops.embed(tables, indices))
+        rounds = spec.rounds_word_table and f"layers.0.qkv.{SCALES[0]}" in weights  # as in `_product`
+        x = self._norm("embeddings.norm", (ops.quantized_embed if rounds else ops.embed)(tables, indices))
         x = ops.dropout(x, self._dropout(spec.dropout_prob, inputs.keys, _EMBEDDING_SITE))
         return x if spec.embedding_width == spec.hidden_size else self._dense(PROJECTION, x)
 

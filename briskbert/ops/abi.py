@@ -78,7 +78,7 @@ Model = _struct(
     (c_int64, "hidden embedding_width widest heads layer_count output_count"),
     (c_int64, "word_rows longest segment_rows padding_id pre_norm activation"),
     (c_double, "leak eps"),
-    (c_void_p, "words positions segments"),
+    (c_void_p, "words word_steps positions segments"),
     (Norm, "embedding_norm"),
     (Dense, "projection"),
     (POINTER(Layer), "layers"),

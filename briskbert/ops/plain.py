@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from briskbert.data.examples import IGNORED
 from briskbert.ops.hashing import dropout_scales, round_stochastically
-from briskbert.ops.quantization import rotated, round_inputs, round_weight
+from briskbert.ops.quantization import rotated, round_inputs, round_table, round_weight
 from briskbert.ops.rotary import rotary_angles
 from briskbert.ops.settings import Activation, AdamStep, Dropout, Sequences, SgdStep
 
@@ -50,6 +50,12 @@ class Ops:
         balanced = x * rounded.input_factors
         y = (round_inputs(rotated(balanced) if rotates else balanced) @ rounded.integers.T * rounded.steps).to(x.dtype)
         return y if bias is None else (y + bias).to(x.dtype)
+
+    def quantized_embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+        """With the rows of the first table as int8 inference will round them."""
+        integers, steps = round_table(self.embed(tables[:1], indices[:1]).float())
+        words = (integers * steps).to(self.dtype)
+        return words + self.embed(tables[1:], indices[1:]) if tables[1:] else words
 
     def positions_after_padding(self, ids: Tensor, positions: Tensor, padding_id: int) -> Tensor:
         """[T]: from `padding_id` + 1 up. A token with that id has that position, and is not counted."""

@@ -1,7 +1,7 @@
 """int8 arithmetic, as the engine and the int8 graph do it and as quantisation-aware training imitates it.
 
-Inputs are rounded for each token, over that token's own range. Weights are rounded for each output. Training can
-learn two sets of scales, both logarithms that start at 0, where they change nothing:
+Inputs are rounded for each token, over that token's own range. Weights are rounded for each output, and the word table
+for each word. Training can learn two sets of scales, both logarithms that start at 0, where they change nothing:
 
 - `balance` [inputs] moves size from an input channel into its weights, which tames a channel of outliers;
 - `clip` [outputs] narrows an output's weight range, shrinking its largest groups of weights for a finer step.
@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 # Without VNNI the engine adds a group of 8 products in 16 bits, which hold 255 x 128. So a group's weights of either
 # sign add up to this at most, and rounding adds up to 4. Programs that add just each pair so are safe too.
 GROUP_LIMIT = 124
-INPUT_LEVELS = 255
+INPUT_LEVELS, TABLE_LEVELS = 255, 127
 SMALLEST_STEP = 1e-20
 GROUP = 64  # the channels that are rotated together
 
@@ -81,3 +81,9 @@ def round_inputs(x: Tensor) -> Tensor:
     low, high = x.amin(1, keepdim=True).clamp(max=0), x.amax(1, keepdim=True).clamp(min=0)
     step = ((high - low) / INPUT_LEVELS).clamp(min=SMALLEST_STEP)
     return low + step * _round((x - low) / step)
+
+
+def round_table(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows of a word table as whole numbers, and a step [rows, 1] for each."""
+    steps = (rows.abs().amax(1, keepdim=True) / TABLE_LEVELS).clamp(min=SMALLEST_STEP)
+    return _round(rows / steps), steps

@@ -8,7 +8,7 @@ from briskbert.base.errors import InputError
 from briskbert.spec.embedding import FIRST_TOKEN, Embedding
 from briskbert.spec.family import Family
 from briskbert.spec.heads import EMBEDDER, LABEL, PRETRAINING, Dense, Head, Output, Rows, Steps, TiedDecoder
-from briskbert.spec.tensors import TensorSpec, tensors_of
+from briskbert.spec.tensors import WORD_TABLE, Role, TensorSpec, tensors_of
 
 GOOGLE_VOCAB_LENGTH = 30522
 USUAL_LEAK = 0.01  # of transformers' leaky_relu
@@ -152,6 +152,21 @@ class ModelSpec:
 
     def theta(self, layer: int) -> float | None:
         return self.local_theta if self.is_local(layer) else self.global_theta
+
+    @property
+    def rounds_word_table(self) -> bool:
+        """In int8. A model that predicts words multiplies with its table, and keeps it in floats."""
+        return not self.predicts_words
+
+    def stored_bytes(self, in_int8: bool) -> int:
+        """Of the weights, in an ONNX file."""
+
+        def size(tensor: TensorSpec) -> int:
+            is_table = tensor.name == WORD_TABLE and self.rounds_word_table
+            is_rounded = in_int8 and (is_table or (tensor.role is Role.MATRIX and tensor.layer is not None))
+            return tensor.size + 4 * tensor.shape[0] if is_rounded else 4 * tensor.size  # with a step for each row
+
+        return sum(size(tensor) for tensor in self.tensors.values() if tensor.role is not Role.INT8_SCALE)
 
     @property
     def rotates_for_int8(self) -> bool:

@@ -1,8 +1,8 @@
-"""The terms of a loss. Each joins the logits and the labels of one name."""
+"""The terms of a loss. Each joins some logits and the labels of its own name."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar
 
@@ -23,9 +23,14 @@ class Objective(ABC):
     share: float = 1.0  # of a mean loss
     label_rows: Rows = Rows.FIRST  # labels for each example, each masked token or each token
     width: int = 1  # so many for each of those
+    factor: float = field(default=1.0, kw_only=True)  # its part of a mixture, whether the loss is a mean or a sum
     ignored: ClassVar[Any] = IGNORED  # a label that adds nothing
     right_or_wrong: ClassVar[bool] = True
     spans_update: ClassVar[bool] = False  # whether an example's loss depends on the update's other examples
+
+    @property
+    def logits_name(self) -> str:
+        return self.name
 
     @abstractmethod
     def measure(self, ops: Ops, logits: Tensor, labels: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
@@ -41,7 +46,7 @@ class Objective(ABC):
 
     def weight(self, count: int, reduction: str) -> float:
         """What one label's loss is multiplied by in an update that has `count` labels, however the update is cut."""
-        return 1.0 if reduction == "sum" else self.share / max(1, count)
+        return self.factor * (1.0 if reduction == "sum" else self.share / max(1, count))
 
     def tally(self, loss: float, correct: float, count: int) -> "Tally":
         return Tally(loss, round(correct), count, self.right_or_wrong)
@@ -157,7 +162,7 @@ def tally_logits(objectives: Sequence[Objective], batch: Batch, logits: dict[str
     tallies = {}
     for objective in objectives:
         if objective.name in batch.labels:
-            arrays = torch.from_numpy(logits[objective.name]), torch.from_numpy(batch.labels[objective.name])
+            arrays = torch.from_numpy(logits[objective.logits_name]), torch.from_numpy(batch.labels[objective.name])
             loss, correct = objective.measure(Ops(), *arrays, sequences_of(batch))
             tallies[objective.name] = objective.tally(float(loss), int(correct), objective.count(batch.examples))
     return tallies

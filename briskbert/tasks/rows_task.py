@@ -19,11 +19,10 @@ from briskbert.config.declare import Scope
 from briskbert.data.examples import Array, digest_of
 from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.tasks.task import Prepared, Task, Vocabulary
+from briskbert.tasks.task import Prepared, Task, Texts, Vocabulary
 
 log = logging.getLogger(__name__)
 
-Texts = Sequence[tuple[str, ...]]
 _LENGTHS = (128, 256, 384, 512)
 _COVERED_SHARE = 0.99
 

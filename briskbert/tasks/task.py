@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from briskbert.spec.model import ModelSpec
 from briskbert.tasks.objectives import Objective, Tallies, Tally
 
 Logits = dict[str, Array]
+Texts = Sequence[tuple[str, ...]]  # for each row: a text, a pair, or a question and its context
 Words = Callable[[Sequence[int]], str]  # from ids to their tokens
 Forward = Callable[[Dataset], Iterator[tuple[Batch, Logits]]]  # runs the model over a set, in order
 # Gives the run's tokenizer. If there is none yet, it learns one from these texts; None stands for no text.
@@ -80,6 +81,22 @@ class Scorer(ABC):
 
     @abstractmethod
     def finish(self, tallies: Tallies) -> Results: ...
+
+
+class Supervision(Protocol):
+    """What training needs of a task, which has these members itself. Distillation puts its own in their place."""
+
+    @property
+    def objectives(self) -> tuple[Objective, ...]: ...
+
+    @property
+    def watched(self) -> tuple[str, ...]: ...
+
+    def watcher(self) -> Watcher: ...
+
+    def loss(self, tallies: Tallies) -> float: ...
+
+    def columns(self, tallies: Tallies) -> dict[str, Tally]: ...
 
 
 @dataclass(frozen=True)
@@ -168,6 +185,10 @@ class Task(ABC):
     @abstractmethod
     def describe_labels(self, example: Example, words: Words) -> dict[str, str]:
         """For `inspect`: what the model is to learn from this example."""
+
+    def texts_of(self, dataset: Dataset) -> Texts:
+        """The rows of a set that `read` gave, as `predict` would be asked them. Pretraining has none."""
+        return []
 
     def announce(self, results: Results, folder: Path) -> None:  # noqa: B027
         """Say more about the final results than their scores, once their files are in `folder`."""

@@ -14,6 +14,7 @@ from briskbert.config.sections import ACTIVATIONS
 from briskbert.model.weights import Weights, rounded_weight
 from briskbert.ops import abi
 from briskbert.ops.library import Library
+from briskbert.ops.quantization import round_table
 from briskbert.ops.rotary import rotary_angles
 from briskbert.spec.embedding import POOLINGS
 from briskbert.spec.heads import TANH, Dense, Output, Rows, TiedDecoder, UnitLength
@@ -74,7 +75,7 @@ class PackedModel:
             activation=ACTIVATIONS.index(spec.activation_type),
             leak=spec.relu_leak,
             eps=spec.layer_norm_eps,
-            words=self._arena.add(weights[WORD_TABLE]),
+            **self._word_table(dtype),
             positions=self._optional(POSITION_TABLE),
             segments=self._optional(SEGMENT_TABLE),
             embedding_norm=self._norm("embeddings.norm"),
@@ -85,6 +86,13 @@ class PackedModel:
             poolings=(c_int64 * len(poolings))(*poolings),
         )
         self._weights = {}
+
+    def _word_table(self, dtype: str) -> dict[str, int]:
+        table = self._weights[WORD_TABLE]
+        if dtype != "INT8" or not self._spec.rounds_word_table:
+            return {"words": self._arena.add(table)}
+        integers, steps = round_table(table)
+        return {"words": self._arena.add((integers + 128).to(torch.uint8)), "word_steps": self._arena.add(steps)}
 
     def _output(self, spec: ModelSpec, output: Output) -> Any:
         steps = []

@@ -146,7 +146,7 @@ class Passes:
         """A micro-batch's part of the update's loss, and its outputs. The backward pass may overwrite the logits."""
         watched = {name: logits[name].detach().clone() for name in self.run_spec.watched}
         measures = [
-            objective.measure(self.model.ops, logits[objective.name], labels[objective.name], inputs.sequences)
+            objective.measure(self.model.ops, logits[objective.logits_name], labels[objective.name], inputs.sequences)
             for objective in self.objectives
         ]
         losses, correct = map(torch.stack, zip(*measures, strict=True))
@@ -175,7 +175,7 @@ class Passes:
             logits = self.forward(inputs)  # which only a pipeline's last stage has
             for row, objective in zip(sums, objectives, strict=True) if logits else ():
                 measured = objective.measure(
-                    Ops(), logits[objective.name].float(), labels[objective.name], inputs.sequences
+                    Ops(), logits[objective.logits_name].float(), labels[objective.name], inputs.sequences
                 )
                 row += torch.stack([value.double() for value in measured])
         self.world.stages.all_reduce(sums)

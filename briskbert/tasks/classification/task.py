@@ -28,7 +28,7 @@ from briskbert.tasks.classification.glue import LAYOUTS, GlueLayout
 from briskbert.tasks.classification.rows import LabelCells, TableRows, single_labels
 from briskbert.tasks.classification.scorer import RowScorer, Verdict
 from briskbert.tasks.rows_task import RowsTask
-from briskbert.tasks.task import CUT, Forward, Request, Scorer
+from briskbert.tasks.task import CUT, Forward, Request, Scorer, Texts
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ class TableTask(RowsTask):
         task, labels = self._targets(rows, settings.trains)
         labelled = task.objectives[0].counted(labels).reshape(len(labels), -1)[:, 0]
         used = np.arange(len(labels))[: settings.max_examples]
-        tokens = task._tokens(settings.files, rows.texts[: len(used)], tokenizer)
+        tokens = task.tokens(settings.files, rows.texts[: len(used)], tokenizer)
         usable = labelled[used] & (tokens.lengths.reshape(-1, 2).any(1) | (not skips))
         if labelled.any() and not usable.all():
             fate = "a label or a text, and are skipped" if skips else "a label, and are not scored"
@@ -164,7 +164,7 @@ class TableTask(RowsTask):
         known, long_texts = labels if labelled.any() else None, settings.fine_tuning.long_texts
         return task, TextExamples(tokens, paired, chosen, known, tokenizer, length, long_texts, rows)
 
-    def _tokens(self, files: Sequence[Path], texts: list[tuple[str, ...]], tokenizer: Tokenizer) -> Ragged:
+    def tokens(self, files: Sequence[Path], texts: list[tuple[str, ...]], tokenizer: Tokenizer) -> Ragged:
         def make(folder: Path) -> Facts:
             encode_texts(texts, tokenizer).save(folder, "tokens")
             return {}
@@ -181,6 +181,10 @@ class TableTask(RowsTask):
     def stored_options(self) -> Values:
         columns = {"text_columns": self._text_columns, "label_column": self._label_column}
         return super().stored_options() | columns | {"long_texts": self.settings.fine_tuning.long_texts}
+
+    def texts_of(self, dataset: Dataset) -> Texts:
+        assert isinstance(dataset, TextExamples) and dataset.source is not None
+        return [dataset.source.texts[row] for row in dataset.rows]
 
     def scorer(self, dataset: Dataset) -> Scorer:
         assert isinstance(dataset, TextExamples)

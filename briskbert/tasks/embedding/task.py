@@ -30,7 +30,7 @@ from briskbert.tasks.embedding.rows import TextGroups, encode, find_columns
 from briskbert.tasks.embedding.scorer import VectorScorer
 from briskbert.tasks.objectives import Objective
 from briskbert.tasks.rows_task import RowsTask
-from briskbert.tasks.task import CUT, Forward, Request, Scorer, Words, single_texts
+from briskbert.tasks.task import CUT, Forward, Request, Scorer, Texts, Words, single_texts
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Embeddings(RowsTask):
             rows.kind = kind
         return self, rows
 
-    def _tokens(self, rows: GroupRows, count: int, settings: DataSpec, tokenizer: Tokenizer) -> Ragged:
+    def tokens(self, rows: GroupRows, count: int, files: Sequence[Path], tokenizer: Tokenizer) -> Ragged:
         embedding, size = self.embedding, len(rows.texts[0])
         prompts = [embedding.prompt()]
         if rows.kind in ("pairs", "triplets"):  # as `rank` will put them
@@ -111,8 +111,8 @@ class Embeddings(RowsTask):
             return {}
 
         key = [digest_of(*texts), prompts, embedding.lower_case, tokenizer.fingerprint, version("tokenizers")]
-        tokens = Ragged.load(settings.cache.get("embedding", key, make), "tokens")
-        warn_of_unknown_ids(tokens.values, settings.files, tokenizer)
+        tokens = Ragged.load(self.settings.cache.get("embedding", key, make), "tokens")
+        warn_of_unknown_ids(tokens.values, files, tokenizer)
         return tokens
 
     def _examples(
@@ -133,7 +133,7 @@ class Embeddings(RowsTask):
                 f"{some_of(settings.files, 3)}: {np.count_nonzero(~usable):,} rows lack a text or a score, "
                 f"and are skipped. The first is {rows.place(int(usable.argmin()))}."
             )
-        tokens = self._tokens(rows, count, settings, tokenizer)
+        tokens = self.tokens(rows, count, settings.files, tokenizer)
         task, length = self._with_length(tokens.lengths + tokenizer.template.overhead(paired=False), settings)
         task = dataclasses.replace(
             task, scored_kind=rows.kind, trained_kind=rows.kind if settings.trains else self.trained_kind
@@ -153,6 +153,10 @@ class Embeddings(RowsTask):
         if self.settings.trains:
             example.others = [Example(rng.integers(vocab_length, size=len(example)), example.segments)]
             example.labels = {"embedding": np.zeros(1, np.float32)}
+
+    def texts_of(self, dataset: Dataset) -> Texts:
+        assert isinstance(dataset, TextGroups) and dataset.source is not None
+        return [(text,) for row in dataset.rows for text in dataset.source.texts[row]]
 
     def scorer(self, dataset: Dataset) -> Scorer:
         assert isinstance(dataset, TextGroups)

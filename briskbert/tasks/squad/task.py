@@ -43,6 +43,7 @@ from briskbert.tasks.task import (
     Results,
     Scorer,
     Task,
+    Texts,
     Vocabulary,
     Words,
     table_requests,
@@ -145,6 +146,10 @@ class Squad(Task):
         return (
             super().stored_options() | lengths | {"doc_stride": self.settings.doc_stride, "null_threshold": threshold}
         )
+
+    def texts_of(self, dataset: Dataset) -> Texts:
+        assert isinstance(dataset, _FileWindows)
+        return [(q.text, q.context) for q, windows in zip(dataset.questions, dataset.counts, strict=True) if windows]
 
     def scorer(self, dataset: Dataset) -> Scorer:
         assert isinstance(dataset, _FileWindows)

@@ -29,12 +29,12 @@ from briskbert.spec.heads import TAGGER, Rows
 from briskbert.tasks.classification.labels import label_key, label_names
 from briskbert.tasks.objectives import ClassLoss
 from briskbert.tasks.per_class import log_per_class
-from briskbert.tasks.rows_task import RowsTask, Texts
+from briskbert.tasks.rows_task import RowsTask
 from briskbert.tasks.tagging.schemes import are_entity_tags, iob2_labels, outputs_by_place, parts_of
 from briskbert.tasks.tagging.scorer import Decoder, TaggedWindows, TagScorer, shown
 from briskbert.tasks.tagging.texts import EncodedTexts, TextWindows
 from briskbert.tasks.tagging.truth import Aligner, labels_in, marks_entities
-from briskbert.tasks.task import NUMBERED, Forward, Request, Results, Scorer, Words, single_texts
+from briskbert.tasks.task import NUMBERED, Forward, Request, Results, Scorer, Texts, Words, single_texts
 
 log = logging.getLogger(__name__)
 
@@ -118,14 +118,14 @@ class Tagging(RowsTask):
             log.warning(f"The model has no tag for {some_of(unknown)}, so it is scored as missing each of those.")
         return self
 
-    def _encoded(self, texts: list[str], settings: DataSpec, tokenizer: Tokenizer) -> EncodedTexts:
+    def encoded(self, texts: list[str], files: Sequence[Path], tokenizer: Tokenizer) -> EncodedTexts:
         def make(folder: Path) -> Facts:
             EncodedTexts.of(texts, tokenizer).save(folder)
             return {}
 
         key = [digest_of(*texts), tokenizer.fingerprint, version("tokenizers")]
-        encoded = EncodedTexts.load(settings.cache.get("tagging", key, make))
-        warn_of_unknown_ids(encoded.tokens.values, settings.files, tokenizer)
+        encoded = EncodedTexts.load(self.settings.cache.get("tagging", key, make))
+        warn_of_unknown_ids(encoded.tokens.values, files, tokenizer)
         return encoded
 
     def _examples(
@@ -133,7 +133,7 @@ class Tagging(RowsTask):
     ) -> tuple[Self, TaggedWindows]:
         task = self._with_labels(rows.sources, settings.trains or not (self.settings.trains or self.known_labels))
         sources = rows.sources[: settings.max_examples]
-        texts = self._encoded([source.text for source in sources], settings, tokenizer)
+        texts = self.encoded([source.text for source in sources], settings.files, tokenizer)
         spellings = {label_key(name): name for name in task._types} | {name: name for name in task._types}
         aligner = Aligner(task._finds_entities, spellings)
         plain = {(place, tag): index for index, tag in enumerate(task.labels) for place in "SBIE"}
@@ -156,6 +156,10 @@ class Tagging(RowsTask):
 
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
         example.labels = {"tags": rng.integers(len(self.labels), size=len(example))}
+
+    def texts_of(self, dataset: Dataset) -> Texts:
+        assert isinstance(dataset, TaggedWindows)
+        return [(dataset.sources[row].text,) for row in dataset.rows]
 
     def scorer(self, dataset: Dataset) -> Scorer:
         assert isinstance(dataset, TaggedWindows)

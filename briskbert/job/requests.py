@@ -49,6 +49,10 @@ class Requests:
         note_idle_reading(self.options, set().union(*map(reading_scopes, kinds.values())))
         return self._completed(request for file, kind in kinds.items() for request in self._of_file(file, kind))
 
+    def of_file(self, path: Path) -> Iterator[Request]:
+        """Each with its place in the file, and without an id."""
+        return self._of_file(path, self._format(path))
+
     def _format(self, path: Path) -> Format:
         """A .txt file has a request on each line, unless flags or its first line show it to be a table."""
         reading, columns = self.task.reading, self.options.flagged & {"text_columns"}

@@ -1,0 +1,118 @@
+"""Setting a run up to learn from a teacher: the labelled rows and the raw texts, each with the teacher's outputs."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from briskbert.base.errors import InputError, some_of
+from briskbert.base.files import find_files
+from briskbert.base.text import plain_suffix
+from briskbert.checkpoint.model_config import HELD_OUT
+from briskbert.config.declare import Scope
+from briskbert.config.options import Options
+from briskbert.data.examples import Concatenated, Dataset
+from briskbert.job.requests import Requests
+from briskbert.job.teacher import SavedTeacher
+from briskbert.spec.embedding import Embedding
+from briskbert.spec.heads import EMBEDDER, REGRESSOR, VECTOR, Dense
+from briskbert.spec.model import ModelSpec
+from briskbert.tasks.distillation.lessons import LESSONS, Lesson, WithoutLabels
+from briskbert.tasks.distillation.supervision import Mixture
+from briskbert.tasks.task import Prepared, Request, Task, Texts
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Distillation:
+    teacher: SavedTeacher
+    lesson: Lesson
+    supervision: Mixture
+    unlabelled_files: list[Path]
+    labelled: Dataset | None  # both without the teacher's outputs
+    unlabelled: Dataset | None
+
+
+def distilled(options: Options, prepared: Prepared, teacher: SavedTeacher) -> tuple[Prepared, Distillation]:
+    task, labelled, asked = prepared.task, prepared.training, options.distillation
+    assert prepared.tokenizer is not None
+    _check_labels(task, teacher)
+    lesson = LESSONS[task.head](task, prepared.tokenizer, teacher)
+    lesson.check()
+    held_out = task.stored_options().get(HELD_OUT)
+    if held_out and held_out != teacher.stored_options.get(HELD_OUT):
+        log.warning(f"{teacher.name} did not hold these rows out. If it trained on them, both scores are flattered.")
+    files = find_files(asked.unlabelled_files)
+    texts = _new_texts(options, prepared, files)
+    unlabelled = lesson.examples(texts, files) if texts else None
+    if not (labelled or unlabelled):
+        raise InputError(f"{some_of(files, 3)}: there is no text left to train on. Give --unlabelled-files some.")
+    has_labels = labelled is not None and lesson.learns_labels
+    if labelled and not has_labels:
+        log.info("The student learns the teacher's vector of each text, and not which texts belong together.")
+    parts = [lesson.taught(labelled)] if labelled else []
+    if unlabelled:
+        parts.append(WithoutLabels(lesson.taught(unlabelled), task.objectives if lesson.learns_labels else ()))
+    mixture = Mixture(task, lesson.losses(asked.teacher_temperature), asked.teacher_weight if has_labels else 1.0)
+    effects = {Scope.TEACHER_AND_LABELS: has_labels, Scope.SOFT_LABELS: task.head not in (REGRESSOR, EMBEDDER)}
+    scopes = prepared.scopes | {scope for scope, holds in effects.items() if holds}
+    distillation = Distillation(teacher, lesson, mixture, files, labelled, unlabelled)
+    return dataclasses.replace(prepared, training=Concatenated(parts), scopes=scopes), distillation
+
+
+def _check_labels(task: Task, teacher: SavedTeacher) -> None:
+    ours, theirs = task.labels, teacher.spec.labels
+    if ours != theirs:
+        raise InputError(
+            f"{teacher.name}: the teacher's labels ({some_of(theirs, 6)}) are not the data's, which has "
+            f"{some_of([label for label in ours if label not in theirs] or ours, 6)}. Choose a teacher that was "
+            "trained on these labels, or give the texts in --unlabelled-files to learn the teacher's own."
+        )
+
+
+def _new_texts(options: Options, prepared: Prepared, files: list[Path]) -> Texts:
+    """Without empty ones, and those that the labelled or the validation data has."""
+    if not files:
+        return []
+    task = prepared.task
+    requests = (request for file in files for request in _requests(task, options, file))
+    count, texts = task.texts_per_request, list[tuple[str, ...]]()
+    for request in requests:
+        if any(map(str.strip, request.texts)):
+            count = count or len(request.texts)
+            if len(request.texts) != count:
+                raise InputError(
+                    f"{request.name}: {len(request.texts)} texts, where the model reads {count} for each row. "
+                    "Give a table with the columns of the labelled data."
+                )
+            texts.append(request.texts)
+    known = {text for dataset in (prepared.training, prepared.scoring) if dataset for text in task.texts_of(dataset)}
+    new = [text for text in texts if text not in known][: options.data.max_examples]
+    repeats = sum(text in known for text in texts)
+    left_out = f" {repeats:,} more are in the labelled or the validation data, and are left out." if repeats else ""
+    log.info(f"{some_of(files, 3)}: {len(new):,} texts without labels.{left_out}")
+    return new
+
+
+def _requests(task: Task, options: Options, file: Path) -> Iterator[Request]:
+    """The flags that say how to read the labelled table do not make a table of a .txt file."""
+    if plain_suffix(file) == ".txt":
+        reading = dataclasses.replace(task.settings.reading, delimiter=None, header=None)
+        task = dataclasses.replace(task, settings=dataclasses.replace(task.settings, reading=reading))
+        options = dataclasses.replace(options, flagged=frozenset())
+    return Requests(task, options).of_file(file)
+
+
+def students_embedding(student: ModelSpec, teacher: SavedTeacher) -> Embedding:
+    """With the teacher's width, length and similarity, so that the two models' vectors can be compared."""
+    ours, theirs, width = student.embedding, teacher.spec.embedding, teacher.spec.width_of(VECTOR)
+    if student.width_of(VECTOR) != width:
+        if ours.layers:
+            raise InputError(
+                f"{teacher.name}: the teacher's vectors have {width} numbers, but the student ends in a dense layer of "
+                f"{ours.layers[-1].outputs}. Choose a student without one."
+            )
+        ours = dataclasses.replace(ours, layers=(Dense("embedder.0", width),))
+    return dataclasses.replace(ours, unit_length=theirs.unit_length, similarity=theirs.similarity)

@@ -1,0 +1,130 @@
+"""The model of --teacher. Its outputs on a set are computed once, and kept in the cache."""
+
+import dataclasses
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from briskbert.backends import choose_backend, compile_session
+from briskbert.backends.gpus import has_usable_gpu
+from briskbert.backends.session import check_finite
+from briskbert.base.errors import InputError
+from briskbert.base.progress import progress_bar
+from briskbert.base.version import __version__
+from briskbert.checkpoint.model_config import HELD_OUT, config_json
+from briskbert.config.defaults import task_defaults
+from briskbert.config.options import Options
+from briskbert.config.resolve import make_options
+from briskbert.data.cache import Cache, Facts
+from briskbert.data.examples import Array, Dataset, Example, collate, digest_of
+from briskbert.job.resolve import run_spec_from, runtime_of, task_of
+from briskbert.job.saved_model import open_model
+from briskbert.job.vocabulary import CheckedIds
+from briskbert.ops.library import cpu_features, is_built
+from briskbert.spec.heads import Rows
+from briskbert.tasks.distillation.lessons import LESSONS
+from briskbert.tasks.task import Logits
+
+log = logging.getLogger(__name__)
+
+_EXAMPLES_AT_ONCE = 64
+_LONGEST_SILENCE_SECONDS = 60
+
+
+class SavedTeacher:
+    def __init__(self, student: Options) -> None:
+        """It runs on the student's device, and in the student's --dtype."""
+        self.name, hardware = str(student.distillation.teacher), student.hardware
+        native = is_built() and hardware.kernels != "reference"
+        options = make_options(
+            init_from=self.name,
+            low_latency_inference=True,
+            dtype=hardware.dtype if native or hardware.dtype != "INT8" else "AUTO",
+            **{key: student[key] for key in ("device", "kernels", "threads", "cache_dir")},
+        )
+        self.options, checkpoint, model = open_model(options, serving=True)
+        checkpoint.refuse_other_head()
+        if model.spec.head not in LESSONS:
+            checkpoint.refuse_other_embedding()
+            raise InputError(f"{self.name}: the teacher is not fine-tuned for a task. Fine-tune it first.")
+        if model.tokenizer is None:
+            checkpoint.refuse_other_tokenizer()
+            raise InputError(f"{self.name}: the teacher comes without a vocabulary. `convert --vocab-file` adds one.")
+        self.spec, self.weights, self.tokenizer = model.spec, model.weights, model.tokenizer
+        self.task, self.stored_options = task_of(self.options, model.spec.labels, checkpoint), model.stored_options
+        self._cache = Cache.of(student.data)
+        settings = json.dumps(config_json(dataclasses.replace(model, other_settings={})), sort_keys=True)
+        tensors = (tensor.numpy() for tensor in model.weights.values())
+        self.digest = digest_of(settings, self.spec.embedding, self.tokenizer.fingerprint, *tensors)
+
+    def settle(self, options: Options) -> Options:
+        """The student's options, with the teacher's task, columns and lengths in place of those left out."""
+        if "task" not in options.given:
+            defaults = task_defaults(options.run.defaults, self.options.run.task, training=True)
+            options = options.with_defaults(defaults).as_if_flagged(task=self.options.run.task)
+        if task_of(options).head != self.spec.head:
+            raise InputError(
+                f"{self.name}: the teacher is a model for {self.spec.head.purpose}, but the task is "
+                f"{options.run.task.lower()}. Choose another --teacher, or leave out --task."
+            )
+        stored = {key: value for key, value in self.stored_options.items() if key not in ("task", HELD_OUT)}
+        if options.for_validation().data.validation_files or options.fine_tuning.validation_split:
+            stored = {key: value for key, value in stored.items() if not key.endswith("_threshold")}  # searched again
+        return options.with_defaults(stored)
+
+    def outputs(self, dataset: Dataset) -> tuple[Logits, Array]:
+        """Each output's rows for the whole set, and [examples + 1] offsets into them."""
+        checked = CheckedIds.of(dataset, self.spec, self.tokenizer, self.options)
+        inputs = [
+            digest_of(*(part for each in batch for part in (len(each), each.ids, each.segments)))
+            for batch in _batches(checked)
+        ]
+        key = [self.digest, digest_of(inputs), self._rounding()]
+        entry = self._cache.get("teacher", key, lambda folder: self._answer(checked, folder))
+        shapes = entry.facts["shapes"]
+        outputs = {name: entry.array(f"{name}.bin", "<f4").reshape(-1, *shape) for name, shape in shapes.items()}
+        return outputs, entry.array("offsets.bin", "<i8")
+
+    def _rounding(self) -> list[object]:
+        """All else that the last digits of its outputs depend on."""
+        hardware = self.options.hardware
+        backend = choose_backend(runtime_of(self.options), self.spec)
+        on_gpu = backend == "pytorch" and hardware.device != "cpu" and has_usable_gpu()
+        machine = torch.cuda.get_device_name() if on_gpu else sorted(cpu_features() if is_built() else ())
+        return [__version__, torch.__version__, backend, hardware.dtype, hardware.kernels, machine]
+
+    def _answer(self, dataset: Dataset, folder: Path) -> Facts:
+        log.info(f"The teacher answers {len(dataset):,} examples. The cache keeps its answers for later runs.")
+        by_token, counts, last_line = self.spec.head.reads(Rows.TOKENS), [0], time.monotonic()
+        with ExitStack() as stack:
+            session = stack.enter_context(
+                closing(compile_session(run_spec_from(self.options, self.spec, self.weights)))
+            )
+            bar = stack.enter_context(progress_bar("Teacher", len(dataset), " examples"))
+            files = {
+                name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in self.spec.head.logit_names
+            }
+            for examples in _batches(dataset):
+                logits = session.infer(collate(examples))
+                check_finite(logits.values(), self.name)
+                for name, rows in logits.items():
+                    files[name].write(rows.astype("<f4").tobytes())
+                counts += [len(example) if by_token else 1 for example in examples]
+                bar.update(len(examples))
+                if bar.disable and time.monotonic() > last_line + _LONGEST_SILENCE_SECONDS:
+                    last_line = time.monotonic()
+                    log.info(f"The teacher has answered {len(counts) - 1:,} of {len(dataset):,}.")
+        np.cumsum(counts, dtype="<i8").tofile(folder / "offsets.bin")
+        return {"shapes": {name: rows.shape[1:] for name, rows in logits.items()}}
+
+
+def _batches(dataset: Dataset) -> Iterator[list[Example]]:
+    indices = range(len(dataset))
+    for start in indices[::_EXAMPLES_AT_ONCE]:
+        yield [dataset.example(index, 0) for index in indices[start : start + _EXAMPLES_AT_ONCE]]

@@ -1,0 +1,40 @@
+"""A task's own loss, mixed with the loss against a teacher."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from briskbert.tasks.distillation.losses import SoftLoss
+from briskbert.tasks.objectives import Objective, Tallies, Tally
+from briskbert.tasks.task import Task, Watcher
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Each part is a mean over the examples of an update that have it."""
+
+    task: Task
+    soft: list[SoftLoss]
+    teachers_share: float
+
+    @property
+    def objectives(self) -> tuple[Objective, ...]:
+        hard = self.task.objectives if self.teachers_share < 1 else ()
+        return (
+            *(dataclasses.replace(objective, factor=1 - self.teachers_share) for objective in hard),
+            *(dataclasses.replace(objective, factor=self.teachers_share) for objective in self.soft),
+        )
+
+    @property
+    def watched(self) -> tuple[str, ...]:
+        return ()
+
+    def watcher(self) -> Watcher:
+        return lambda logits, labels: {}
+
+    def loss(self, tallies: Tallies) -> float:
+        return sum(each.factor * each.share * tallies[each.name].mean_loss for each in self.objectives)
+
+    def columns(self, tallies: Tallies) -> dict[str, Tally]:
+        """The whole loss, and how often the student agrees with the teacher."""
+        taught = sum((tallies[objective.name] for objective in self.soft), Tally())
+        return {"": dataclasses.replace(taught, loss=self.loss(tallies) * taught.count)}
