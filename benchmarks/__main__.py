@@ -19,6 +19,7 @@ TABLES = (
     "prepare",
     "growth",
     "latency",
+    "distillation",
     "gpu",
 )
 

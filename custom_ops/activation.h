@@ -36,6 +36,16 @@ struct ErfGelu {
   }
 };
 
+// The same to within 0.0002, without an exponential or a division, for a result that is rounded to 8 bits anyway.
+// Phi(x) - 1/2 is the odd polynomial that fits best up to 4, where it reaches 1/2.
+struct RoughGelu {
+  INLINE Floats value(Floats x) const {
+    const Floats bounded = max(min(x, splat(4)), splat(-4)), s = bounded * bounded;
+    const Floats high = -8.12187692e-4f + s * (4.77639174e-5f + s * (-1.58882941e-6f + s * 2.25882666e-8f));
+    return max(x, splat(-4)) * (0.5f + bounded * (0.397870317f + s * (-6.45544291e-2f + s * (8.76369298e-3f + s * high))));
+  }
+};
+
 struct LeakyRelu {
   float leak;
 

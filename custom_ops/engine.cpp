@@ -45,6 +45,7 @@ struct Model {
   Index word_rows, longest, segment_rows;
   Index padding_id;  // positions count from the next row, and pass over tokens with this id. BERT's is -1.
   int64_t pre_norm;  // whether the residual is the sum before each norm, and not the norm's result
+  int64_t attends_in_bf16;  // only with the CPU's own instruction
   ActivationKind activation;
   double leak, eps;
   const void* words;  // floats; or, if there are steps, bytes with an offset of 128
@@ -194,6 +195,9 @@ class Pass {
     if (kind == kTanh) {
       return project(dense, rows, x, y, [](Floats value) LAMBDA_INLINE { return 1 - 2 / (1 + exp(2 * value)); });
     }
+    if (kind == kGeluErf && dense.precision != kFloatWords) {
+      return project(dense, rows, x, y, [](Floats value) LAMBDA_INLINE { return RoughGelu{}.value(value); });
+    }
     with_activation(static_cast<ActivationKind>(kind), kind == kLRelu ? model_.leak : 0, [&](auto function) {
       project(dense, rows, x, y, [=](Floats value) LAMBDA_INLINE { return function.value(value); });
     });
@@ -250,7 +254,9 @@ class Pass {
   void layer(Index index) {
     const Layer& weights = model_.layers[index];
     const Index head_size = hidden_ / model_.heads;
-    const Attention shape{request_.sequences, model_.heads, head_size, kFloatWords, false, weights.window, request_.offsets};
+    const bool bf16 = model_.attends_in_bf16;
+    const Precision precision = bf16 ? kBFloat16Words : kFloatWords;
+    const Attention shape{request_.sequences, model_.heads, head_size, precision, bf16, weights.window, request_.offsets};
 #pragma omp for schedule(dynamic)
     for (Index task = 0; task < shape.sequences * shape.heads; ++task) {
       if (weights.angles) turn(shape, task, weights.angles);
@@ -260,7 +266,7 @@ class Pass {
     const Index rows = last && !reads_tokens_ ? keep_rows_read() : request_.tokens;
     const Dense* next = last ? nullptr : &model_.layers[index + 1].qkv;
     const bool quick = weights.qkv.hardware_dot || weights.qkv.precision == kBFloat16Words;
-    if (!quick || rows < kLeastOwnRows * team_.size) return after_attention(weights, rows, next);
+    if (!quick || rows < least_own_rows() * team_.size) return after_attention(weights, rows, next);
 
     const Index parts = round_up(divide_up(rows, kMostOwnRows), team_.size);
 #pragma omp for schedule(dynamic)
@@ -269,6 +275,8 @@ class Pass {
       alone(share.begin, team_.member * divide_up(rows, parts)).after_attention(weights, share.end - share.begin, next);
     }
   }
+
+  Index least_own_rows() const { return getenv("OWN") ? atoi(getenv("OWN")) : kLeastOwnRows; }
 
   // The queries and keys of one task of attention.
   void turn(const Attention& shape, Index task, const float* angles) const {

@@ -240,6 +240,13 @@ INLINE Floats exp(Floats x) {
   return x < -60 ? Floats{} : series * (Floats)(((Bits)shifted + 127) << 23);
 }
 
+// 2 to the power x, for x up to 0, to within 0.01%: enough for a result that is rounded to bf16.
+INLINE Floats rough_exp2(Floats x) {
+  const Floats shifted = x + (kRoundingShift + 127), r = x - (shifted - (kRoundingShift + 127));
+  const Floats series = 0.99992807f + r * (0.69326099f + r * (0.24261112f + r * 0.05517167f));
+  return x < -86 ? Floats{} : series * (Floats)((Bits)shifted << 23);
+}
+
 // For memory that the hardware cannot see coming. `ahead` may lead past a tensor's end, which does no harm.
 template <class T>
 INLINE void prefetch(const T* from, Index ahead, Index count) {

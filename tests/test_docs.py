@@ -59,6 +59,7 @@ def users_files(fine_tuned):
         "google-bert/bert-base-cased",
         "sentence-transformers/all-MiniLM-L6-v2",
         "uncased_L-12_H-768_A-12",
+        "answerdotai/ModernBERT-base",
         "OTHER-RUN",
         "ckpts/pretrain",
     ):
@@ -76,7 +77,7 @@ def test_the_commands_of_a_page(cli, fine_tuned, users_files, page):
             layers = " --num-layers 12" * ("ipu_" in command) + " --num-layers 24" * (
                 "ipu_" in command and "large" in command
             )
-            command += f" {SHORT}" + f" {SHAPE}{layers}" * ("--init-from" not in command)
+            command += f" {SHORT}" + f" {SHAPE}{layers}" * ("--init-from" not in command and "--teacher" not in command)
             command += " --backend pytorch" * ("--popart-python" in command)  # which needs the SDK
         outcome = cli(command)
         if shlex.split(command)[0].startswith("-"):

@@ -323,8 +323,8 @@ class DistillationOptions:
         scope=Scope.TEACHER_AND_LABELS,
     )
     teacher_temperature: float = option(
-        2.0,
-        "Both models' logits are divided by this, which brings out the teacher's second choices.",
+        1.0,
+        "Both models' logits are divided by this. Above 1, it brings out the teacher's second choices.",
         positive=True,
         scope=Scope.SOFT_LABELS,
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from briskbert.base import limits
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import find_files
 from briskbert.base.text import plain_suffix
@@ -55,11 +56,13 @@ def distilled(options: Options, prepared: Prepared, teacher: SavedTeacher) -> tu
     parts = [lesson.taught(labelled)] if labelled else []
     if unlabelled:
         parts.append(WithoutLabels(lesson.taught(unlabelled), task.objectives if lesson.learns_labels else ()))
-    mixture = Mixture(task, lesson.losses(asked.teacher_temperature), asked.teacher_weight if has_labels else 1.0)
+    training = Concatenated(parts)
+    shares = (asked.teacher_weight, len(parts[0]) / len(training)) if has_labels else (1.0, 0.0)
+    mixture = Mixture(task, lesson.losses(asked.teacher_temperature), *shares)
     effects = {Scope.TEACHER_AND_LABELS: has_labels, Scope.SOFT_LABELS: task.head not in (REGRESSOR, EMBEDDER)}
     scopes = prepared.scopes | {scope for scope, holds in effects.items() if holds}
     distillation = Distillation(teacher, lesson, mixture, files, labelled, unlabelled)
-    return dataclasses.replace(prepared, training=Concatenated(parts), scopes=scopes), distillation
+    return dataclasses.replace(prepared, training=training, scopes=scopes), distillation
 
 
 def _check_labels(task: Task, teacher: SavedTeacher) -> None:
@@ -77,9 +80,8 @@ def _new_texts(options: Options, prepared: Prepared, files: list[Path]) -> Texts
     if not files:
         return []
     task = prepared.task
-    requests = (request for file in files for request in _requests(task, options, file))
     count, texts = task.texts_per_request, list[tuple[str, ...]]()
-    for request in requests:
+    for request in (request for file in files for request in _requests(task, options, file)):
         if any(map(str.strip, request.texts)):
             count = count or len(request.texts)
             if len(request.texts) != count:
@@ -102,7 +104,12 @@ def _requests(task: Task, options: Options, file: Path) -> Iterator[Request]:
         reading = dataclasses.replace(task.settings.reading, delimiter=None, header=None)
         task = dataclasses.replace(task, settings=dataclasses.replace(task.settings, reading=reading))
         options = dataclasses.replace(options, flagged=frozenset())
-    return Requests(task, options).of_file(file)
+    limits.check_size(file, file.stat().st_size, limits.WHOLE_FILE_BYTES)
+    characters = 0  # as the file may be compressed
+    for request in Requests(task, options).of_file(file):
+        characters += len(request.texts[0]) + 1
+        limits.check_size(file, characters, limits.WHOLE_FILE_BYTES)
+        yield request
 
 
 def students_embedding(student: ModelSpec, teacher: SavedTeacher) -> Embedding:

@@ -76,7 +76,7 @@ HeadOutput = _struct("HeadOutput", (c_int64, "rows step_count width unit_length"
 Model = _struct(
     "Model",
     (c_int64, "hidden embedding_width widest heads layer_count output_count"),
-    (c_int64, "word_rows longest segment_rows padding_id pre_norm activation"),
+    (c_int64, "word_rows longest segment_rows padding_id pre_norm attends_in_bf16 activation"),
     (c_double, "leak eps"),
     (c_void_p, "words word_steps positions segments"),
     (Norm, "embedding_norm"),

@@ -25,6 +25,11 @@ _ARENA_BYTES = 64 * 2**20
 _HEAD_ACTIVATIONS = {None: -1, TANH: -2} | {name: number for number, name in enumerate(ACTIVATIONS)}
 
 
+def attends_in_bf16(kernels: Library, spec: ModelSpec) -> bool:
+    """In an engine of a narrow type. Quantisation-aware training imitates attention in fp32."""
+    return kernels.has_dot(torch.bfloat16) and not spec.quantization_aware
+
+
 class _Arena:
     """Tensors end to end in the order of their use, on huge pages: a request reads all of them once."""
 
@@ -72,6 +77,7 @@ class PackedModel:
             segment_rows=max(1, spec.segment_types),
             padding_id=spec.first_position - 1,
             pre_norm=spec.pre_norm,
+            attends_in_bf16=hardware_dot and attends_in_bf16(kernels, spec),
             activation=ACTIVATIONS.index(spec.activation_type),
             leak=spec.relu_leak,
             eps=spec.layer_norm_eps,

@@ -15,12 +15,14 @@ class Mixture:
     task: Task
     soft: list[SoftLoss]
     teachers_share: float
+    labelled_share: float  # of the training set. Without it, a few labelled rows would outweigh all the others.
 
     @property
     def objectives(self) -> tuple[Objective, ...]:
-        hard = self.task.objectives if self.teachers_share < 1 else ()
+        of_labels = (1 - self.teachers_share) * self.labelled_share
+        hard = self.task.objectives if of_labels else ()
         return (
-            *(dataclasses.replace(objective, factor=1 - self.teachers_share) for objective in hard),
+            *(dataclasses.replace(objective, factor=of_labels) for objective in hard),
             *(dataclasses.replace(objective, factor=self.teachers_share) for objective in self.soft),
         )
 
