@@ -12,7 +12,6 @@ namespace ISA {
 namespace {
 
 constexpr Index kQueries = 8 * kTileRows;
-constexpr float kLog2E = 1.44269504f;
 
 // One head of one sequence. Its scratch matrices hold words of precision P, and zeros up to whole vectors.
 template <Precision P>
@@ -165,11 +164,6 @@ void attend_forward(const Attention& shape, Index index, const Dropout& dropout,
       for_lanes(seen, [&](Index at, int count) LAMBDA_INLINE { peaks = max(peaks, first(load(w + at), count, -kInfinity)); });
       const float peak = max_of(peaks) * scale;
       for_lanes(seen, [&](Index at, int count) LAMBDA_INLINE {
-        if (P == kBFloat16Words && !log_sums) {  // no backward pass has to find the same weights again
-          const Floats weight = first(rough_exp2(load(w + at) * (scale * kLog2E) - peak * kLog2E), count);
-          sums += weight;
-          return store_narrow<P>(w, at, ((Bits)weight + 0x8000) >> 16);
-        }
         const Floats weight = first(exp(load(w + at) * scale - peak), count);
         sums += weight;
         store_narrow<P>(w, at, narrow<P>(drop(weight, near.begin + at)));

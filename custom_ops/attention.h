@@ -20,4 +20,7 @@ struct Attention {
 template <class T>
 void attend(const Attention& shape, Index task, const Dropout& dropout, const T* qkv, T* context, float* log_sums);
 
+// The same for the engine's narrow types. It needs AVX-512 BF16 and an even head size.
+void attend_in_bf16(const Attention& shape, Index task, const BFloat16* qkv, float* context);
+
 }  // namespace ISA

@@ -5,9 +5,13 @@
 namespace ISA {
 namespace {
 
-// The mathematics of `round_inputs` in briskbert/ops/quantization.py.
+// A row's least and greatest value, with 0 among them.
+struct Bounds {
+  float low, high;
+};
+
 template <class Input>
-INLINE void round_to_int8(Input input, Index size, uint8_t* to, float& low, float& step) {
+INLINE Bounds bounds_of(Input input, Index size) {
   Floats least{}, most{};
   Index done = 0;
   for (; done + 4 * kLanes <= size; done += 4 * kLanes) {  // four at a time, as each comparison waits for the last
@@ -20,8 +24,15 @@ INLINE void round_to_int8(Input input, Index size, uint8_t* to, float& low, floa
     least = min(least, input(done + at, count));
     most = max(most, input(done + at, count));
   });
-  const float lowest = low = -max_of(-least);
-  step = max((max_of(most) - lowest) / 255, 1e-20f);
+  return {-max_of(-least), max_of(most)};
+}
+
+// The mathematics of `round_inputs` in briskbert/ops/quantization.py.
+template <class Input>
+INLINE void round_to_int8(Input input, Index size, uint8_t* to, float& low, float& step) {
+  const Bounds bounds = bounds_of(input, size);
+  const float lowest = low = bounds.low;
+  step = max((bounds.high - lowest) / 255, 1e-20f);
   const float inverse = 1 / step;
   for_lanes(size, [=](Index at, int count) LAMBDA_INLINE {
     const Floats shifted = (input(at, count) - lowest) * inverse + kRoundingShift;
@@ -47,30 +58,30 @@ INLINE const float* rotated(Input input, Index size) {
 
 }  // namespace
 
-void prepare_row(const Dense& dense, const float* x, Index row, const Operand& operand) {
+template <class T>
+void prepare_row(const Dense& dense, const T* x, Index row, const Operand& operand) {
   if (dense.precision == kFloatWords) return;
   float* const words = operand.words + row * dense.words();
   std::memset(words + dense.words() - 1, 0, sizeof(float));  // the last word may be part empty
   if (dense.precision == kInt8Words) {
+    const auto round = [&](auto input) LAMBDA_INLINE {
+      round_to_int8(input, dense.inputs, reinterpret_cast<uint8_t*>(words), operand.lows[row], operand.steps[row]);
+    };
+    const auto plain = [](const auto* values) LAMBDA_INLINE {
+      return [=](Index at, int count) LAMBDA_INLINE { return load(values + at, count); };
+    };
     const float* const factors = dense.input_factors;
+    if (!factors) return dense.rotates ? round(plain(rotated(plain(x), dense.inputs))) : round(plain(x));
     const auto balanced = [=](Index at, int count) LAMBDA_INLINE { return load(x + at, count) * load(factors + at, count); };
-    uint8_t* const bytes = reinterpret_cast<uint8_t*>(words);
-    if (!dense.rotates) return round_to_int8(balanced, dense.inputs, bytes, operand.lows[row], operand.steps[row]);
-    const float* const values = rotated(balanced, dense.inputs);
-    return round_to_int8([=](Index at, int count) LAMBDA_INLINE { return load(values + at, count); }, dense.inputs, bytes,
-                         operand.lows[row], operand.steps[row]);
+    return dense.rotates ? round(plain(rotated(balanced, dense.inputs))) : round(balanced);
   }
   for_lanes(dense.inputs, [=](Index at, int count) LAMBDA_INLINE {
-    store(reinterpret_cast<BFloat16*>(words) + at, load(x + at, count), count);
+    store_narrow<kBFloat16Words>(words, at, load_narrow<kBFloat16Words>(x + at, count), count);
   });
 }
 
-void multiply_block(const Dense& dense, Index rows, Index depth, LeftMatrix a, const float* panel, float* sums, bool add) {
-  const bool int8 = dense.precision == kInt8Words;
-  if (int8 && !dense.hardware_dot) return multiply_int8(rows, depth, a, panel, sums, add, panel + depth * kPanel);
-  multiplier(dense.precision, dense.hardware_dot)(rows, kPanel, depth, a, panel, kPanel, sums, kPanel, add,
-                                                  panel + depth * kPanel);
-}
+template void prepare_row(const Dense&, const float*, Index, const Operand&);
+template void prepare_row(const Dense&, const HardwareBFloat16*, Index, const Operand&);
 
 KERNEL(void, panel_width)(int64_t* width) { *width = kPanel; }
 

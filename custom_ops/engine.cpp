@@ -1,72 +1,12 @@
 // An encoder's whole forward pass in one parallel region: the threads meet at barriers and never go back to sleep.
-// The structs mirror those of briskbert/ops/abi.py.
 
-#include "activation.h"
+#include "engine.h"
+
 #include "attention.h"
-#include "dense.h"
 #include "layer_norm.h"
-#include "pooling.h"
 #include "rotary.h"
 
 namespace ISA {
-
-struct Norm {
-  const float *gamma, *beta;  // beta may be null
-};
-
-// A norm follows each block. In a pre-norm model that is the next block's own norm, or the final one.
-struct Layer {
-  Dense qkv, attention_out, ff_in, ff_out;
-  Norm after_attention, after_feed_forward;
-  Index window;  // as in attention.h
-  const float* angles;  // [positions, head size] for rotary.h, or null
-};
-
-// layer_norm(activation(x * weights + bias)), in fp32. It has no norm if `gamma` is null.
-struct HeadStep {
-  Dense dense;
-  int64_t activation;  // an ActivationKind, or one of these
-  Norm norm;
-};
-constexpr int64_t kIdentity = -1, kTanh = -2;
-
-// In the order of Rows in briskbert/spec/heads.py. Either every output of a head reads all tokens, or none does.
-enum Rows : int64_t { kTokens, kMaskedTokens, kFirstTokens };
-
-struct HeadOutput {
-  Rows rows;
-  Index step_count, width;  // the width of its result
-  int64_t unit_length;
-  const HeadStep* steps;
-};
-
-struct Model {
-  Index hidden, embedding_width, widest, heads, layer_count, output_count;  // no step but a last one is wider
-  Index word_rows, longest, segment_rows;
-  Index padding_id;  // positions count from the next row, and pass over tokens with this id. BERT's is -1.
-  int64_t pre_norm;  // whether the residual is the sum before each norm, and not the norm's result
-  int64_t attends_in_bf16;  // only with the CPU's own instruction
-  ActivationKind activation;
-  double leak, eps;
-  const void* words;  // floats; or, if there are steps, bytes with an offset of 128
-  const float *word_steps, *positions, *segments;  // a model may lack any of these
-  Norm embedding_norm;
-  Dense projection;  // without outputs, unless the embeddings have a width of their own
-  const Layer* layers;
-  const HeadOutput* outputs;
-  Index pooling_count;  // if not 0, the head's one output gets these of each sequence, in place of its first token
-  const Pooling* poolings;
-};
-
-struct Request {
-  Index sequences, tokens, masked_count, threads;
-  const int64_t *ids, *segments, *offsets, *masked;
-  float* const* results;  // for each output: [its rows, its width]
-  int64_t fault, culprit;
-};
-
-enum Fault : int64_t { kNone, kEmpty, kTooLong, kId, kSegment, kMasked };
-
 namespace {
 
 bool is_sound(const Model& model, Request& request) {
@@ -97,8 +37,12 @@ bool is_sound(const Model& model, Request& request) {
 // With so many rows for each thread, bf16 and VNNI go through all between two attentions on rows of their own, in
 // parts that stay in a core's cache. Each thread then reads every weight, which costs less than trading activations.
 constexpr Index kLeastOwnRows = 48, kMostOwnRows = 72;
+// Weights of this size stay in the cache that the cores share. Reading them twice is then worth it for a single tile.
+constexpr Index kCachedWeightBytes = 12 << 20;
 
-// Each thread of the region has a copy. Its team meets after every step.
+// Each thread of the region has a copy. Its team meets after every step. The two widest activations, qkv and the
+// feed-forward's inner one, are stored as `Wide`. In bf16 they crowd the cache less, and attention need not round them.
+template <class Wide>
 class Pass {
  public:
   Pass(const Model& model, const Request& request)
@@ -118,9 +62,10 @@ class Pass {
     context_ = x_ + rows * widest;
     summed_ = context_ + rows * widest;
     residual_ = model.pre_norm ? summed_ + rows * widest : x_;
-    qkv_ = summed_ + 2 * rows * widest;
-    inner_ = qkv_ + rows * 3 * widest;
-    operand_.words = inner_ + rows * inner_size_;
+    spare_ = summed_ + 2 * rows * widest;
+    qkv_ = reinterpret_cast<Wide*>(spare_);
+    inner_ = reinterpret_cast<Wide*>(spare_ + rows * 3 * widest);
+    operand_.words = spare_ + rows * (3 * widest + inner_size_);
     operand_.lows = operand_.words + rows * words_;
     operand_.steps = operand_.lows + rows;
   }
@@ -168,45 +113,51 @@ class Pass {
     if (next) prepare_row(*next, x_ + row * hidden_, row, operand_);
   }
 
-  void prepare(const Dense& dense, Index rows, const float* x) const {
+  template <class X>
+  void prepare(const Dense& dense, Index rows, const X* x) const {
     if (dense.precision == kFloatWords) return;
     each_row(rows, [&](Index row) { prepare_row(dense, x + row * dense.inputs, row, operand_); });
   }
 
-  // y = function(x * weights + bias), where `x` is prepared.
-  template <class Function>
-  void project(const Dense& dense, Index rows, const float* x, float* y, Function function) const {
+  // y = function(x * weights + bias), where `x` is prepared. Only an fp32 layer reads `x` itself. `following` is the
+  // layer whose weights are needed next, or null.
+  template <class Y, class Function>
+  void project(const Dense& dense, const Dense* following, Index rows, const void* x, Y* y, Function function) const {
     Cursor alone{};
     Cursor* cursors = &alone;
     if (team_.size > 1) {  // two sets take turns, so that one can be cleared while the other is in use
       cursors = cursors_ + products_ % 2 * team_.size;
       cursors_[++products_ % 2 * team_.size + team_.member].taken = 0;
     }
-    apply(team_, cursors, dense, rows, x, operand_, y, function);
+    const float* const floats = static_cast<const float*>(x);
+    if (rows) apply(team_, cursors, dense, following ? *following : dense, rows, floats, operand_, y, function);
     team_.meet();
   }
 
-  void project(const Dense& dense, Index rows, const float* x, float* y) const {
-    project(dense, rows, x, y, [](Floats value) LAMBDA_INLINE { return value; });
+  template <class Y>
+  void project(const Dense& dense, const Dense* following, Index rows, const void* x, Y* y) const {
+    project(dense, following, rows, x, y, [](Floats value) LAMBDA_INLINE { return value; });
   }
 
-  void activate(const Dense& dense, int64_t kind, Index rows, const float* x, float* y) const {
-    if (kind == kIdentity) return project(dense, rows, x, y);
+  template <class Y>
+  void activate(const Dense& dense, const Dense* following, int64_t kind, Index rows, const float* x, Y* y) const {
+    if (kind == kIdentity) return project(dense, following, rows, x, y);
     if (kind == kTanh) {
-      return project(dense, rows, x, y, [](Floats value) LAMBDA_INLINE { return 1 - 2 / (1 + exp(2 * value)); });
+      return project(dense, following, rows, x, y, [](Floats sum) LAMBDA_INLINE { return 1 - 2 / (1 + exp(2 * sum)); });
     }
     if (kind == kGeluErf && dense.precision != kFloatWords) {
-      return project(dense, rows, x, y, [](Floats value) LAMBDA_INLINE { return RoughGelu{}.value(value); });
+      return project(dense, following, rows, x, y, [](Floats value) LAMBDA_INLINE { return RoughGelu{}.value(value); });
     }
     with_activation(static_cast<ActivationKind>(kind), kind == kLRelu ? model_.leak : 0, [&](auto function) {
-      project(dense, rows, x, y, [=](Floats value) LAMBDA_INLINE { return function.value(value); });
+      project(dense, following, rows, x, y, [=](Floats value) LAMBDA_INLINE { return function.value(value); });
     });
   }
 
   // x = layer_norm(input * weights + bias + residual)
-  void add_norm(const Dense& dense, const Norm& norm, Index rows, const float* input, const Dense* next) const {
+  template <class X>
+  void add_norm(const Dense& dense, const Norm& norm, Index rows, const X* input, const Dense* next) const {
     prepare(dense, rows, input);
-    project(dense, rows, input, summed_);
+    project(dense, next, rows, input, summed_);
     each_row(rows, [&](Index row) {
       float *const product = summed_ + row * hidden_, *const residual = residual_ + row * hidden_;
       const bool keeps_sum = model_.pre_norm;
@@ -245,26 +196,30 @@ class Pass {
       }
     });
     if (model_.projection.outputs) {
-      project(model_.projection, request_.tokens, summed_, x_);
+      project(model_.projection, &first, request_.tokens, summed_, x_);
       prepare(first, request_.tokens, x_);
     }
-    project(first, request_.tokens, x_, qkv_);
+    project(first, &model_.layers[0].attention_out, request_.tokens, x_, qkv_);
   }
 
   void layer(Index index) {
     const Layer& weights = model_.layers[index];
     const Index head_size = hidden_ / model_.heads;
-    const bool bf16 = model_.attends_in_bf16;
+    constexpr bool bf16 = sizeof(Wide) == 2;
     const Precision precision = bf16 ? kBFloat16Words : kFloatWords;
     const Attention shape{request_.sequences, model_.heads, head_size, precision, bf16, weights.window, request_.offsets};
 #pragma omp for schedule(dynamic)
     for (Index task = 0; task < shape.sequences * shape.heads; ++task) {
       if (weights.angles) turn(shape, task, weights.angles);
-      attend(shape, task, Dropout{}, qkv_, context_, nullptr);
+      if constexpr (bf16) {
+        attend_in_bf16(shape, task, qkv_, context_);
+      } else {
+        attend(shape, task, Dropout{}, qkv_, context_, nullptr);
+      }
     }
     const bool last = index + 1 == model_.layer_count;
     const Index rows = last && !reads_tokens_ ? keep_rows_read() : request_.tokens;
-    const Dense* next = last ? nullptr : &model_.layers[index + 1].qkv;
+    const Layer* next = last ? nullptr : &model_.layers[index + 1];
     const bool quick = weights.qkv.hardware_dot || weights.qkv.precision == kBFloat16Words;
     if (!quick || rows < least_own_rows() * team_.size) return after_attention(weights, rows, next);
 
@@ -276,25 +231,29 @@ class Pass {
     }
   }
 
-  Index least_own_rows() const { return getenv("OWN") ? atoi(getenv("OWN")) : kLeastOwnRows; }
+  Index least_own_rows() const {
+    const Layer& layer = model_.layers[0];
+    const Index bytes = layer.qkv.bytes() + layer.attention_out.bytes() + layer.ff_in.bytes() + layer.ff_out.bytes();
+    return model_.layer_count * bytes <= kCachedWeightBytes ? kTileRows - 1 : kLeastOwnRows;
+  }
 
   // The queries and keys of one task of attention.
   void turn(const Attention& shape, Index task, const float* angles) const {
     const int64_t* const offsets = shape.offsets + task / shape.heads;
     const Index size = shape.head_size;
     for (Index position = 0; position < offsets[1] - offsets[0]; ++position) {
-      float* const query = qkv_ + (offsets[0] + position) * 3 * hidden_ + task % shape.heads * size;
+      Wide* const query = qkv_ + (offsets[0] + position) * 3 * hidden_ + task % shape.heads * size;
       turn_head(query, angles + position * size, size, 1, query);
       turn_head(query + hidden_, angles + position * size, size, 1, query + hidden_);
     }
   }
 
   // Up to the next layer's queries, keys and values, no row depends on another.
-  void after_attention(const Layer& weights, Index rows, const Dense* next) const {
+  void after_attention(const Layer& weights, Index rows, const Layer* next) const {
     add_norm(weights.attention_out, weights.after_attention, rows, context_, &weights.ff_in);
-    activate(weights.ff_in, model_.activation, rows, x_, inner_);
-    add_norm(weights.ff_out, weights.after_feed_forward, rows, inner_, next);
-    if (next) project(*next, rows, x_, qkv_);
+    activate(weights.ff_in, &weights.ff_out, model_.activation, rows, x_, inner_);
+    add_norm(weights.ff_out, weights.after_feed_forward, rows, inner_, next ? &next->qkv : nullptr);
+    if (next) project(next->qkv, &next->attention_out, rows, x_, qkv_);
   }
 
   // This thread by itself, on the rows from `row` on, with the temporaries of those from `spare` on.
@@ -318,7 +277,7 @@ class Pass {
       const HeadOutput& output = model_.outputs[index];
       const int64_t* tokens = output.rows == kMaskedTokens ? request_.masked : request_.offsets;
       each_row(row_count(output), [&](Index row) {
-        copy_row(context_, tokens[row], qkv_, kept + row);
+        copy_row(context_, tokens[row], spare_, kept + row);
         copy_row(residual_, tokens[row], summed_, kept + row);
       });
       kept += row_count(output);
@@ -327,7 +286,7 @@ class Pass {
     residual_ = summed_;
     summed_ = freed;
     if (!model_.pre_norm) x_ = residual_;
-    context_ = qkv_;
+    context_ = spare_;
     return kept;
   }
 
@@ -350,8 +309,8 @@ class Pass {
     }
     for (Index index = 0; index < output.step_count; ++index) {
       const HeadStep& step = output.steps[index];
-      float* const y = index + 1 == output.step_count ? result : index % 2 ? qkv_ : summed_;
-      activate(step.dense, step.activation, rows, x, y);
+      float* const y = index + 1 == output.step_count ? result : index % 2 ? spare_ : summed_;
+      activate(step.dense, nullptr, step.activation, rows, x, y);
       if (step.norm.gamma) {
         each_row(rows, [&](Index row) {
           float* const values = y + row * step.dense.outputs;
@@ -372,21 +331,27 @@ class Pass {
   Cursor* cursors_;
   mutable Index products_ = 0;  // that the whole team has shared
   float *x_, *residual_, *context_, *summed_;  // each [rows, hidden], with room for the widest step
-  float *qkv_, *inner_;  // [rows, 3 * hidden] and [rows, inner size]
+  Wide *qkv_, *inner_;  // [rows, 3 * hidden] and [rows, inner size]
+  float* spare_;  // qkv's memory, once the last layer has attended
   Operand operand_;
 };
+
+template <class Wide>
+void forward(const Model& model, const Request& request) {
+  Pass<Wide> pass(model, request);
+#pragma omp parallel num_threads(request.threads) firstprivate(pass)
+  {
+    FlushDenormals flush;
+    pass.run();
+  }
+}
 
 }  // namespace
 
 // Checks every index first: a bad request sets `fault` and reads no weight.
 KERNEL(void, engine_forward)(const Model* model, Request* request) {
   if (!is_sound(*model, *request)) return;
-  Pass pass(*model, *request);
-#pragma omp parallel num_threads(request->threads) firstprivate(pass)
-  {
-    FlushDenormals flush;
-    pass.run();
-  }
+  (model->attends_in_bf16 ? forward<HardwareBFloat16> : forward<float>)(*model, *request);
 }
 
 MIRRORED(Dense)

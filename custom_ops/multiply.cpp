@@ -3,10 +3,6 @@
 namespace ISA {
 namespace {
 
-struct Prefetch {
-  uintptr_t address, step;  // the step is in bytes, for each word of depth
-};
-
 INLINE Floats broadcast(const float* from) {
   uint32_t word;
   std::memcpy(&word, from, sizeof word);
@@ -62,9 +58,11 @@ INLINE void add_int8_words(Index rows, const float* a, Index row_stride, const f
   }
 }
 
+using Shapes = std::make_integer_sequence<int, kTileRows * kTileVectors>;
+
 template <class Dot, int... Shape>
-auto tile_of(int rows, int vectors, bool fetches, std::integer_sequence<int, Shape...>) {
-  static constexpr decltype(&tile<Dot, 1, 1, true>) kTiles[][2] = {
+Tile tile_of(int rows, int vectors, bool fetches, std::integer_sequence<int, Shape...>) {
+  static constexpr Tile kTiles[][2] = {
       {tile<Dot, Shape / kTileVectors + 1, Shape % kTileVectors + 1, false>,
        tile<Dot, Shape / kTileVectors + 1, Shape % kTileVectors + 1, true>}...};
   return kTiles[(rows - 1) * kTileVectors + vectors - 1][fetches];
@@ -74,16 +72,14 @@ template <class Dot>
 void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float* b, Index b_stride, float* c,
               Index c_stride, bool add, const float* next) {
   if (rows == 0) return;
-  // Each tile fetches its share of the next panel, so that memory works evenly while the units multiply.
   const Index tiles = divide_up(rows, kTileRows);
   const Index low = rows / tiles, higher = rows % tiles;  // even heights: a tile of one row would starve the units
-  const uintptr_t step = next ? min<Index>(64, divide_up(kPanel * sizeof(float), tiles)) : 0;
+  const uintptr_t step = next ? prefetch_step(tiles) : 0;
   for (Index column = 0; column < columns; column += kPanel) {
     Prefetch ahead{reinterpret_cast<uintptr_t>(next), step};
     for (Index index = 0, row = 0; index < tiles; ++index, ahead.address += step * depth) {
       const Index height = low + (index < higher);
-      const auto run = tile_of<Dot>(height, min<Index>(kPanel, columns - column) / kLanes, next,
-                                    std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+      const auto run = tile_of<Dot>(height, min<Index>(kPanel, columns - column) / kLanes, next, Shapes{});
       const LeftMatrix part{a.data + row * a.row_stride, a.row_stride, a.depth_stride};
       run(depth, part, b + column, b_stride, c + row * c_stride + column, c_stride, add, ahead);
       row += height;
@@ -97,6 +93,13 @@ Multiply multiplier(Precision precision, bool hardware_dot) {
   if (precision == kInt8Words) return hardware_dot ? multiply<HardwareInt8Dot> : multiply<Int8Dot>;
   if (precision == kBFloat16Words) return hardware_dot ? multiply<HardwareBFloat16Dot> : multiply<BFloat16Dot>;
   return multiply<FloatDot>;
+}
+
+Tile panel_tile(Precision precision, bool hardware_dot, Index rows) {
+  const auto of = [=](auto dot) { return tile_of<decltype(dot)>(rows, kTileVectors, true, Shapes{}); };
+  if (precision == kInt8Words) return hardware_dot ? of(HardwareInt8Dot{}) : of(Int8Dot{});
+  if (precision == kBFloat16Words) return hardware_dot ? of(HardwareBFloat16Dot{}) : of(BFloat16Dot{});
+  return of(FloatDot{});
 }
 
 void multiply_int8(Index rows, Index depth, LeftMatrix a, const float* panel, float* c, bool add, const float* next) {

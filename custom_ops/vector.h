@@ -153,6 +153,17 @@ INLINE void store_rounded(BFloat16* to, Floats value, Bits rounding, int count) 
 INLINE void store(BFloat16* to, Floats value, int count = kLanes) {
   store_lanes(to, low_halves(bfloat16_bits(value)), count);
 }
+
+// For code that runs only on a CPU with AVX-512 BF16, which rounds in one instruction.
+struct HardwareBFloat16 : BFloat16 {};
+#if defined(__AVX512F__)
+INLINE void store(HardwareBFloat16* to, Floats value, int count = kLanes) {
+  Halves halves;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(value));
+  store_lanes(to, halves, count);
+}
+#endif
+
 // For a vector that may be null, such as a bias.
 INLINE Floats plus(Floats value, const float* vector, Index at, int count) {
   return vector ? value + load(vector + at, count) : value;

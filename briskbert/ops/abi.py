@@ -57,7 +57,7 @@ Packed = _struct("Packed", (c_int64, "depth columns precision hardware_dot"), (c
 AdamStep = _struct("AdamStep", (c_double, " ".join(settings.AdamStep._fields[:-1])), (c_int64, "key"))
 SgdStep = _struct("SgdStep", (c_double, " ".join(settings.SgdStep._fields)))
 
-# The engine's, in dense.h and engine.cpp.
+# The engine's, in dense.h and engine.h.
 Dense = _struct(
     "Dense",
     (c_int64, "inputs outputs precision hardware_dot gated rotates"),

@@ -10,6 +10,8 @@ from briskbert.backends.engine.session import EngineSession, _has_hardware_dot
 from briskbert.backends.pytorch.feed import Feed
 from briskbert.base.errors import InputError
 from briskbert.data.examples import Example, collate
+from briskbert.families.bert import BERT
+from briskbert.families.modernbert import MODERNBERT
 from briskbert.model.network import Network
 from briskbert.ops.library import Library, instruction_sets
 from briskbert.ops.plain import Ops
@@ -65,6 +67,38 @@ def test_int8_is_what_quantisation_aware_training_imitates(kernels, extensions):
         EngineSession(kernels, config, weights, dtype, 2, extensions).infer(batch) for dtype in ("INT8", "FLOAT")
     )
     assert relative_error(rounded, imitated) < 0.1 * relative_error(rounded, full)
+
+
+def family_config(family, head_size, head=SPAN):
+    """A ModernBERT's second layer sees 7 tokens on either side."""
+    local = {"local_attention": 14} if family is MODERNBERT else {}
+    return small_config(head, family, hidden_size=3 * head_size, ff_size=70, max_positional_length=220, **local)
+
+
+@pytest.mark.parametrize("family", [BERT, MODERNBERT], ids=["bert", "modernbert"])
+@pytest.mark.parametrize("head_size", [2, 14, 70])
+def test_attention_in_bf16_is_close_for_every_token(kernels, family, head_size):
+    skip_without_instruction(kernels, "BFLOAT16", True)
+    config = family_config(family, head_size, NO_HEAD)
+    weights = {name: tensor / head_size**0.25 for name, tensor in lively_weights(config).items()}
+    batch = collate(random_examples(config, [1, 2, 15, 16, 17, 64, 65, 219]))
+    half, full = (
+        EngineSession(kernels, config, weights, dtype, 2).infer(batch)["hidden"] for dtype in ("BFLOAT16", "FLOAT")
+    )
+    assert 1e-5 < np.max(np.linalg.norm(half - full, axis=1) / np.linalg.norm(full, axis=1)) < 0.03
+
+
+@pytest.mark.parametrize("family", [BERT, MODERNBERT], ids=["bert", "modernbert"])
+@pytest.mark.parametrize("dtype", ["FLOAT", "BFLOAT16", "INT8"])
+def test_an_answer_depends_neither_on_its_batch_nor_on_the_threads(kernels, family, dtype):
+    config = family_config(family, 14)
+    weights, examples = lively_weights(config), random_examples(config, [1, 9, 200, 33, 4])
+    one_thread = EngineSession(kernels, config, weights, dtype, 1)
+    alone = [one_thread.infer(collate([example])) for example in examples]
+    for threads in 2, 3:
+        together = EngineSession(kernels, config, weights, dtype, threads).infer(collate(examples))
+        for name, logits in together.items():
+            assert np.array_equal(logits, np.concatenate([answer[name] for answer in alone]))
 
 
 def test_int8_sums_cannot_saturate_without_vnni(kernels):

@@ -27,7 +27,7 @@ _HEAD_ACTIVATIONS = {None: -1, TANH: -2} | {name: number for number, name in enu
 
 def attends_in_bf16(kernels: Library, spec: ModelSpec) -> bool:
     """In an engine of a narrow type. Quantisation-aware training imitates attention in fp32."""
-    return kernels.has_dot(torch.bfloat16) and not spec.quantization_aware
+    return kernels.has_dot(torch.bfloat16) and not spec.quantization_aware and spec.head_size % 2 == 0
 
 
 class _Arena:
@@ -145,7 +145,8 @@ class PackedModel:
             rounded = rounded_weight(self._spec, self._weights, module)
             integers = in_order(rounded.integers)
             dense = self._pack(integers.to(torch.int8), bias)
-            dense.input_factors, dense.rotates = self._arena.add(rounded.input_factors), self._spec.rotates_for_int8
+            dense.input_factors = self._arena.add(rounded.input_factors) if (rounded.input_factors != 1).any() else None
+            dense.rotates = self._spec.rotates_for_int8
             dense.steps, dense.weight_sums = self._by_output(in_order(rounded.steps)), self._by_output(integers.sum(1))
         else:
             dense = self._pack(in_order(weight.bfloat16() if dtype == "BFLOAT16" else weight), bias)

@@ -23,7 +23,7 @@ from briskbert.tasks.task import Logits
 log = logging.getLogger(__name__)
 
 _EXTENSIONS = {"BFLOAT16": "bf16", "INT8": "vnni"}
-_FAULTS = (  # as engine.cpp numbers them, from 1
+_FAULTS = (  # as engine.h numbers them, from 1
     "A sequence is empty. Give each at least one token.",
     "A sequence has {culprit} tokens, but the model has {spec.max_positional_length} positions. Shorten it.",
     "The id {culprit} is outside the vocabulary of {spec.vocab_length} tokens. Use the model's own tokenizer.",
@@ -76,7 +76,7 @@ def _agrees_with_portable(kernels: Library, dtype: str) -> bool:
         BERT,
         NO_HEAD,
         vocab_length=19,
-        hidden_size=38,
+        hidden_size=36,
         ff_size=70,
         num_layers=1,
         attention_heads=2,
