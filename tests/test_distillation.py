@@ -166,6 +166,13 @@ def test_each_task_learns_from_raw_text_alone(cli, teachers, task):
     assert ours.keys() == theirs.keys()
 
 
+@pytest.mark.parametrize("task", TASKS)
+def test_without_any_labels_the_table_has_no_scores(cli, teachers, task):
+    run = cli(f"--teacher {teachers[task]} --num-layers 1 --unlabelled-files {unlabelled_for(task)} --epochs 1")
+    assert [row["score"] for row in run.json("summary.json")["distillation"]] == [None] * 4
+    assert "not scored" in run.log and (run.folder / "model/model.safetensors").exists()
+
+
 def test_the_tables_scores_and_sizes_are_those_of_each_model_alone(cli, teachers):
     data = f"--input-files {sample_of('regression')}"
     run = cli(

@@ -67,7 +67,7 @@ def check_outputs(job: Job, session: Session) -> None:
     assert job.training is not None
     if Scope.IPU not in session.scopes:  # which would have to compile another program
         few = First(job.training, 2)
-        evaluate(session, job.task, few, inference_plan(job.options, len(few)), Unscored(), Report())
+        evaluate(session, job.supervision, few, inference_plan(job.options, len(few)), Unscored(), Report())
 
 
 def run_inference(job: Job, run_spec: RunSpec, session: Session, folder: Path) -> dict[str, Any]:

@@ -9,11 +9,17 @@ from briskbert.data.examples import Batch, Dataset, collate
 from briskbert.data.plan import Plan
 from briskbert.report.report import Report, StepRecord
 from briskbert.tasks.objectives import Tallies, Tally, tally_logits, total
-from briskbert.tasks.task import Results, Scorer, Task
+from briskbert.tasks.task import Results, Scorer, Supervision
 
 
 def evaluate(
-    session: Session, task: Task, dataset: Dataset, plan: Plan, scorer: Scorer, report: Report, timed: bool = False
+    session: Session,
+    task: Supervision,
+    dataset: Dataset,
+    plan: Plan,
+    scorer: Scorer,
+    report: Report,
+    timed: bool = False,
 ) -> Results:
     """The first pass of the plan is scored. A `timed` request ends with its logits on the host."""
     scored: Tallies = {}
@@ -42,7 +48,7 @@ def evaluate(
 
 
 def _answers(
-    session: Session, task: Task, scorer: Scorer, batches: Iterable[Batch], timed: bool
+    session: Session, task: Supervision, scorer: Scorer, batches: Iterable[Batch], timed: bool
 ) -> Iterator[tuple[InferenceResult, Tallies]]:
     """Several replicas share each batch out, so no example is repeated to make their shares even."""
     replicas = session.replicas
