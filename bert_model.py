@@ -29,10 +29,11 @@ class ExecutionMode(StrEnum):
     PHASED = "PHASED"
 
 
+_MODERNBERT_ONLY = ("architecture", "local_attention")  # as fields, they would move the positional arguments
 _DEFAULTS = {
     {"dtype": "popart_dtype", "ff_size": "ff_size__"}.get(key, key): value
     for key, value in default_values("2020", "PRETRAINING").items()
-    if OPTIONS[key].section in ("model", "placement")
+    if (OPTIONS[key].section in ("model", "placement") and key not in _MODERNBERT_ONLY)
     or key in ("batch_size", "sequence_length", "mask_tokens", "inference", "task", "dtype")
 }
 _Fields = cast(Any, namedtuple)("_Fields", _DEFAULTS, defaults=_DEFAULTS.values())  # fields that mypy cannot see

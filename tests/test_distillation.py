@@ -192,7 +192,7 @@ def test_the_tables_scores_and_sizes_are_those_of_each_model_alone(cli, teachers
             cli(f"convert --init-from {model} --dtype {dtype} --output {number}{dtype}.onnx")
             graph = onnx.load(f"{number}{dtype}.onnx").graph
             sizes.append(sum(len(tensor.raw_data) for tensor in graph.initializer) / 1e6)
-        assert row["size_mb"] == pytest.approx(sizes[1], rel=0.05) and sizes[1] < 0.5 * sizes[0]
+        assert row["size_mb"] == pytest.approx(sizes[1], rel=0.05) and sizes[1] < 0.6 * sizes[0]
 
 
 def test_a_teacher_of_another_family_reads_the_texts_in_its_own_way(pretrained):

@@ -169,7 +169,8 @@ def test_quantisation_aware_training_serves_in_the_engine_and_in_onnx_runtime(cl
     assert_same_logits(rounded, imitated, tolerance)
 
     cli(f"convert --init-from {tuned.folder} --output int8.onnx")
-    assert sum(tensor.data_type == onnx.TensorProto.INT8 for tensor in onnx.load("int8.onnx").graph.initializer) == 8
+    types = [tensor.data_type for tensor in onnx.load("int8.onnx").graph.initializer]
+    assert types.count(onnx.TensorProto.INT8) == 2 * 4 + 1  # each layer's matrices, and the word table
     (logits,) = onnxruntime.InferenceSession("int8.onnx").run(
         None, {k: v.numpy() for k, v in padded_inputs(examples).items()}
     )

@@ -36,7 +36,7 @@ _COMMONEST = {
     "--class-weights balanced": "Make rare labels count as much as common ones.",
     "--early-stopping N": "Stop after so many epochs without a better score.",
     "--best-score NAME": "The score that picks the best checkpoint.",
-    "--teacher MODEL": "Learn a larger model's answers, also on --unlabelled-files.",
+    "--teacher MODEL": "Learn a larger model's answers, even without labels.",
     "--dtype int8": "Train or answer faster on a CPU.",
     "--no-training": "Only score the model.",
     "--low-latency-inference": "Time the model, one request at a time.",
