@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import platform
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -42,6 +43,12 @@ def briskbert(*flags: object) -> dict[str, Any]:
     """The same, of a run that leaves nothing."""
     with tempfile.TemporaryDirectory() as folder:
         return run_in(Path(folder), *flags, "--no-model-save")
+
+
+def ratio_with_range(ours: Iterable[float], theirs: Iterable[float]) -> str:
+    """Of two rates that were measured in turns: the median ratio, then the lowest and the highest."""
+    ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

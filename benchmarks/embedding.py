@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import briskbert
-from benchmarks.common import MINILM, ROOT, print_table, worker
+from benchmarks.common import MINILM, ROOT, print_table, ratio_with_range, worker
 from benchmarks.embedding_peer import BACK_ENDS
 from briskbert.base.files import atomic
 
@@ -84,11 +84,12 @@ def main() -> None:
     with ExitStack() as stack:
         contenders = _contenders(stack)
         turns = [{name: run() for name, run in contenders.items()} for _ in range(TURNS)]
-    seconds = {name: statistics.median(turn[name] for turn in turns) for name in contenders}
-    best = min(seconds[name] for name in BACK_ENDS if name != "PyTorch")
+    rates = {name: [len(texts) / turn[name] for turn in turns] for name in contenders}
+    medians = {name: statistics.median(measured) for name, measured in rates.items()}
+    best = max((name for name in BACK_ENDS if name != "PyTorch"), key=medians.__getitem__)
     rows = (
-        [name, f"{len(texts) / taken:,.0f}", f"{seconds['PyTorch'] / taken:.2f}x", f"{best / taken:.2f}x"]
-        for name, taken in seconds.items()
+        [name, f"{medians[name]:,.0f}", *(ratio_with_range(rates[name], rates[peer]) for peer in ("PyTorch", best))]
+        for name in contenders
     )
     header = "", "Sentences/s", "Against PyTorch", "Against the best other back end"
     print_table("Embedding with a MiniLM, beside sentence-transformers", header, rows)

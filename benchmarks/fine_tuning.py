@@ -1,26 +1,28 @@
-"""Real tokens per second of fine-tuning, against a plain transformers loop over the same examples.
+"""Real tokens per second of fine-tuning, against a plain transformers loop over the same examples, in 3 turns.
 
 The loop has fused AdamW and clipping, pads each batch to its longest row, and autocasts where the CPU has BF16.
 BENCH_DATA names a folder with squad/train-v1.1.json, glue/MRPC/train.tsv and glue/SST-2/train.tsv.
 """
 
 import os
+import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import BASE, briskbert, isolated, print_table
+from benchmarks.common import BASE, briskbert, isolated, print_table, ratio_with_range
 from briskbert.job.resolve import training_plan
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
+TURNS = 3
 CASES = {  # the model, task and file; the batch size, and how many examples
-    "BERT-base, SQuAD": (BASE, "SQUAD", "squad/train-v1.1.json", 12, 96),
-    "BERT-base, MRPC": (BASE, "MRPC", "glue/MRPC/train.tsv", 32, 256),
-    "DistilBERT, SST-2": ("distilbert/distilbert-base-uncased", "SST-2", "glue/SST-2/train.tsv", 32, 1600),
-    "DistilRoBERTa, SST-2": ("distilbert/distilroberta-base", "SST-2", "glue/SST-2/train.tsv", 32, 1600),
-    "2 layers of 128, SQuAD": (TINY, "SQUAD", "squad/train-v1.1.json", 32, 4000),
-    "2 layers of 128, SST-2": (TINY, "SST-2", "glue/SST-2/train.tsv", 32, 67349),
+    "BERT-base, SQuAD": (BASE, "SQUAD", "squad/train-v1.1.json", 12, 60),
+    "BERT-base, MRPC": (BASE, "MRPC", "glue/MRPC/train.tsv", 32, 192),
+    "DistilBERT, SST-2": ("distilbert/distilbert-base-uncased", "SST-2", "glue/SST-2/train.tsv", 32, 800),
+    "DistilRoBERTa, SST-2": ("distilbert/distilroberta-base", "SST-2", "glue/SST-2/train.tsv", 32, 800),
+    "2 layers of 128, SQuAD": (TINY, "SQUAD", "squad/train-v1.1.json", 32, 1280),
+    "2 layers of 128, SST-2": (TINY, "SST-2", "glue/SST-2/train.tsv", 32, 16000),
 }
 
 
@@ -60,18 +62,20 @@ def hugging_face(values: dict[str, Any]) -> float:
     return tokens / (time.perf_counter() - started)
 
 
+def _ours(values: dict[str, Any], dtype: str) -> float:
+    summary = briskbert(*(f"--{key.replace('_', '-')}={value}" for key, value in values.items()), "--dtype", dtype)
+    return float(summary["tokens"] / summary["train_seconds"])
+
+
 def _rows(data: Path) -> Iterator[list[str]]:
     for name, (model, task, file, batch, examples) in CASES.items():
         values = {"init_from": model, "task": task, "input_files": str(data / file), "batch_size": batch}
         values |= {"max_examples": examples, "epochs": 1}
-        peer = isolated(hugging_face, values)
-        row = [name, f"{batch}", f"{examples:,}", f"{peer:,.0f}"]
-        for dtype in "auto", "int8":
-            summary = briskbert(
-                *(f"--{key.replace('_', '-')}={value}" for key, value in values.items()), "--dtype", dtype
-            )
-            rate = summary["tokens"] / summary["train_seconds"]
-            row += [f"{rate:,.0f}", f"{rate / peer:.2f}x"]
+        turns = [(isolated(hugging_face, values), _ours(values, "auto"), _ours(values, "int8")) for _ in range(TURNS)]
+        peer, *ours = zip(*turns, strict=True)
+        row = [name, f"{batch}", f"{examples:,}", f"{statistics.median(peer):,.0f}"]
+        for rates in ours:
+            row += [f"{statistics.median(rates):,.0f}", ratio_with_range(rates, peer)]
         yield row
 
 

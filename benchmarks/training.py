@@ -1,4 +1,4 @@
-"""BERT-base pretraining with dropout, clipping and AdamW: the median update after the first."""
+"""BERT-base pretraining with dropout, clipping and AdamW: the median update after the first, in 3 turns."""
 
 import itertools
 import statistics
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.common import BASE, ROOT, briskbert, command, cpu_name, isolated, print_table
+from benchmarks.common import BASE, ROOT, briskbert, command, cpu_name, isolated, print_table, ratio_with_range
 from briskbert.base.allocator import keep_freed_pages
 from briskbert.base.machine import peak_memory_gb, usable_cores
 from briskbert.families.bert import BERT
@@ -20,7 +20,7 @@ from briskbert.report.plots import save_figure
 from briskbert.report.profile import model_flops
 from briskbert.spec.model import ModelSpec
 
-SHAPES, UPDATES = ((32, 128), (8, 512)), 3
+SHAPES, UPDATES, TURNS = ((32, 128), (8, 512)), 3, 3
 HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 RECIPE = ("--config", "pretrain_base", "--training-steps", UPDATES, "--no-validation")
 
@@ -72,21 +72,31 @@ def hugging_face(batch: int, length: int, autocast: bool) -> tuple[float, float]
     return batch / statistics.median(b - a for a, b in itertools.pairwise(marks)), peak_memory_gb()
 
 
+def _turns(batch: int, length: int) -> dict[str, list[tuple[float, float]]]:
+    """Each contender's sequences/s and peak GB in each turn. The first turn finds the peer's quicker type."""
+    flags = *RECIPE, "--generated-data", "--batch-size", batch, "--sequence-length", length
+    first, autocast = max((isolated(hugging_face, batch, length, cast), cast) for cast in {False, HAS_BF16})
+    turns: dict[str, list[tuple[float, float]]] = {"peer": [], "auto": [], "int8": []}
+    for turn in range(TURNS):
+        turns["peer"].append(isolated(hugging_face, batch, length, autocast) if turn else first)
+        for dtype in "auto", "int8":
+            summary = briskbert(*flags, "--dtype", dtype)
+            turns[dtype].append((summary["samples_per_s"], summary["peak_memory_gb"]))
+    return turns
+
+
 def _shape_rows(chart: dict[str, dict[str, float]]) -> Iterator[list[str]]:
     for batch, length in SHAPES:
-        # Without BF16, autocast is several times slower than fp32.
-        peer, peer_memory = max(isolated(hugging_face, batch, length, cast) for cast in {False, HAS_BF16})
+        turns, row = _turns(batch, length), [f"{batch} x {length}"]
+        rates = {name: [rate for rate, _ in measured] for name, measured in turns.items()}
+        medians = {name: statistics.median(measured) for name, measured in rates.items()}
+        for name, measured in turns.items():
+            row.append(f"{medians[name]:.3g} ({max(memory for _, memory in measured):.1f} GB)")
+            if name != "peer":
+                row.append(ratio_with_range(rates[name], rates["peer"]))
         limit = isolated(best_product_rate) / model_flops(ModelSpec(BERT), 1, length, 20 * length // 128)
-        flags = *RECIPE, "--generated-data", "--batch-size", batch, "--sequence-length", length
-        ours, int8 = briskbert(*flags), briskbert(*flags, "--dtype", "int8")
-        rate, int8_rate = ours["samples_per_s"], int8["samples_per_s"]
-        chart[f"{batch} x {length}"] = {"transformers": peer / limit, "briskbert": rate / limit}
-        yield [
-            *(f"{batch} x {length}", f"{peer:.3g} ({peer_memory:.1f} GB)"),
-            *(f"{rate:.3g} ({ours['peak_memory_gb']:.1f} GB)", f"{rate / peer:.2f}x"),
-            *(f"{int8_rate:.3g} ({int8['peak_memory_gb']:.1f} GB)", f"{int8_rate / peer:.2f}x"),
-            *(f"{limit:.3g}", f"{rate / limit:.0%}"),
-        ]
+        chart[row[0]] = {"transformers": medians["peer"] / limit, "briskbert": medians["auto"] / limit}
+        yield [*row, f"{limit:.3g}", f"{medians['auto'] / limit:.0%}"]
 
 
 def _seconds_to_first_update(*flags: object) -> float:
