@@ -1,6 +1,6 @@
 """Students of BERT-base on Banking77: their scores with and without the teacher, and their time beside ONNX Runtime's.
 
-Each student takes the rate and the epochs that briskbert chooses. Runs are kept in build/distillation, and are not
+The settings that are not named here are those that briskbert chooses. Runs are kept in build/distillation, and are not
 repeated. The requests are single texts of the test set, and the engines take turns. It needs intents/banking77 in the
 folder BENCH_DATA.
 """
@@ -25,7 +25,7 @@ from briskbert.base.files import atomic
 RUNS = ROOT / "build" / "distillation"
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 STUDENTS = {
-    "minilm": ("--init-from", MINILM),
+    "minilm": ("--init-from", MINILM, "--epochs", 6),
     "tiny": ("--init-from", TINY),
     "two-layers": ("--num-layers", 2),
 }
