@@ -72,9 +72,11 @@ def _score(job: Job, options: Options, session: Session, dataset: CheckedIds) ->
 
 def _latency(session: Session, dataset: Dataset) -> float:
     """The median milliseconds of one sequence, over examples from all parts of the set."""
+    # Made beforehand: in a pause between requests the other threads would sleep, and waking them would be timed.
+    examples = (dataset.example(request * 7919 % len(dataset), 0) for request in range(_WARM_UP + _MOST_REQUESTS))
+    batches = [collate(sequences_in([example])[:1]) for example in examples]
     seconds: list[float] = []
-    for request in range(_WARM_UP + _MOST_REQUESTS):
-        batch = collate(sequences_in([dataset.example(request * 7919 % len(dataset), 0)])[:1])
+    for batch in batches:
         started = time.perf_counter()
         session.infer(batch)
         seconds.append(time.perf_counter() - started)
