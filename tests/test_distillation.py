@@ -193,6 +193,8 @@ def test_the_tables_scores_and_sizes_are_those_of_each_model_alone(cli, teachers
             graph = onnx.load(f"{number}{dtype}.onnx").graph
             sizes.append(sum(len(tensor.raw_data) for tensor in graph.initializer) / 1e6)
         assert row["size_mb"] == pytest.approx(sizes[1], rel=0.05) and sizes[1] < 0.6 * sizes[0]
+        rounded = [tensor for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT8]
+        assert len(rounded) == 4 * (2, 1)[number] + 1  # each layer's matrices, and the word table
 
 
 def test_a_teacher_of_another_family_reads_the_texts_in_its_own_way(pretrained):
