@@ -4,7 +4,7 @@ import argparse
 from importlib import import_module
 
 from benchmarks.common import cpu_name
-from briskbert.base.machine import usable_cores
+from briskbert.base.cores import usable_cores
 
 TABLES = (
     "training",

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import BASE, MINILM, print_table, worker
-from briskbert.base.machine import peak_memory_gb, wait_briefly
+from briskbert.base.cores import wait_briefly
+from briskbert.base.machine import peak_memory_gb
 
 PRETRAINING = {"config": "pretrain_base", "generated_data": True}
 FINE_TUNED = {  # the model, and how many updates

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from benchmarks.common import print_table, worker
-from briskbert.base.machine import wait_briefly
+from briskbert.base.cores import wait_briefly
 from briskbert.base.process import keep_freed_pages
 
 OPENMP_SPINS = "300000"  # libgomp's default

@@ -13,7 +13,8 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks.common import BASE, ROOT, briskbert, command, cpu_name, isolated, print_table, ratio_with_range
-from briskbert.base.machine import peak_memory_gb, usable_cores
+from briskbert.base.cores import usable_cores
+from briskbert.base.machine import peak_memory_gb
 from briskbert.base.process import keep_freed_pages
 from briskbert.families.bert import BERT
 from briskbert.report.plots import save_figure

@@ -75,10 +75,9 @@ void attend_backward(const Attention& shape, Index index, const Dropout& dropout
 // Sequences differ in length, so tasks go to whichever thread is free. None reads another's result.
 template <class Body>
 void for_tasks(const Attention& shape, Body body) {
-  in_parallel(4 * shape.offsets[shape.sequences] * shape.heads * shape.head_size, [&] {
-#pragma omp for schedule(dynamic) nowait
-    for (Index task = 0; task < shape.sequences * shape.heads; ++task) body(task);
-  });
+  Cursor cursor{};
+  in_parallel(4 * shape.offsets[shape.sequences] * shape.heads * shape.head_size,
+              [&] { take_tasks(cursor, shape.sequences * shape.heads, body); });
 }
 
 }  // namespace
@@ -87,7 +86,7 @@ KERNEL(void, attention)
 (Type type, const Attention* shape, const Dropout* dropout, const void* qkv, void* context, float* log_sums) {
   with_type(type, [&](auto tag) {
     using T = decltype(tag);
-    const auto run = shape->precision == kFloatWords ? attend<kFloatWords, T> : attend<kBFloat16Words, T>;
+    const auto run = shape->kernel->operands == kFloats ? attend<kFloatWords, T> : attend<kBFloat16Words, T>;
     for_tasks(*shape, [=](Index task) {
       run(*shape, task, *dropout, static_cast<const T*>(qkv), static_cast<T*>(context), log_sums);
     });
@@ -99,7 +98,7 @@ KERNEL(void, attention_backward)
  const void* context_grad, void* qkv_grad) {
   with_type(type, [&](auto tag) {
     using T = decltype(tag);
-    const auto run = shape->precision == kFloatWords ? attend_backward<kFloatWords, T> : attend_backward<kBFloat16Words, T>;
+    const auto run = shape->kernel->operands == kFloats ? attend_backward<kFloatWords, T> : attend_backward<kBFloat16Words, T>;
     for_tasks(*shape, [=](Index task) {
       run(*shape, task, *dropout, static_cast<const T*>(qkv), log_sums, static_cast<const T*>(context_grad),
           static_cast<T*>(qkv_grad));

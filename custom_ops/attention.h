@@ -1,10 +1,11 @@
-// Attention over unpadded sequences. One head of one sequence is a task that fits a core's own cache.
+// Training's attention over unpadded sequences. One head of one sequence is a task that fits a core's own cache.
 //
 // Probabilities exist for one block of queries at a time, in fp32, and the backward pass computes them again from each
 // row's log-sum. So memory grows with the tokens, not with their square. With a window, so does the time: a block of
 // queries meets only the keys near it.
 #pragma once
 
+#include "attention_shape.h"
 #include "multiply.h"
 #include "random.h"
 #include "team.h"
@@ -12,16 +13,7 @@
 
 namespace ISA {
 
-// qkv is [tokens, 3 * heads * head_size]: all queries, all keys, then all values.
-struct Attention {
-  Index sequences, heads, head_size;
-  Precision precision;  // of the products: fp32 or bf16
-  int64_t hardware_dot;
-  Index window;  // a query sees the keys that are at most so far away. If it is negative, it sees all.
-  const int64_t* offsets;  // [sequences + 1]
-};
-
-constexpr Index kQueries = 8 * kTileRows;
+constexpr Index kQueries = 48;
 
 // A task is one head of one sequence. Its scratch matrices hold words of precision P, and zeros up to whole vectors.
 template <Precision P>
@@ -39,7 +31,7 @@ class AttentionTask {
         stride(padded_length + 16),  // off a power of two, whose rows would share cache sets
         window(shape.window < 0 ? length : min(shape.window, length)),
         scale(1 / __builtin_sqrtf(size)),
-        multiply_(multiplier(P, shape.hardware_dot)) {
+        kernel_(*shape.kernel) {
     static thread_local Scratch scratch;
     next_ = scratch.get(stride * (matrices * width + blocks * kQueries));
   }
@@ -69,7 +61,7 @@ class AttentionTask {
   // c [rows, columns] = a * b, or += if `add`, over `depth` values.
   void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float* b, Index b_stride, float* c,
                 Index c_stride, bool add = false) const {
-    multiply_(rows, columns, words(depth), a, b, b_stride, c, c_stride, add, nullptr);
+    ISA::multiply(kernel_, {rows, columns, words(depth), a, b, b_stride, c, c_stride, add});
   }
 
   // Returns this head's part of a [tokens, columns] tensor. Of qkv, part 0 is the queries, 1 the keys and 2 the values.
@@ -144,11 +136,11 @@ class AttentionTask {
  private:
   float* take(Index count) { return (next_ += count) - count; }
 
-  const Multiply multiply_;
+  const MicroKernel& kernel_;
   float* next_;
 };
 
-// Writes the task's part of context [tokens, heads * head_size] and, unless null, of log_sums [tokens, heads].
+// Writes the task's part of context [tokens, heads * head_size] and of log_sums [tokens, heads].
 // Task t is head t % heads of sequence t / heads.
 template <Precision P, class T>
 void attend(const Attention& shape, Index index, const Dropout& dropout, const T* qkv, T* context, float* log_sums) {
@@ -182,7 +174,7 @@ void attend(const Attention& shape, Index index, const Dropout& dropout, const T
       });
       const float sum = sum_of(sums);
       inverse_sums[row] = 1 / sum;
-      if (log_sums) log_sums[token * shape.heads + task.head] = peak + __builtin_logf(sum);
+      log_sums[token * shape.heads + task.head] = peak + __builtin_logf(sum);
     }
     task.multiply(rows, width, seen, {weights, stride, 1}, values + near.begin / P * width, width, result, width);
     // Dividing here is cheaper: a head is narrower than a sequence is long.

@@ -27,15 +27,17 @@ INLINE Bounds bounds_of(Input input, Index size) {
   return {-max_of(-least), max_of(most)};
 }
 
-// This has the mathematics of `round_inputs` in briskbert/ops/quantization.py.
+// This has the mathematics of `round_inputs` in briskbert/ops/quantization.py. The 256 levels start at
+// `least`, which is 0 for unsigned bytes and -128 for signed ones.
 template <class Input>
-INLINE void round_to_int8(Input input, Index size, uint8_t* to, float& low, float& scale) {
+INLINE void round_to_int8(Input input, Index size, float least, uint8_t* to, float& low, float& scale) {
   const Bounds bounds = bounds_of(input, size);
-  const float lowest = low = bounds.low;
+  const float lowest = bounds.low;
   scale = max((bounds.high - lowest) / 255, 1e-20f);
-  const float inverse = 1 / scale;
+  low = lowest - least * scale;
+  const float inverse = 1 / scale, shift = kRoundingShift + least;
   for_lanes(size, [=](Index at, int count) LAMBDA_INLINE {
-    const Floats shifted = (input(at, count) - lowest) * inverse + kRoundingShift;
+    const Floats shifted = (input(at, count) - lowest) * inverse + shift;
     store_lanes(to + at, low_bytes((Bits)shifted), count);
   });
 }
@@ -44,12 +46,13 @@ INLINE void round_to_int8(Input input, Index size, uint8_t* to, float& low, floa
 
 template <class T>
 void prepare_row(const Dense& dense, const T* x, Index row, const Operand& operand) {
-  if (dense.precision == kFloatWords) return;
+  if (dense.precision() == kFloatWords) return;
   float* const words = operand.words + row * dense.words();
   std::memset(words + dense.words() - 1, 0, sizeof(float));  // the last word may be part empty
-  if (dense.precision == kInt8Words) {
+  if (dense.precision() == kInt8Words) {
     const auto round = [&](auto input) LAMBDA_INLINE {
-      round_to_int8(input, dense.inputs, reinterpret_cast<uint8_t*>(words), operand.lows[row], operand.scales[row]);
+      const float least = dense.kernel->left_offset - 128;
+      round_to_int8(input, dense.inputs, least, reinterpret_cast<uint8_t*>(words), operand.lows[row], operand.scales[row]);
     };
     const auto plain = [](const auto* values) LAMBDA_INLINE {
       return [=](Index at, int count) LAMBDA_INLINE { return load(values + at, count); };

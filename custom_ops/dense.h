@@ -7,14 +7,13 @@
 namespace ISA {
 
 // So many words of a panel, and the next so many, stay in a core's L2 cache while a block of rows streams past them.
-constexpr Index kBlockDepth = 768, kBlockRows = 144;
+constexpr Index kBlockDepth = 768;
 
 // A layer's weights start as fp32 [outputs, inputs]. packing.cpp makes them [panels][words][kPanel], and pads the
 // vectors over outputs to whole panels.
 struct Dense {
   Index inputs, outputs;
-  Precision precision;
-  int64_t hardware_dot;  // whether to use VNNI or AVX-512 BF16
+  const MicroKernel* kernel;
   // If gated, half of each panel is activated and multiplied by the other half. `outputs` counts those products.
   int64_t gated;
   int64_t rotates;  // whether int8 inputs go through rotation.h first
@@ -23,19 +22,27 @@ struct Dense {
   // Packing for int8 sets each input's factor (null if all are 1), each output's scale, and the sum of its integers.
   const float *smoothing, *scales, *weight_sums;
 
-  Index words() const { return divide_up(inputs, precision); }
+  Precision precision() const { return kernel->precision(); }
+  Index words() const { return divide_up(inputs, precision()); }
   Index panel_outputs() const { return gated ? kPanel / 2 : kPanel; }
   Index panels() const { return divide_up(outputs, panel_outputs()); }
   Index bytes() const { return panels() * kPanel * words() * sizeof(float); }
   // Returns the weights of a task of `apply`.
   const float* panel_of(Index task) const { return weights + task % panels() * kPanel * words(); }
-  // `apply` cuts the rows into so many parts.
+
+  // `apply` cuts the rows into so many parts. More parts keep more threads busy to the end, but each fetches the weights.
   Index blocks(Team team, Index rows) const {
-    return max(divide_up(rows, kBlockRows), min(divide_up(team.size, panels()), divide_up(rows, kTileRows)));
+    const Index fewest = divide_up(rows, kernel->block_rows), count = panels();
+    if (fewest * count % team.size == 0) return fewest;
+    const Index tile = kernel->tile_rows, most = min(fewest + team.size, divide_up(rows, tile));
+    const auto time = [=](Index parts) { return divide_up(parts * count, team.size) * (divide_up(rows, parts) + 2 * tile); };
+    Index best = fewest;
+    for (Index parts = fewest + 1; parts <= most; ++parts) best = time(parts) < time(best) ? parts : best;
+    return best;
   }
 };
 
-// A layer's input in its own precision. An int8 row is low + scale * q, with q from 0 to 255: each token has a range of
+// A layer's input in its own precision. An int8 row is low + scale * q, with 256 levels of q: each token has a range of
 // its own, so the huge values that a few tokens carry cost the others nothing.
 struct Operand {
   float* words;  // [rows, words]
@@ -46,34 +53,6 @@ struct Operand {
 template <class T>
 void prepare_row(const Dense& dense, const T* x, Index row, const Operand& operand);
 
-// Computes the raw sums [rows, kPanel] of one panel, and prefetches the panel at `next`. finish(row) is called for each
-// row as soon as its tile is done, so that its stores and their cache misses pass while the next tile multiplies.
-template <class Finish>
-INLINE void multiply_panel(const Dense& dense, Index rows, const float* left, const float* panel, const float* next,
-                           float* sums, Finish finish) {
-  const Index words = dense.words(), tiles = divide_up(rows, kTileRows), low = rows / tiles, higher = rows % tiles;
-  const Tile by_height[] = {panel_tile(dense.precision, dense.hardware_dot, low),
-                            panel_tile(dense.precision, dense.hardware_dot, low + (higher > 0))};
-  for (Index word = 0; word < words; word += kBlockDepth, panel += kBlockDepth * kPanel) {
-    const Index depth = min(kBlockDepth, words - word);
-    const bool last = word + depth == words;
-    const float* const coming = last ? next : panel + depth * kPanel;
-    if (dense.precision == kInt8Words && !dense.hardware_dot) {
-      multiply_int8(rows, depth, {left + word, words, 1}, panel, sums, word > 0, coming);
-      for (Index row = 0; last && row < rows; ++row) finish(row);
-      continue;
-    }
-    Prefetch ahead{reinterpret_cast<uintptr_t>(coming), prefetch_step(tiles)};
-    for (Index tile = 0, row = 0; tile < tiles; ++tile, ahead.address += ahead.step * depth) {
-      const Index end = row + low + (tile < higher);
-      by_height[tile < higher](depth, {left + row * words + word, words, 1}, panel, kPanel, sums + row * kPanel, kPanel,
-                               word > 0, ahead);
-      for (; last && row < end; ++row) finish(row);
-      row = end;
-    }
-  }
-}
-
 // y [rows, outputs] = function(x * weights + bias). A task is one panel on one block of rows, and its result does not
 // depend on who runs it. There is at least one row. A thread's last task fetches its first weights of `following`.
 template <class T, class Function>
@@ -83,12 +62,12 @@ void apply(Team team, Cursor* cursors, const Dense& dense, const Dense& followin
   const Index width = dense.panel_outputs(), panels = dense.panels(), blocks = dense.blocks(team, rows);
   const Index last_task = team.share(blocks * panels).end - 1;
   const float* const afterwards = following.panel_of(team.share(following.blocks(team, rows) * following.panels()).begin);
-  const bool int8 = dense.precision == kInt8Words;
-  const float* const left = dense.precision == kFloatWords ? x : operand.words;
+  const bool int8 = dense.precision() == kInt8Words;
+  const float* const left = dense.precision() == kFloatWords ? x : operand.words;
 
   share_tasks(team, cursors, blocks * panels, [&](Index task) {
-    alignas(64) float sums[kBlockRows * kPanel];
-    const Range block = Team{task / panels, blocks}.share(rows);
+    alignas(64) float sums[kMostBlockRows * kPanel];
+    const Range block = share_rows(*dense.kernel, {task / panels, blocks}, rows);
     const Index column = task % panels * kPanel, first_output = task % panels * width;
     const Index count = min(width, outputs - first_output), stride = outputs;
     const float *const bias = dense.bias + column, *const raw = sums;
@@ -116,7 +95,16 @@ void apply(Team team, Cursor* cursors, const Dense& dense, const Dense& followin
       prefetch_far(to, width, width);  // rows lie too far apart for the hardware to see this coming
     };
     const float* const next = task == last_task ? afterwards : dense.panel_of(task + 1);
-    multiply_panel(dense, block.end - block.begin, left + block.begin * words, dense.panel_of(task), next, sums, finish);
+    for (Index word = 0; word < words; word += kBlockDepth) {
+      const Index depth = min(kBlockDepth, words - word);
+      const bool last = word + depth == words;
+      const float* const panel = dense.panel_of(task) + word * kPanel;
+      const LeftMatrix part{left + block.begin * words + word, words, 1};
+      const Product product{block.end - block.begin, kPanel, depth, part, panel, kPanel, sums, kPanel, word > 0};
+      multiply_panel(*dense.kernel, product, last ? next : panel + depth * kPanel, [=](Index row) LAMBDA_INLINE {
+        if (last) finish(row);
+      });
+    }
   });
 }
 

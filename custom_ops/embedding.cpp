@@ -26,9 +26,9 @@ KERNEL(void, embed_backward)
 (Type type, Index tokens, Index columns, const int64_t* indices, const void* y_grad, float* table_grad) {
   with_type(type, [&](auto tag) {
     in_parallel(tokens * columns, [=] {
-      const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
+      const Team team = omp_team();
       for (Index token = 0; token < tokens; ++token) {
-        if (indices[token] % threads != thread) continue;
+        if (indices[token] % team.size != team.member) continue;
         const auto* from = static_cast<const decltype(tag)*>(y_grad) + token * columns;
         float* to = table_grad + indices[token] * columns;
         for_lanes(columns, [=](Index at, int count) LAMBDA_INLINE { add_to(to + at, load(from + at, count), count); });

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "activation.h"
-#include "attention.h"
 #include "dense.h"
 #include "pooling.h"
 
@@ -18,7 +17,7 @@ struct Norm {
 struct Layer {
   Dense qkv, attention_out, ff_in, ff_out;
   Norm after_attention, after_feed_forward;
-  Index window;  // as in attention.h
+  Index window;  // as in attention_shape.h
   double theta;  // of rotary positions, or 0 for none
   const float* angles;  // Packing sets this table [longest, head size] for rotary.h.
 };
@@ -41,16 +40,18 @@ struct HeadOutput {
   HeadLayer* layers;
 };
 
+constexpr int kWordOffset = 128;
+
 struct Model {
   Index hidden, embedding_width, widest, heads, layer_count, output_count;  // Only a head's last layer may exceed `widest`.
   Index word_rows, position_rows, segment_rows, longest;
   Index padding_id;  // positions count from the next row, and pass over tokens with this id. BERT's is -1.
   int64_t pre_norm;  // whether the residual is the sum before each norm, and not the norm's result
-  int64_t attends_in_bf16;  // only with the CPU's own instruction, and never in an fp32 engine
   int64_t quantizes_words;
   ActivationKind activation;
   double leak, eps;
-  const float* words;  // If there are scales, these are bytes with an offset of 128.
+  const MicroKernel* attention;  // It multiplies fp32, int16, or bf16 with the CPU's own instruction.
+  const float* words;  // If there are scales, these are bytes with kWordOffset added.
   const float *word_scales, *positions, *segments;  // a model may lack any of these
   Norm embedding_norm;
   Dense projection;  // without outputs, unless the embeddings have a width of their own
@@ -62,16 +63,13 @@ struct Model {
 
 struct Request {
   Index sequences, tokens, masked_count;
-  Index threads, cores;  // as in thread_pool.h
+  Index cores, threads;  // as in thread_pool.h
+  Index groups, parts;  // The sequences are cut into so many parts, which so many groups of the threads take in turn.
   const int64_t *ids, *segments, *offsets, *masked;
   float* const* results;  // for each output: [its rows, its width]
   int64_t fault, culprit;
 };
 
 enum Fault : int64_t { kNone, kEmpty, kTooLong, kId, kSegment, kMasked };
-
-// Each runs one task of attention.h. The one for bf16 needs AVX-512 BF16 and an even head size.
-void engine_attention(const Attention& shape, Index task, const float* qkv, float* context);
-void engine_attention(const Attention& shape, Index task, const BFloat16* qkv, float* context);
 
 }  // namespace ISA

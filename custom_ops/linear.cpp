@@ -14,8 +14,8 @@ class FloatRows {
     if (sizeof(T) * P != 4 || depth % P) copy_ = scratch.get(rows * words_);
   }
 
-  Blocks blocks() const {
-    if (!copy_) return Blocks::of_rows(reinterpret_cast<const float*>(x_), rows_, words_);
+  Blocks blocks(const MicroKernel& kernel) const {
+    if (!copy_) return Blocks::of_rows(kernel, reinterpret_cast<const float*>(x_), rows_, words_);
     const Range share = omp_team().share(rows_);
     for (Index row = share.begin; row < share.end; ++row) {
       float* const to = copy_ + row * words_;
@@ -24,7 +24,7 @@ class FloatRows {
                             LAMBDA_INLINE { store_narrow<P>(to, at, load_narrow<P>(x_ + row * depth_ + at, count), count); });
     }
     barrier();
-    return Blocks::of_rows(copy_, rows_, words_);
+    return Blocks::of_rows(kernel, copy_, rows_, words_);
   }
 
  private:
@@ -49,7 +49,7 @@ void float_product(Index rows, const T* x, const Packed& right, const float* bia
   };
   Cursor* const cursors = fresh_cursors();
   in_parallel(rows * (right.depth + columns),
-              [&] { multiply_packed<P>(cursors, rows, left.blocks(), right, expect_in(y, columns), finish); });
+              [&] { multiply_packed<P>(cursors, rows, left.blocks(*right.kernel), right, expect_in(y, columns), finish); });
 }
 
 // Each output's scale moves from the weights into the gradient, so the forward product's integers serve here too.
@@ -67,9 +67,10 @@ INLINE float round_gradient_row(const T* from, const Packed& weight, float* to) 
     peak = max_magnitude(peak, value);
   });
   const float scale = scale_for(peak, kLevels), inverse = 1 / scale;
+  const int offset = weight.kernel->left_offset;
   to[weight.words() - 1] = 0;
   for_lanes(outputs, [=](Index at, int count) LAMBDA_INLINE {
-    store_narrow<kInt8Words>(to, at, with_offset(load(scaled + at, count) * inverse), count);
+    store_narrow<kInt8Words>(to, at, with_offset(load(scaled + at, count) * inverse, offset), count);
   });
   return scale;
 }
@@ -80,7 +81,7 @@ INLINE float round_gradient_row(const T* from, const Packed& weight, float* to) 
 KERNEL(void, float_product)(Type type, Index rows, const void* x, const Packed* right, const float* bias, void* y) {
   with_type(type, [&](auto tag) {
     using T = decltype(tag);
-    const auto product = right->precision == kFloatWords ? float_product<kFloatWords, T> : float_product<kBFloat16Words, T>;
+    const auto product = right->kernel->operands == kFloats ? float_product<kFloatWords, T> : float_product<kBFloat16Words, T>;
     product(rows, static_cast<const T*>(x), *right, bias, static_cast<T*>(y));
   });
 }
@@ -99,7 +100,7 @@ KERNEL(void, int8_product)
         store(result + row * outputs + column + at, plus(value, bias, column + at, count), count);
       });
     };
-    const Blocks left = Blocks::of_rows(static_cast<const float*>(bytes), rows, weight->words());
+    const Blocks left = Blocks::of_rows(*weight->kernel, static_cast<const float*>(bytes), rows, weight->words());
     Cursor* const cursors = fresh_cursors();
     in_parallel(rows * (weight->depth + outputs),
                 [&] { multiply_packed<kInt8Words>(cursors, rows, left, *weight, expect_in(result, outputs), finish); });
@@ -136,7 +137,7 @@ KERNEL(void, int8_input_gradient)
         scales[row] = round_gradient_row(static_cast<const T*>(y_grad) + row * outputs, *weight, rounded + row * words);
       }
       barrier();
-      multiply_packed<kInt8Words>(cursors, rows, Blocks::of_rows(rounded, rows, words), *weight, expect, finish);
+      multiply_packed<kInt8Words>(cursors, rows, Blocks::of_rows(*weight->kernel, rounded, rows, words), *weight, expect, finish);
     });
   });
 }

@@ -11,7 +11,7 @@ namespace ISA {
 namespace {
 
 constexpr float kGroupLimit = 124, kSmallestWeightScale = 1e-10f, kSmallestTableScale = 1e-20f;
-constexpr int kBlockInputs = 4 * Int8Dot::kWords;  // The products of so many inputs are added in two 16-bit sums.
+constexpr int kBlockInputs = 4 * kGroupedWords;  // The products of so many inputs are added in two 16-bit sums.
 
 // The weights of kLanes outputs, transposed so that each lane follows one output, and padded with zeros.
 class WeightColumns {
@@ -21,7 +21,7 @@ class WeightColumns {
     static thread_local Scratch scratch;
     data_ = scratch.get((kLanes + 1) * stride_);
     smoothing_ = data_ + kLanes * stride_;
-    if (dense.precision == kInt8Words && dense.balance) smoothing_factors(dense, smoothing_);
+    if (dense.precision() == kInt8Words && dense.balance) smoothing_factors(dense, smoothing_);
   }
 
   static void smoothing_factors(const Dense& dense, float* to) {
@@ -31,7 +31,7 @@ class WeightColumns {
   // Takes `count` rows of the weight from `first_row` on. For int8 they are smoothed and rotated first.
   void read(Index first_row, int count) {
     const Index inputs = dense_.inputs;
-    const bool int8 = dense_.precision == kInt8Words;
+    const bool int8 = dense_.precision() == kInt8Words;
     const float* const factors = int8 && dense_.balance ? smoothing_ : nullptr;
     for (int line = 0; line < count; ++line) {
       const float* const from = dense_.weights + (first_row + line) * inputs;
@@ -77,14 +77,14 @@ INLINE Floats group_size(const Block& block, int half) {
 void quantize_columns(const WeightColumns& columns, Index words, const float* clip, float* to, float* scales, float* sums) {
   Block block;
   Ints largest{};
-  for (Index word = 0; word < words; word += Int8Dot::kWords) {
+  for (Index word = 0; word < words; word += kGroupedWords) {
 #pragma GCC unroll 16
     for (int at = 0; at < kBlockInputs; ++at) block[at] = columns[4 * word + at];
     largest = max_magnitude(max_magnitude(largest, group_size(block, 0)), group_size(block, 1));
   }
   Floats scale = max((Floats)largest / kGroupLimit, splat(kSmallestWeightScale)), sum{};
   if (clip) scale *= load(clip);
-  for (Index word = 0; word < words; word += Int8Dot::kWords) {
+  for (Index word = 0; word < words; word += kGroupedWords) {
 #pragma GCC unroll 16
     for (int at = 0; at < kBlockInputs; ++at) block[at] = columns[4 * word + at] / scale;
     if (clip) {  // A group that no longer fits is shrunk as a whole.
@@ -94,7 +94,7 @@ void quantize_columns(const WeightColumns& columns, Index words, const float* cl
       for (int at = 0; at < kBlockInputs; ++at) block[at] /= excesses[at / 2 % 2];
     }
 #pragma GCC unroll 4
-    for (int part = 0; part < Int8Dot::kWords; ++part) {
+    for (int part = 0; part < kGroupedWords; ++part) {
       const Floats joined = join_rows<kInt8Words>([&](int byte) LAMBDA_INLINE {
         sum += (block[4 * part + byte] + kRoundingShift) - kRoundingShift;
         return narrow<kInt8Words>(block[4 * part + byte]);
@@ -129,16 +129,17 @@ void pack_panel(const Dense& dense, Index panel, const PackedDense& packed) {
     float* const to = packed.panels + panel * kPanel * words + column;
     columns.read(row, count);
     store(packed.bias + at, dense.bias ? load(dense.bias + row, count) : Floats{});
-    if (dense.precision == kInt8Words) {
+    if (dense.precision() == kInt8Words) {
       float clip[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
         clip[lane] = dense.clip && lane < count ? __builtin_expf(dense.clip[row + lane]) : 1;
       }
       quantize_columns(columns, words, dense.clip ? clip : nullptr, to, packed.scales + at, packed.weight_sums + at);
     } else {
-      (dense.precision == kFloatWords ? narrow_columns<kFloatWords> : narrow_columns<kBFloat16Words>)(columns, words, to);
+      (dense.precision() == kFloatWords ? narrow_columns<kFloatWords> : narrow_columns<kBFloat16Words>)(columns, words, to);
     }
   }
+  pack_for(*dense.kernel, packed.panels + panel * kPanel * words, words, kPanel, kPanel);
 }
 
 // Writes one word's row as bytes with an offset, and returns its scale.
@@ -150,7 +151,7 @@ float quantize_word(const float* row, Index width, uint8_t* to) {
   });
   const float scale = max(scale_for(peak, kLevels), kSmallestTableScale);
   for_lanes(width, [=](Index at, int count) LAMBDA_INLINE {
-    store_lanes(to + at, low_bytes(with_offset(load(row + at, count) / scale)), count);
+    store_lanes(to + at, low_bytes(with_offset(load(row + at, count) / scale, kWordOffset)), count);
   });
   return scale;
 }
@@ -229,7 +230,7 @@ class Packer {
   }
 
   void pack(Dense& dense) {
-    const bool int8 = dense.precision == kInt8Words;
+    const bool int8 = dense.precision() == kInt8Words;
     bool smooths = false;
     for (Index input = 0; int8 && dense.balance && input < dense.inputs; ++input) smooths |= dense.balance[input] != 0;
     const Index columns = dense.panels() * kPanel;

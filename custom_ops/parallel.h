@@ -1,8 +1,7 @@
 // Training's parallel loops, which run on PyTorch's OpenMP threads. The engine has its own, in thread_pool.h.
 #pragma once
 
-#include <omp.h>
-
+#include "openmp.h"
 #include "team.h"
 
 namespace ISA {
@@ -10,27 +9,25 @@ namespace ISA {
 // Below so many elements, waking the threads costs more than they save.
 constexpr Index kParallelElements = 1 << 14;
 
-inline Team omp_team() { return {omp_get_thread_num(), omp_get_num_threads()}; }
+inline Team omp_team() { return {openmp.thread_num(), openmp.num_threads()}; }
 
-inline void barrier() {
-#pragma omp barrier
-}
+inline void barrier() { openmp.barrier(); }
 
 // Returns a cleared cursor for each thread of the caller's next parallel region.
 inline Cursor* fresh_cursors() {
   static thread_local Scratch scratch;
-  Cursor* const cursors = scratch.get<Cursor>(omp_get_max_threads());
-  std::memset(cursors, 0, omp_get_max_threads() * sizeof(Cursor));
+  Cursor* const cursors = scratch.get<Cursor>(openmp.max_threads());
+  std::memset(cursors, 0, openmp.max_threads() * sizeof(Cursor));
   return cursors;
 }
 
 template <class Body>
 void in_parallel(Index elements, Body body) {
-#pragma omp parallel if (elements >= kParallelElements)
-  {
+  const auto run = [](void* context) {
     FlushDenormals flush;
-    body();
-  }
+    (*static_cast<Body*>(context))();
+  };
+  openmp.parallel(run, &body, elements < kParallelElements, 0);  // one thread, or with 0 the usual number
 }
 
 // Calls body(row) for each row.
@@ -48,16 +45,16 @@ template <int Count, class Body>
 void for_rows_summing(Index rows, Index columns, float* const (&totals)[Count], Body body) {
   static thread_local Scratch scratch;
   const Index stride = round_up(Count * columns, 16);
-  float* const sums = scratch.get(omp_get_max_threads() * stride);
+  float* const sums = scratch.get(openmp.max_threads() * stride);
   in_parallel(rows * columns, [&] {
-    float* const partial = sums + omp_get_thread_num() * stride;
+    float* const partial = sums + openmp.thread_num() * stride;
     std::memset(partial, 0, stride * sizeof(float));
     const Range share = omp_team().share(rows);
     for (Index row = share.begin; row < share.end; ++row) body(row, partial);
     barrier();
     const Range part = omp_team().share(columns);
     for (int total = 0; total < Count; ++total) {
-      for (int thread = 0; totals[total] && thread < omp_get_num_threads(); ++thread) {
+      for (int thread = 0; totals[total] && thread < openmp.num_threads(); ++thread) {
         const float* from = sums + thread * stride + total * columns + part.begin;
         for_lanes(part.end - part.begin, [&](Index at, int count) LAMBDA_INLINE {
           add_to(totals[total] + part.begin + at, load(from + at, count), count);

@@ -94,10 +94,10 @@ INLINE float rotate_row(Index size, float levels, float* row, Value value) {
   return scale_for(peak, levels);
 }
 
-// The left matrix of a product is unsigned, so its integers are stored with an offset.
-constexpr int kOffset = 128, kLevels = 127;
+constexpr int kLevels = 127;
 
-INLINE Bits with_offset(Floats levels, int offset = kOffset) { return (Bits)(levels + (kRoundingShift + offset)); }
+// Each value's nearest integer plus the offset, in the low byte of its lane.
+INLINE Bits with_offset(Floats levels, int offset) { return (Bits)(levels + (kRoundingShift + offset)); }
 
 // An activation's slope, which lies from -0.14 to 1.135, as a byte. Both 0 and 1 are exact.
 constexpr float kSlopeLevels = 200;

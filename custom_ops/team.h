@@ -28,6 +28,17 @@ class FlushDenormals {
 
  private:
   unsigned saved_;
+#elif defined(__aarch64__)
+ public:
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    set(saved_ | 1 << 24);
+  }
+  ~FlushDenormals() { set(saved_); }
+
+ private:
+  static void set(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
+  uint64_t saved_;
 #else
  public:
   FlushDenormals() {}
@@ -78,6 +89,12 @@ struct Team {
 struct alignas(64) Cursor {
   Index taken;
 };
+
+// Calls body(task) for each task once, on whichever thread is free. All of them are given the same cursor, which is 0.
+template <class Body>
+void take_tasks(Cursor& cursor, Index tasks, Body body) {
+  for (Index task; (task = __atomic_fetch_add(&cursor.taken, 1, __ATOMIC_RELAXED)) < tasks;) body(task);
+}
 
 // Calls body(task) for each task once. A member works through its own share in order and then helps the others, as
 // cores seldom run at one speed. `cursors` has one for each member, all 0.

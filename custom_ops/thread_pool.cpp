@@ -90,55 +90,77 @@ class alignas(64) Event {
   pthread_cond_t advanced_ = PTHREAD_COND_INITIALIZER;
 };
 
+class Barrier {
+ public:
+  void wait(int64_t threads, bool may_spin) {
+    const uint64_t passed = passes_.count();
+    if (++arrived_ < threads) return passes_.wait_past(passed, may_spin);
+    arrived_.store(0, std::memory_order_relaxed);
+    passes_.advance();
+  }
+
+ private:
+  alignas(64) std::atomic<int64_t> arrived_{0};
+  Event passes_;
+};
+
+}  // namespace
+
+struct Group;
+
 struct Worker {
   Event jobs;
+  Barrier barrier;  // of the threads whose first it is
   Group* group;
   int64_t index;
   Worker* next;
 };
 
-}  // namespace
+Member subgroup(const Member& member, int64_t first, int64_t size) {
+  Worker* worker = member.first;
+  for (int64_t passed = 0; passed < first; ++passed) worker = worker->next;
+  return {worker, member.index - first, size, member.may_spin};
+}
 
-// A worker keeps its index from job to job, so its share of a small model's weights stays in its core's cache.
+void barrier(const Member& member) {
+  if (member.size > 1) member.first->barrier.wait(member.size, member.may_spin);
+}
+
+// The threads of one job. A worker keeps its index from job to job, so its share of a small model's weights stays in its
+// core's cache.
 struct Group {
+  Worker caller{};  // It stands for the thread that runs the job, and heads the list of workers.
+  Barrier end;
   Job job = nullptr;
   const void* context = nullptr;
   int64_t size = 0;
   bool may_spin = false;
-  Worker* workers = nullptr;
   Group* next_idle = nullptr;
-  alignas(64) std::atomic<int64_t> arrived{0};
-  Event barriers;
 };
-
-void barrier(Group& group) {
-  // These are read before arriving. After a job's last barrier, the next job may already be setting them.
-  const int64_t size = group.size;
-  const bool may_spin = group.may_spin;
-  const uint64_t passed = group.barriers.count();
-  if (++group.arrived < size) return group.barriers.wait_past(passed, may_spin);
-  group.arrived.store(0, std::memory_order_relaxed);
-  group.barriers.advance();
-}
 
 namespace {
 
+// Returns whether the job's threads may spin. Once it has ended, the next job may already be setting the group's fields.
+bool take_part(Group& group, int64_t index) {
+  const Member member{&group.caller, index, group.size, group.may_spin};
+  group.job(group.context, member);
+  group.end.wait(member.size, member.may_spin);
+  return member.may_spin;
+}
+
 void* work(void* argument) {
   Worker& worker = *static_cast<Worker*>(argument);
-  Group& group = *worker.group;
   bool may_spin = false;
   for (uint64_t done = 0;; ++done) {
     worker.jobs.wait_past(done, may_spin);
-    may_spin = group.may_spin;
-    group.job(group.context, {&group, worker.index, group.size});
-    barrier(group);
+    may_spin = take_part(*worker.group, worker.index);
   }
   return nullptr;
 }
 
 // Returns null if the system refuses. Workers block every signal, so signals reach the program's own threads.
 Worker* start_worker(Group& group, int64_t index) {
-  Worker* const worker = new (std::nothrow) Worker{{}, &group, index, nullptr};
+  Worker* const worker = new (std::nothrow) Worker{{}, {}, &group, index, nullptr};
   if (!worker) return nullptr;
   sigset_t all, before;
   sigfillset(&all);
@@ -157,7 +179,7 @@ Worker* start_worker(Group& group, int64_t index) {
 // Starts the workers that the group lacks for so many threads, and returns how many threads it can offer.
 int64_t grow(Group& group, int64_t threads) {
   int64_t size = 1;
-  for (Worker** worker = &group.workers; size < threads; worker = &(*worker)->next, ++size) {
+  for (Worker** worker = &group.caller.next; size < threads; worker = &(*worker)->next, ++size) {
     if (!*worker && !(*worker = start_worker(group, size))) break;
   }
   return size;
@@ -210,15 +232,14 @@ __attribute__((constructor)) void reset_after_each_fork() {
 
 void run(int64_t threads, int64_t cores, Job job, const void* context) {
   Group* const group = threads > 1 ? pool.acquire(threads, cores) : nullptr;
-  if (!group) return job(context, {nullptr, 0, 1});
+  if (!group) return job(context, {nullptr, 0, 1, false});
   const int64_t size = grow(*group, threads);
   group->job = job;
   group->context = context;
   group->size = size;
   group->may_spin = size <= cores;
-  for (Worker* worker = group->workers; worker && worker->index < size; worker = worker->next) worker->jobs.advance();
-  job(context, {group, 0, size});
-  barrier(*group);
+  for (Worker* worker = group->caller.next; worker && worker->index < size; worker = worker->next) worker->jobs.advance();
+  take_part(*group, 0);
   pool.release(*group, threads);
 }
 

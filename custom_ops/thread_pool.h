@@ -8,12 +8,13 @@
 
 namespace thread_pool {
 
-struct Group;  // the threads of one job
+struct Worker;
 
-// One thread's view of its job. The caller has index 0.
+// One thread's view of the threads that it works with. The caller of a job has index 0.
 struct Member {
-  Group* group;
+  Worker* first;
   int64_t index, size;
+  bool may_spin;
 };
 
 // Calls job(context, member) on so many threads, or on fewer if the system refuses to start more. Returns when all are
@@ -26,7 +27,11 @@ void run(int64_t threads, int64_t cores, const Body& body) {
   run(threads, cores, [](const void* context, const Member& member) { (*static_cast<const Body*>(context))(member); }, &body);
 }
 
-// Returns once every thread of the group has called it.
-void barrier(Group& group);
+// Returns this thread's place among `size` of its fellows from `first` on. They have a barrier of their own, so the job
+// must not use the old one after this.
+Member subgroup(const Member& member, int64_t first, int64_t size);
+
+// Returns once each of the threads has called it.
+void barrier(const Member& member);
 
 }  // namespace thread_pool

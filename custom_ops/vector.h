@@ -8,8 +8,11 @@
 #include <cstring>
 #include <utility>
 
+// The Makefile defines BUILD_avx2 and so on for each build, and USES_AVX2 and so on where it may use those intrinsics.
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(USES_NEON)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -22,9 +25,9 @@
 #define MIRRORED(Struct) KERNEL(int, size_of_##Struct)() { return sizeof(Struct); }
 namespace ISA {
 
-#if defined(__AVX512F__)
+#if defined(BUILD_avx512)
 constexpr int kLanes = 16, kRegisters = 32;
-#elif defined(__AVX2__)
+#elif defined(BUILD_avx2)
 constexpr int kLanes = 8, kRegisters = 16;
 #elif defined(__aarch64__)
 constexpr int kLanes = 4, kRegisters = 32;
@@ -78,7 +81,7 @@ INLINE Vector load_lanes(const T* from, int count) {
   Vector value{};
   if (count == kLanes) {
     std::memcpy(&value, from, sizeof value);
-#if defined(__AVX512F__)
+#if defined(USES_AVX512)
   } else if constexpr (sizeof(T) == 4) {
     value = (Vector)_mm512_maskz_loadu_epi32((1u << count) - 1, from);
   } else if constexpr (sizeof(T) == 2) {
@@ -96,7 +99,7 @@ template <class Vector, class T>
 INLINE void store_lanes(T* to, Vector value, int count) {
   if (count == kLanes) {
     std::memcpy(static_cast<void*>(to), &value, sizeof value);
-#if defined(__AVX512F__)
+#if defined(USES_AVX512)
   } else if constexpr (sizeof(T) == 4) {
     _mm512_mask_storeu_epi32(to, (1u << count) - 1, (__m512i)value);
   } else if constexpr (sizeof(T) == 2) {
@@ -109,12 +112,12 @@ INLINE void store_lanes(T* to, Vector value, int count) {
 }
 
 // The compiler would convert these in pieces.
-#if defined(__AVX512F__)
+#if defined(USES_AVX512)
 INLINE Bits widen(Halves halves) { return (Bits)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)halves); }
 INLINE Bits widen(Bytes bytes) { return (Bits)_mm512_maskz_cvtepu8_epi32(0xFFFF, (__m128i)bytes); }
 INLINE Halves low_halves(Bits bits) { return (Halves)_mm512_maskz_cvtepi32_epi16(0xFFFF, (__m512i)bits); }
 INLINE Bytes low_bytes(Bits bits) { return (Bytes)_mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)bits); }
-#elif defined(__AVX2__)
+#elif defined(USES_AVX2)
 INLINE Bits widen(Halves halves) { return (Bits)_mm256_cvtepu16_epi32((__m128i)halves); }
 INLINE Bits widen(Bytes bytes) { return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes)); }
 INLINE Halves low_halves(Bits bits) {
@@ -125,6 +128,11 @@ INLINE Bytes low_bytes(Bits bits) {
   const __m256i parts = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi32(0x0C080400));
   return (Bytes)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(parts), _mm256_extracti128_si256(parts, 1)));
 }
+#elif defined(USES_NEON)
+INLINE Bits widen(Halves halves) { return vmovl_u16(halves); }
+INLINE Bits widen(Bytes bytes) { return vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32((uint32_t)bytes)))); }
+INLINE Halves low_halves(Bits bits) { return vmovn_u32(bits); }
+INLINE Bytes low_bytes(Bits bits) { return (Bytes)((uint32x2_t)vqtbl1_u8((uint8x16_t)bits, (uint8x8_t)vdup_n_u32(0x0C080400)))[0]; }
 #else
 INLINE Bits widen(Halves halves) { return __builtin_convertvector(halves, Bits); }
 INLINE Bits widen(Bytes bytes) { return __builtin_convertvector(bytes, Bits); }
@@ -154,9 +162,13 @@ INLINE void store(BFloat16* to, Floats value, int count = kLanes) {
   store_lanes(to, low_halves(bfloat16_bits(value)), count);
 }
 
-// For code that runs only on a CPU with AVX-512 BF16, which rounds in one instruction.
+// The first and the second of the two bf16 in each word.
+INLINE Floats low_bf16(Floats pair) { return (Floats)((Bits)pair << 16); }
+INLINE Floats high_bf16(Floats pair) { return (Floats)((Bits)pair & 0xFFFF0000u); }
+
+// For code that runs only on a CPU that multiplies bf16. With AVX-512 it then rounds in one instruction.
 struct HardwareBFloat16 : BFloat16 {};
-#if defined(__AVX512F__)
+#if defined(USES_AVX512)
 INLINE void store(HardwareBFloat16* to, Floats value, int count = kLanes) {
   Halves halves;
   asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(value));
@@ -211,6 +223,19 @@ INLINE float reduce(Floats value, Combine combine) {
   }
   return value[0];
 }
+
+// The compiler would compare and blend. Like the templates, these give NaN if `a` is NaN.
+#if defined(USES_AVX512)
+INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xFFFF, b, a); }
+INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, b, a); }
+#elif defined(USES_AVX2)
+INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(b, a); }
+INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(b, a); }
+#elif defined(USES_NEON)
+INLINE Floats min(Floats a, Floats b) { return vminq_f32(a, b); }
+INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
+#endif
+
 INLINE float sum_of(Floats value) {
   return reduce(value, [](Floats a, Floats b) LAMBDA_INLINE { return a + b; });
 }
@@ -218,19 +243,15 @@ INLINE float max_of(Floats value) {
   return reduce(value, [](Floats a, Floats b) LAMBDA_INLINE { return max(a, b); });
 }
 
-#if defined(__AVX512F__)
-// The compiler would compare and blend. Like the templates, these give `a` if either is NaN.
-INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xFFFF, b, a); }
-INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, b, a); }
-#endif
-
 INLINE Floats abs(Floats value) { return (Floats)((Bits)value & 0x7FFFFFFF); }
 
 INLINE Floats sqrt(Floats value) {
-#if defined(__AVX512F__)
+#if defined(USES_AVX512)
   return _mm512_maskz_sqrt_ps(0xFFFF, value);
-#elif defined(__AVX2__)
+#elif defined(USES_AVX2)
   return _mm256_sqrt_ps(value);
+#elif defined(USES_NEON)
+  return vsqrtq_f32(value);
 #else
   for (int lane = 0; lane < kLanes; ++lane) value[lane] = __builtin_sqrtf(value[lane]);
   return value;
@@ -251,7 +272,7 @@ INLINE Floats exp(Floats x) {
   return x < -60 ? Floats{} : series * (Floats)(((Bits)shifted + 127) << 23);
 }
 
-// 2 to the power x, for x up to 0, to within 0.01%: enough for a result that is rounded to bf16.
+// 2 to the power x, for x up to 0, to within 0.01%: enough for a result that is rounded to 16 bits.
 INLINE Floats rough_exp2(Floats x) {
   const Floats shifted = x + (kRoundingShift + 127), r = x - (shifted - (kRoundingShift + 127));
   const Floats series = 0.99992807f + r * (0.69326099f + r * (0.24261112f + r * 0.05517167f));

@@ -48,32 +48,28 @@ void pack_outputs(const Packed& forward, const Packed* backward, const float* we
     for_lanes(inputs, pack);
     for (Index at = round_up(inputs, kLanes); at < width; at += kLanes) pack(at, 0);
   }
-  if (!transposes) return;
-  const Index whole = words / kLanes * kLanes;
-  transpose(kLanes, whole, rows, stride, forward.at(0, start), kPanel);
-  for (Index word = whole; word < words; ++word) {
-    for (Index line = 0; line < kLanes; ++line) std::memcpy(forward.at(word, start + line), rows + line * stride + word, 4);
-  }
+  if (transposes) transpose(kLanes, words, rows, stride, forward.at(0, start), kPanel);
 }
 
 }  // namespace
 
 // `forward` has the inputs as its depth, and `backward` the outputs. One whose panels are null is left out.
 KERNEL(void, pack_weight)(Index inputs, const float* weight, const Packed* forward, const Packed* backward) {
-  with_precision(forward->precision, [=](auto precision) {
-    in_parallel(forward->columns * inputs, [=] {
-#pragma omp for schedule(dynamic) nowait
-      for (Index group = 0; group < forward->padded_columns(); group += kGroup) {
-        for (Index start = group; start < group + kGroup; start += kLanes) {
-          pack_outputs<precision>(*forward, backward->panels ? backward : nullptr, weight, inputs, start);
-        }
-        if (precision == kInt8Words && forward->panels) sum_columns(*forward, kOffset, group, kGroup);
+  const MicroKernel& kernel = *forward->kernel;
+  auto pack = pack_outputs<kFloatWords>;
+  with_precision(kernel.precision(), [&](auto precision) { pack = pack_outputs<decltype(precision)::value>; });
+  Cursor cursor{};
+  in_parallel(forward->columns * inputs, [&] {
+    take_tasks(cursor, forward->padded_columns() / kGroup, [&](Index group) {
+      for (Index start = group * kGroup; start < (group + 1) * kGroup; start += kLanes) {
+        pack(*forward, backward->panels ? backward : nullptr, weight, inputs, start);
       }
-      if (precision != kInt8Words || !backward->panels) return;
-      barrier();
-      const Range share = omp_team().share(backward->padded_columns() / kGroup);
-      sum_columns(*backward, kOffset, share.begin * kGroup, (share.end - share.begin) * kGroup);
+      if (forward->panels) finish_columns(*forward, kernel.left_offset, group * kGroup, kGroup);
     });
+    if (!backward->panels) return;
+    barrier();
+    const Range share = omp_team().share(backward->padded_columns() / kGroup);
+    finish_columns(*backward, kernel.left_offset, share.begin * kGroup, (share.end - share.begin) * kGroup);
   });
 }
 

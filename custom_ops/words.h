@@ -1,9 +1,9 @@
-// Laying values out as the words that multiply.h takes, in any precision.
+// Laying values out as the words that a micro-kernel takes, in any precision.
 #pragma once
 
 #include <type_traits>
 
-#include "dot.h"
+#include "micro_kernel.h"
 
 namespace ISA {
 

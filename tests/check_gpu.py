@@ -13,7 +13,7 @@ import torch
 from benchmarks import gpu
 from benchmarks.common import ROOT, print_table
 from briskbert.backends.pytorch.gpus import has_usable_gpu, why_gpu_is_unusable
-from briskbert.base.machine import usable_cores
+from briskbert.base.cores import usable_cores
 
 # Each row's title, and a part of the names of its tests. The last takes the rest.
 AREAS = {"Library": "test_ops", "Training": "test_training", "Inference": "test_inference", "NCCL": "nccl", "Other": ""}

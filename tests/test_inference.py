@@ -120,9 +120,12 @@ def test_an_engine_that_fails_its_check_is_an_error(pretrained, monkeypatch):
     monkeypatch.setattr(
         engine.EngineSession,
         "infer",
-        lambda self, batch: {"hidden": infer(self, batch)["hidden"] + (self.description["kernels"] != "portable")},
+        lambda self, batch: {
+            name: logits + (name == "mlm" and self.description["kernels"] != "portable")
+            for name, logits in infer(self, batch).items()
+        },
     )
-    with pytest.raises(briskbert.RunError, match="--kernels portable"):
+    with pytest.raises(briskbert.RunError, match=f"--kernels {instruction_sets()[1]},"):
         briskbert.load(pretrained, backend="engine")
     assert briskbert.load(pretrained, backend="engine", kernels="portable").session.description["kernels"] == "portable"
 

@@ -3,32 +3,65 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from briskbert.base import machine
-from tests.helpers import TINY, command_line, write
+from briskbert.base import cores
+from tests.helpers import ROOT, TINY, command_line, write
 
 
 @pytest.mark.parametrize(
-    ("files", "cores"),
+    ("membership", "files", "expected"),
     [
-        ({}, 8),
-        ({"cpu.max": "max 100000"}, 8),
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "6400000 100000"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ("0::/", {}, 8),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "6400000 100000"}, 8),
+        ("0::/system.slice/a.service", {"system.slice/a.service/cpu.max": "200000 100000"}, 2),
+        ("0::/jobs/7", {"jobs/7/cpu.max": "500000 100000", "jobs/cpu.max": "400000 100000"}, 4),
+        ("0::/jobs/7", {"jobs/8/cpu.max": "100000 100000"}, 8),
+        ("5:cpu,cpuacct:/docker/abc", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("5:cpu,cpuacct:/a\n0::/", {"cpu/a/cpu.cfs_quota_us": "300000", "cpu/a/cpu.cfs_period_us": "100000"}, 3),
+        ("5:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
     ],
 )
-def test_the_usable_cores_follow_the_affinity_and_the_quota(monkeypatch, files, cores):
-    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: set(range(8, 16)), raising=False)
+def test_the_usable_cores_follow_the_affinity_and_the_lowest_quota(monkeypatch, membership, files, expected):
+    monkeypatch.setattr(cores, "allowed_cpus", lambda: set(range(8, 16)))
     for name, content in files.items():
         write(f"cgroup/{name}", content)
-    assert machine.usable_cores(Path("cgroup")) == cores
+    assert cores.usable_cores(Path("cgroup"), write("membership", f"{membership}\n")) == expected
+
+
+BOUND = """
+import os, subprocess, sys
+everywhere = os.sched_getaffinity(0)
+import torch
+import briskbert
+from briskbert.base import cores
+
+assert len(os.sched_getaffinity(0)) == 1 and cores.allowed_cpus() == everywhere
+with cores.unbound_children():
+    child = "import os, torch; print(len(os.sched_getaffinity(0)))"
+    assert int(subprocess.check_output([sys.executable, "-c", child])) == len(everywhere)
+os.sched_setaffinity(0, {min(everywhere)})
+assert briskbert.load(sys.argv[1]).session.description["threads"] == cores.usable_cores()
+assert os.sched_getaffinity(0) == everywhere  # The engine's threads inherit this.
+os.sched_setaffinity(0, {max(everywhere)})  # A binding that is the program's own stays.
+assert cores.allowed_cpus() == {max(everywhere)}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or len(cores.allowed_cpus()) < 2, reason="needs Linux and two CPUs")
+@pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "close"}, {"OMP_PLACES": "threads"}], ids=str)
+def test_openmps_binding_leaves_every_cpu_usable(pretrained, binding):
+    inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    environment = inherited | binding | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", BOUND, pretrained], env=environment, check=True)
 
 
 def test_64_threads_give_the_losses_of_one(cli):

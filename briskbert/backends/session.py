@@ -37,6 +37,7 @@ class Session(ABC):
     description: dict[str, Any]  # backend, device, dtype, kernels, and whatever else fixes the rounding
     scopes: frozenset[Scope] = frozenset()  # of the options that have an effect
     reads_inputs = True  # false if the device makes up its own, so that its outputs mean nothing
+    batches_at_once = 1  # It takes a batch of so many times the usual size to keep the whole device busy.
 
     @abstractmethod
     def infer(self, batch: Batch) -> Logits:

@@ -1,56 +1,33 @@
 """Facts about this machine and this process."""
 
-import math
 import os
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 NVIDIA_DEVICES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")  # on Linux, and under WSL
+CGROUP, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _IMPORTING_PROCESS = os.getpid()
 _PF_FORKNOEXEC = 0x40
 
 
-def allowed_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-
-
-def may_use(feature: str) -> bool:
+def may_use(instruction_set: str) -> bool:
     """ATEN_CPU_CAPABILITY holds PyTorch to an older instruction set, and holds our kernels and types to it too."""
-    allowed = {"default": ("intel",), "avx2": ("intel", "avx2")}.get(os.environ.get("ATEN_CPU_CAPABILITY", ""))
-    return allowed is None or feature in allowed
+    allowed = {"default": ("portable",), "avx2": ("portable", "avx2")}.get(os.environ.get("ATEN_CPU_CAPABILITY", ""))
+    return allowed is None or instruction_set in allowed
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs that this process may keep busy: its affinity, cut to its cgroup's quota."""
-    cores = len(allowed_cpus())
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1
-        try:
-            quota, period = (int(word) for name in names for word in (cgroup / name).read_text().split())
-        except (OSError, ValueError):  # absent, or "max"
-            continue
-        if quota > 0:
-            return min(cores, math.ceil(quota / period))
-    return cores
-
-
-def thread_count(asked: int | None, share: int | None = None) -> int:
-    """--threads, else OMP_NUM_THREADS, else the usable cores or this process's share of them."""
-    by_environment = os.environ.get("OMP_NUM_THREADS", "")
-    return asked or (int(by_environment) if by_environment.isdecimal() else 0) or share or usable_cores()
-
-
-def wait_briefly() -> None:
-    """Let an idle thread sleep after some tens of microseconds. It counts only before PyTorch is imported.
-
-    By default OpenMP spins for milliseconds, and so keeps a core from the very thread that it is waiting for whenever
-    another process holds that thread's own.
-    """
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+def cgroup_folders(controller: str, root: Path, membership: Path) -> Iterator[Path]:
+    """This process's cgroup and those above it, in both versions. A container may see its own group as the root."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, own = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(own.lstrip("/"))
+            for folder in group, *group.parents:
+                yield root / (controller if controllers else "") / folder
 
 
 def is_forked() -> bool:
@@ -76,18 +53,13 @@ def peak_memory_gb() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def memory_gb(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+def memory_gb(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP) -> float:
     """The machine's memory, cut to the lowest limit of this process's cgroup and those above it."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, own = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root, name = (cgroup / "memory", "memory.limit_in_bytes") if controllers else (cgroup, "memory.max")  # v1, v2
-        group = Path(own.lstrip("/"))
-        for folder in group, *group.parents:  # A container may see its own group as the root.
+    for folder in cgroup_folders("memory", cgroup, membership):
+        for name in "memory.max", "memory.limit_in_bytes":
             with suppress(OSError, ValueError):  # absent, or "max"
-                limits.append(int((root / folder / name).read_text()))
+                limits.append(int((folder / name).read_text()))
     return min(limits) / 2**30
 
 

@@ -3,8 +3,8 @@
 import os
 import sys
 
+from briskbert.base.cores import wait_briefly
 from briskbert.base.log import enable_progress_bars, setup_logging
-from briskbert.base.machine import wait_briefly
 from briskbert.config.options import Options
 
 # The options of a command that opens a model without training it.

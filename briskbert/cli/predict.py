@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from briskbert.backends.int8_hint import hint_at_int8
 from briskbert.base.errors import InputError
 from briskbert.base.files import find_files, user_path
 from briskbert.base.process import keep_freed_pages
@@ -158,6 +159,8 @@ def _answer(options: Options, asked: argparse.Namespace, files: list[Path], outp
         output.writer.width = model.embedding_width()
     if model.session.description["backend"] == "pytorch":
         keep_freed_pages()
+    if files:
+        hint_at_int8(model.session.description, model.spec, trains=False)
     requests = partial(_requests, model, asked, files, second)
     if output and output.writer.has_limits and files and not asked.documents:
         _check_ahead(requests, rows, output.writer)

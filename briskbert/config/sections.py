@@ -501,7 +501,7 @@ class DeviceOptions:
     kernels: str = free_option(
         "auto",
         "The CPU kernels; `reference` is plain PyTorch.",
-        choices=("auto", "reference", "portable", "avx2", "avx_vnni", "avx512"),
+        choices=("auto", "reference", "portable", "avx2", "avx_vnni", "avx512", "amx", "neon", "neon_mmla"),
         scope=Scope.CPU_OR_GPU,
     )
     threads: int | None = free_option(

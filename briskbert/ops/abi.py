@@ -1,8 +1,8 @@
 """The C interface of custom_ops.so: its structs, and each kernel's arguments."""
 
-from ctypes import c_double, c_int64, c_void_p
+from ctypes import POINTER, c_double, c_int64, c_void_p
 
-from briskbert.base.native import struct
+from briskbert.base.native import MicroKernel, struct
 from briskbert.ops import settings
 
 # A letter for each argument: i is an int64 or an enum, d a double, and p a pointer.
@@ -27,18 +27,24 @@ SIGNATURES = {
     "int8_product": "iippppp",
     "pack_weight": "ippp",
     "rotary": "iiiidpppp",
-    "round_activated_rows": "iiiidppppp",
-    "round_rows": "iiippp",
+    "round_activated_rows": "iiiidippppp",
+    "round_rows": "iiiippp",
     "sgd_step": "ipppp",
     "squared_norm": "ipp",
-    "weight_gradient": "iiiiiipppp",
+    "weight_gradient": "ipiiipppp",
 }
 
 Dropout = struct("Dropout", (c_void_p, "keys"), (c_int64, "site threshold"), (c_double, "scale"))
 Attention = struct(
-    "Attention", (c_int64, "sequences heads head_size precision hardware_dot window"), (c_void_p, "offsets")
+    "Attention",
+    (c_int64, "sequences heads head_size"),
+    (POINTER(MicroKernel), "kernel"),
+    (c_int64, "window"),
+    (c_void_p, "offsets"),
 )
-Packed = struct("Packed", (c_int64, "depth columns precision hardware_dot"), (c_void_p, "panels offset_sums scales"))
+Packed = struct(
+    "Packed", (c_int64, "depth columns"), (POINTER(MicroKernel), "kernel"), (c_void_p, "panels offset_sums scales")
+)
 AdamStep = struct("AdamStep", (c_double, " ".join(settings.AdamStep._fields[:-1])), (c_int64, "key"))
 SgdStep = struct("SgdStep", (c_double, " ".join(settings.SgdStep._fields)))
 STRUCTS = Dropout, Attention, Packed, AdamStep, SgdStep

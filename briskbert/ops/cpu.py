@@ -1,7 +1,7 @@
 """The operations on the C++ kernels of custom_ops/."""
 
 from collections.abc import Sequence
-from ctypes import c_double, c_void_p
+from ctypes import c_double, c_void_p, pointer
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn.functional import pad
 
-from briskbert.base.native import cpu_features
+from briskbert.base.native import Operands, instruction_sets, is_intel
 from briskbert.base.rounding import round_up_in_steps
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.data.examples import IGNORED
@@ -42,6 +42,9 @@ class CpuKernels(KernelSet):
 
     def __init__(self, library: Library) -> None:
         self.library = library
+        self._attention_kernels = dict.fromkeys((torch.float32, torch.bfloat16), library.quickest(Operands.FLOAT))
+        if library.has_instruction(Operands.BFLOAT16) and not (narrow := library.quickest(Operands.BFLOAT16)).pack:
+            self._attention_kernels[torch.bfloat16] = narrow
 
     def product(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         y = super().product(_with_rounded_rows(x), matrix, bias)
@@ -56,9 +59,13 @@ class CpuKernels(KernelSet):
     def _attention(self, qkv: Tensor, settings: AttentionSettings) -> tuple[object, ...]:
         """Returns the arguments with which both passes begin."""
         sequences, heads, dropout, window = settings
-        bf16 = qkv.dtype == torch.bfloat16 and self.library.has_dot(torch.bfloat16)
-        shape = len(sequences.offsets) - 1, heads, qkv.shape[1] // (3 * heads), 2 if bf16 else 1
-        layout = abi.Attention(*shape, bf16, -1 if window is None else window, address(sequences.offsets))
+        shape = (
+            len(sequences.offsets) - 1,
+            heads,
+            qkv.shape[1] // (3 * heads),
+            pointer(self._attention_kernels[qkv.dtype]),
+        )
+        layout = abi.Attention(*shape, -1 if window is None else window, address(sequences.offsets))
         return qkv.dtype, layout, _dropout(dropout)
 
     def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -156,17 +163,18 @@ class CpuOps(KernelOps):
         super().__init__(CpuKernels(library), dtype)
         self.library, self.name = library, library.instruction_set
         self._fp32 = Products(library, torch.float32)
-        self._bf16 = Products(library, torch.bfloat16) if library.has_dot(torch.bfloat16) else self._fp32
-        self._features = cpu_features()
+        self._bf16 = Products(library, torch.bfloat16) if library.has_instruction(Operands.BFLOAT16) else self._fp32
+        self._leaves_amx_to_pytorch = self.name == "avx512" and "amx" in instruction_sets()
+        # On AMD's CPUs, MKL leaves AVX-512 unused and is slow on few rows.
+        self._has_untuned_blas = library.build in ("avx512", "avx2") and not is_intel()
 
     def _products(self, x: Tensor, weight: Tensor) -> Products | None:
-        """None where PyTorch's are quicker: for large weights, with AMX in bf16 and with a tuned BLAS in fp32."""
+        """None where PyTorch's are quicker, which they can be only for large weights."""
         small = weight.numel() <= 2**18
         if x.dtype == torch.bfloat16:
-            return None if "amx" in self._features and self._bf16.hardware_dot and not small else self._bf16
-        # On AMD's CPUs, MKL leaves AVX-512 unused and is slow on few rows.
-        untuned = self.name != "portable" and "intel" not in self._features
-        return self._fp32 if small or (untuned and (self.name == "avx512" or 8 <= len(x) <= 512)) else None
+            return None if self._leaves_amx_to_pytorch and not small else self._bf16
+        is_quicker = self._has_untuned_blas and (self.library.build == "avx512" or 8 <= len(x) <= 512)
+        return self._fp32 if small or is_quicker else None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         products = self._products(x, weight) if x.numel() and weight.numel() else None

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from briskbert.base.native import CUSTOM_OPS, Kernels
 from briskbert.ops.abi import SIGNATURES, STRUCTS
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1}
-_NARROW_TYPES = {torch.bfloat16: "BFLOAT16", torch.int8: "INT8"}
+# The fields of `OpenMp` in custom_ops/openmp.h.
+_OPENMP = "GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads"
 
 
 def address(tensor: Tensor | None) -> int | None:
@@ -30,15 +32,21 @@ def _argument(value: Any) -> Any:
     return value if isinstance(value, int | float) else ctypes.byref(value)
 
 
+@cache
+def _share_threads(library: ctypes.CDLL) -> None:
+    """Hands over the OpenMP runtime that PyTorch is linked to. Without one, the kernels stay on the calling thread."""
+    if torch.backends.openmp.is_available():
+        linked = ctypes.CDLL(torch._C.__file__)  # Its handle also finds the symbols of all that it depends on.
+        functions = [ctypes.cast(linked[name], ctypes.c_void_p) for name in _OPENMP]
+        library.briskbert_use_openmp((ctypes.c_void_p * len(functions))(*functions))
+
+
 class Library(Kernels):
     """One instruction set's kernels, as methods."""
 
     def __init__(self, instruction_set: str, extensions: bool = True) -> None:
         super().__init__(CUSTOM_OPS, STRUCTS, instruction_set, extensions)
-
-    def has_dot(self, dtype: torch.dtype) -> bool:
-        """Says whether one instruction multiplies and adds this narrow type."""
-        return _NARROW_TYPES.get(dtype) in self.hardware_dots
+        _share_threads(self.native)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name not in SIGNATURES:

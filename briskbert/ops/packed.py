@@ -1,12 +1,14 @@
 """A linear layer's three products on the packed kernels of custom_ops/, in fp32, bf16 or int8."""
 
 from collections.abc import Sequence
+from ctypes import pointer
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from briskbert.base.native import Operands
 from briskbert.base.rounding import divide_up, round_up
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.ops import abi
@@ -15,6 +17,12 @@ from briskbert.ops.kernels import Saved
 from briskbert.ops.library import Library
 from briskbert.ops.quantization import GROUP
 from briskbert.ops.settings import Activation
+
+_OPERANDS = {
+    torch.float32: [Operands.FLOAT],
+    torch.bfloat16: [Operands.BFLOAT16],
+    torch.int8: [Operands.INT8, Operands.SEVEN_BIT_INT8],
+}
 
 
 class PackedWeight:
@@ -34,11 +42,9 @@ class PackedWeight:
         return self._memory[-1].data_ptr()
 
     def _matrix(self, depth: int, columns: int, scales: int, wanted: bool) -> Any:
-        precision, padded = self._products.precision, round_up(columns, GROUP)
-        panels = self._allocate(divide_up(depth, precision) * padded) if wanted else None
-        return abi.Packed(
-            depth, columns, precision, self._products.hardware_dot, panels, self._allocate(padded), scales
-        )
+        kernel, padded = self._products.kernel, round_up(columns, GROUP)
+        panels = self._allocate(divide_up(depth, Operands(kernel.operands).per_word) * padded) if wanted else None
+        return abi.Packed(depth, columns, pointer(kernel), panels, self._allocate(padded), scales)
 
     def fill(self, weight: Tensor) -> "PackedWeight":
         self._products.library.pack_weight(self.inputs, weight, self.forward, self.backward)
@@ -51,7 +57,7 @@ class Products:
 
     def __init__(self, library: Library, dtype: torch.dtype) -> None:
         self.library, self.dtype = library, dtype
-        self.precision, self.hardware_dot = 4 // dtype.itemsize, library.has_dot(dtype)
+        self.kernel = library.quickest(*_OPERANDS[dtype])
         self._packed = WeakTensorKeyDictionary()
 
     def packed(self, weight: Tensor, backward: bool) -> PackedWeight:
@@ -73,7 +79,7 @@ class Products:
             if self.dtype.is_floating_point:
                 self.library.float_product(x.dtype, len(x), x, packed.forward, bias, y)
             else:
-                self.library.round_rows(x.dtype, *x.shape, x, *saved)
+                self.library.round_rows(x.dtype, *x.shape, self.kernel.left_offset, x, *saved)
                 self.library.int8_product(x.dtype, len(x), *saved, packed.forward, bias, y)
             return y, saved if weight.requires_grad else ()
 
@@ -91,7 +97,7 @@ class Products:
         def forward() -> tuple[Tensor, Saved]:
             y, rows, slopes = x.new_empty(len(x), len(weight)), _int8_rows(x), torch.empty(x.shape, dtype=torch.uint8)
             kind = ACTIVATIONS.index(activation.name), float(activation.leak)
-            self.library.round_activated_rows(x.dtype, *x.shape, *kind, x, bias, *rows, slopes)
+            self.library.round_activated_rows(x.dtype, *x.shape, *kind, self.kernel.left_offset, x, bias, *rows, slopes)
             packed = self.packed(weight, x.requires_grad or bias.requires_grad or weight.requires_grad)
             self.library.int8_product(x.dtype, len(x), *rows, packed.forward, None, y)
             return y, (slopes, *(rows if weight.requires_grad else ()))
@@ -115,7 +121,7 @@ class Products:
 
     def _add_weight_gradient(self, grad: Tensor, saved: Saved, weight: Tensor) -> None:
         if (total := gradient_of(weight)) is not None:
-            settings = grad.dtype, self.precision, self.hardware_dot, len(grad), *total.shape
+            settings = grad.dtype, self.kernel, len(grad), *total.shape
             self.library.weight_gradient(*settings, grad, *saved, total)
 
     def _add_bias_gradient(self, grad: Tensor, bias: Tensor | None) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from briskbert.base.errors import InputError, RunError, whole_reason
-from briskbert.base.native import Unavailable, instruction_sets
+from briskbert.base.native import Operands, Unavailable, chosen_instruction_set, next_instruction_set
 from briskbert.ops.cpu import CpuInt8Ops, CpuOps
 from briskbert.ops.int8 import LEVELS, NARROW_LEVELS, PlainInt8Ops
 from briskbert.ops.library import Library
@@ -25,14 +25,14 @@ def select_ops(name: str, dtype: torch.dtype) -> Ops:
     if name == "reference":
         return Ops(dtype)
     try:
-        ops = CpuOps(Library(instruction_sets()[0] if name == "auto" else name), dtype)
+        ops = CpuOps(Library(chosen_instruction_set(name)), dtype)
     except Unavailable as reason:
         if name != "auto":
             raise InputError(f"--kernels {name}: {reason}. Use --kernels auto.") from None
         log.warning(f"Running on the plain PyTorch ops, which are slower: {reason}.")
         return Ops(dtype)
     if ops.name != "portable" and not agree(ops, CpuOps(Library("portable"), dtype)):
-        raise _broken(ops.name, "they disagree with the portable ones on this CPU", "portable")
+        raise _broken(ops.name, "they disagree with the portable ones on this CPU", next_instruction_set(ops.name))
     return ops
 
 
@@ -42,8 +42,10 @@ def select_int8_ops(name: str) -> Ops:
     ops.int8 = PlainInt8Ops(ops.dtype)
     if isinstance(ops, CpuOps):
         ops.int8 = CpuInt8Ops(ops.library, ops.dtype)
-        if not agree(ops.int8, PlainInt8Ops(ops.dtype, LEVELS if ops.library.has_dot(torch.int8) else NARROW_LEVELS)):
-            raise _broken(f"{ops.name} int8", "they disagree with plain PyTorch on this CPU")
+        levels = LEVELS if ops.library.has_instruction(Operands.INT8) else NARROW_LEVELS
+        if not agree(ops.int8, PlainInt8Ops(ops.dtype, levels)):
+            other = "reference" if ops.name == "portable" else next_instruction_set(ops.name)
+            raise _broken(f"{ops.name} int8", "they disagree with plain PyTorch on this CPU", other)
     return ops
 
 

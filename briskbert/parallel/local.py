@@ -15,6 +15,7 @@ from multiprocessing.process import BaseProcess
 
 import torch.multiprocessing
 
+from briskbert.base.cores import unbound_children
 from briskbert.base.errors import InputError, ReportedElsewhere, RunError, whole_reason
 from briskbert.parallel.faults import GRACE_SECONDS, ProcessLost, end_now, lost_message
 from briskbert.parallel.launchers import Place
@@ -45,7 +46,8 @@ def local_processes(size: int, work: Callable[[Place], object]) -> Iterator[Plac
         leader = Place(0, size, f"file://{folder}/store", by_launcher=False)
         receivers, senders = zip(*(torch.multiprocessing.Pipe(duplex=False) for _ in range(1, size)), strict=True)
         arguments = leader, senders, os.getpid(), work
-        processes = torch.multiprocessing.spawn(_run, arguments, size - 1, join=False).processes
+        with unbound_children():
+            processes = torch.multiprocessing.spawn(_run, arguments, size - 1, join=False).processes
         failure, done = futures.Future[Exception](), threading.Event()
 
         def watch() -> None:

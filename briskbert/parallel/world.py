@@ -9,8 +9,8 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
+from briskbert.base.cores import allowed_cpus, usable_cores
 from briskbert.base.errors import InputError, ReportedElsewhere, RunError, SharedRefusal, whole_reason
-from briskbert.base.machine import allowed_cpus, usable_cores
 from briskbert.parallel.faults import lifeline, named_faults
 from briskbert.parallel.group import Group
 from briskbert.parallel.launchers import Place

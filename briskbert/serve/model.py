@@ -252,7 +252,7 @@ class Model:
 
     def _forward(self, examples: Dataset) -> Outputs:
         checked = CheckedIds.of(examples, self.spec, self.tokenizer, self.options)
-        return in_batches(self._infer, checked, self.options.update_size)
+        return in_batches(self._infer, checked, self.options.update_size * self.session.batches_at_once)
 
 
 def reopen(preset: Values, flags: Values, checksum: str) -> Model:

@@ -19,7 +19,7 @@ from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import find_files
 from briskbert.base.journal import Journal
 from briskbert.base.log import Progress
-from briskbert.base.native import cpu_features, has_engine
+from briskbert.base.native import has_engine, instruction_sets
 from briskbert.base.text import plain_suffix
 from briskbert.base.version import __version__
 from briskbert.checkpoint.model_config import HELD_OUT, config_json
@@ -116,7 +116,7 @@ class SavedTeacher:
         hardware = self.options.hardware
         backend = choose_backend(runtime_of(self.options), self.spec)
         on_gpu = backend == "pytorch" and hardware.device != "cpu" and has_usable_gpu()
-        machine = torch.cuda.get_device_name() if on_gpu else sorted(cpu_features() if has_engine() else ())
+        machine = torch.cuda.get_device_name() if on_gpu else instruction_sets() if has_engine() else []
         return [__version__, torch.__version__, backend, hardware.dtype, hardware.kernels, machine]
 
     def _answer(self, dataset: Dataset, folder: Path) -> Facts:

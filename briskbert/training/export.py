@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from briskbert.backends.popart.fixed_graph import fixed_graph
+from briskbert.base.cores import thread_count
 from briskbert.base.errors import InputError
 from briskbert.base.files import atomic, refuse_existing
-from briskbert.base.machine import thread_count
 from briskbert.checkpoint import huggingface, onnx_file
 from briskbert.checkpoint.checkpoint import LoadedModel
 from briskbert.config.options import Options

@@ -12,14 +12,16 @@ from typing import Any
 import torch
 
 from briskbert.backends import choose_backend
+from briskbert.backends.int8_hint import hint_at_int8
 from briskbert.backends.pytorch.gpus import has_usable_gpu
 from briskbert.backends.pytorch.hardware import choose_device
 from briskbert.backends.session import Session
 from briskbert.backends.training import RunSpec, TrainingSession, compile_session
+from briskbert.base.cores import usable_cores
 from briskbert.base.errors import InputError
 from briskbert.base.files import user_path
 from briskbert.base.log import setup_logging
-from briskbert.base.machine import peak_memory_gb, usable_cores
+from briskbert.base.machine import peak_memory_gb
 from briskbert.base.ownership import mark, write_owned_json
 from briskbert.base.process import keep_freed_pages
 from briskbert.base.version import __version__
@@ -189,6 +191,7 @@ def _describe(job: Job, run_spec: RunSpec, session: Session, resumes: bool) -> N
         log.info(f"  {line}")
     settings = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in session.description.items())
     log.info(f"Running with {settings}.")
+    hint_at_int8(session.description, spec, run_spec.runtime.trains)
 
 
 def backend_of(options: Options) -> str:

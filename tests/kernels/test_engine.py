@@ -9,7 +9,7 @@ import torch
 from briskbert.backends.engine.session import EngineSession, open_session
 from briskbert.backends.pytorch.feed import Feed
 from briskbert.base.errors import InputError, RunError
-from briskbert.base.native import instruction_sets
+from briskbert.base.native import Operands, instruction_sets
 from briskbert.config.sections import DeviceOptions
 from briskbert.data.examples import Example, collate
 from briskbert.families import FAMILIES
@@ -35,7 +35,7 @@ def relative_error(ours, right):
 
 
 def skip_without_instruction(kernels, dtype, extensions):
-    if extensions and dtype not in Library(kernels).hardware_dots:
+    if extensions and not Library(kernels).has_instruction(Operands[dtype]):
         pytest.skip(f"needs the CPU's own instruction for {dtype}")
 
 
@@ -177,5 +177,5 @@ def test_the_start_up_check_sees_a_fault_in_what_only_modernbert_uses(kernels, f
 
     monkeypatch.setattr(EngineSession, "infer", faulty)
     config = small_config(SPAN, MODERNBERT)
-    with pytest.raises(RunError, match="--kernels portable"):
+    with pytest.raises(RunError, match=f"--kernels {instruction_sets()[instruction_sets().index(kernels) + 1]},"):
         open_session(DeviceOptions(kernels=kernels, dtype="INT8"), config, as_arrays(lively_weights(config)))

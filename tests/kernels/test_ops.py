@@ -264,7 +264,7 @@ def test_kernels_that_fail_their_check_stop_the_run(monkeypatch):
         "bias_activation",
         lambda self, *a: right(self, *a) + 0.1 * right(self, *a) ** 2 * (self.name == fastest),
     )
-    with pytest.raises(RunError, match=f"{fastest} kernels.*disagree.*--kernels portable"):
+    with pytest.raises(RunError, match=f"{fastest} kernels.*disagree.*--kernels {instruction_sets()[1]} "):
         select.select_ops("auto", torch.float32)
     assert select.select_ops("portable", torch.float32).name == "portable"
 

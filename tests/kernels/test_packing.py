@@ -1,7 +1,6 @@
 """The weights that the engine packs, read back from its arena, against their plain twins in PyTorch."""
 
 import ctypes
-import platform
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 from briskbert.backends.engine.session import EngineSession
-from briskbert.base.native import instruction_sets
+from briskbert.base.native import ENGINE, Kernels, Operands, instruction_sets
 from briskbert.data.examples import collate
 from briskbert.families.bert import BERT
 from briskbert.families.modernbert import MODERNBERT
@@ -34,9 +33,10 @@ def read(address, dtype, *shape):
 
 def unpacked(kernels, dense, dtype):
     """Returns the weight [outputs, inputs], and a function that reads any vector over the outputs."""
-    panel = {"avx512": 64, "portable": 8 if platform.machine() == "x86_64" else 16}.get(kernels, 16)
+    panel, kernel = Kernels(ENGINE, (), kernels).panel, dense.kernel.contents
+    per_word = Operands(kernel.operands).per_word
     width = panel // 2 if dense.gated else panel
-    panels, words = -(-dense.outputs // width), -(-dense.inputs // dense.precision)
+    panels, words = -(-dense.outputs // width), -(-dense.inputs // per_word)
 
     def in_order(rows):
         halves = (
@@ -44,7 +44,11 @@ def unpacked(kernels, dense, dtype):
         )
         return halves[:, : dense.outputs].reshape(-1, halves.shape[2])
 
-    weight = in_order(read(dense.weights, dtype, panels, words, panel, dense.precision).swapaxes(1, 2))
+    packed = read(dense.weights, dtype, panels, words, panel, per_word).copy()
+    if kernel.pack:  # `pair_words` stores each two words as [2 halves, vectors, 2 columns, 2 words].
+        pairs = packed[:, : words // 2 * 2].reshape(panels, words // 2, 2, panel // 4, 2, 2, per_word)
+        packed[:, : words // 2 * 2] = pairs.transpose(0, 1, 5, 3, 2, 4, 6).reshape(panels, -1, panel, per_word)
+    weight = in_order(packed.swapaxes(1, 2))
     assert not weight[:, dense.inputs :].any()
     return weight[:, : dense.inputs], lambda address: in_order(read(address, np.float32, panels, panel))[:, 0]
 

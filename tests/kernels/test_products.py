@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from briskbert.base.errors import RunError
-from briskbert.base.native import instruction_sets
+from briskbert.base.native import Operands, instruction_sets
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.ops import select
 from briskbert.ops.cpu import CpuInt8Ops, CpuOps
@@ -15,7 +15,8 @@ from briskbert.ops.packed import Products
 from briskbert.ops.plain import Ops
 from briskbert.ops.settings import Activation
 
-ROUTES = [(name, True) for name in instruction_sets()] + [("avx512", False)] * ("avx512" in instruction_sets())
+ROUTES = [(name, True) for name in instruction_sets()]
+ROUTES += [(name, False) for name in instruction_sets() if name in ("avx512", "neon")]
 # Rows, outputs, inputs. The last two are deeper than a task's block and than a chunk of the weight's gradient.
 SHAPES = [(1, 1, 1), (257, 193, 300), (600, 97, 7), (5, 1100, 1030), (2051, 20, 70)]
 SHAPES += np.random.default_rng(0).integers(1, 130, (12, 3)).tolist()
@@ -30,7 +31,7 @@ def library(request):
 
 
 def twin_of(library):
-    return PlainInt8Ops(narrow_levels=LEVELS if library.has_dot(torch.int8) else NARROW_LEVELS)
+    return PlainInt8Ops(narrow_levels=LEVELS if library.has_instruction(Operands.INT8) else NARROW_LEVELS)
 
 
 def results(call, grad, *tensors):
@@ -183,6 +184,7 @@ def test_int8_kernels_that_fail_their_check_stop_the_run(library, monkeypatch):
     assert isinstance(select.select_int8_ops(library.instruction_set).int8, CpuInt8Ops)
     right = Products.input_gradient
     monkeypatch.setattr(Products, "input_gradient", lambda self, *a: right(self, *a) * (1 + (self.dtype == torch.int8)))
-    with pytest.raises(RunError, match=r"int8 kernels.*disagree.*--kernels reference"):
+    following = [*instruction_sets(), "reference"][instruction_sets().index(library.instruction_set) + 1]
+    with pytest.raises(RunError, match=f"int8 kernels.*disagree.*--kernels {following}"):
         select.select_int8_ops(library.instruction_set)
     assert isinstance(select.select_int8_ops("reference").int8, PlainInt8Ops)

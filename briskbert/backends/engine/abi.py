@@ -2,13 +2,15 @@
 
 from ctypes import POINTER, c_double, c_int64, c_void_p
 
-from briskbert.base.native import struct
+from briskbert.base.native import MicroKernel, struct
 
 SIGNATURES = {"engine_arena_bytes": "pp", "engine_pack": "ppii", "engine_forward": "pp"}
 
 Dense = struct(
     "Dense",
-    (c_int64, "inputs outputs precision hardware_dot gated rotates"),
+    (c_int64, "inputs outputs"),
+    (POINTER(MicroKernel), "kernel"),
+    (c_int64, "gated rotates"),
     (c_void_p, "weights bias balance clip smoothing scales weight_sums"),
 )
 Norm = struct("Norm", (c_void_p, "gamma beta"))
@@ -26,8 +28,9 @@ Model = struct(
     "Model",
     (c_int64, "hidden embedding_width widest heads layer_count output_count"),
     (c_int64, "word_rows position_rows segment_rows longest padding_id"),
-    (c_int64, "pre_norm attends_in_bf16 quantizes_words activation"),
+    (c_int64, "pre_norm quantizes_words activation"),
     (c_double, "leak eps"),
+    (POINTER(MicroKernel), "attention"),
     (c_void_p, "words word_scales positions segments"),
     (Norm, "embedding_norm"),
     (Dense, "projection"),
@@ -38,7 +41,7 @@ Model = struct(
 )
 Request = struct(
     "Request",
-    (c_int64, "sequences tokens masked_count threads cores"),
+    (c_int64, "sequences tokens masked_count cores threads groups parts"),
     (c_void_p, "ids segments offsets masked"),
     (POINTER(c_void_p), "results"),
     (c_int64, "fault culprit"),

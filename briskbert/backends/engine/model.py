@@ -1,34 +1,39 @@
 """Describes a model to the engine, which packs it in custom_ops/packing.cpp."""
 
-from ctypes import c_int64
+from ctypes import c_int64, pointer
 from typing import Any
 
 from briskbert.backends.engine import abi
+from briskbert.base.native import Kernels, Operands
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.spec.heads import POOLINGS, TANH, Dense, Output, Rows, TiedDecoder, UnitLength
 from briskbert.spec.model import ModelSpec
 from briskbert.spec.tensors import FINAL_NORM, POSITION_TABLE, PROJECTION, SCALES, SEGMENT_TABLE, WORD_TABLE
 
-_PRECISIONS = {"FLOAT": 1, "BFLOAT16": 2, "INT8": 4}  # the values in a 32-bit word
 _HEAD_ACTIVATIONS = {None: -1, TANH: -2} | {name: number for number, name in enumerate(ACTIVATIONS)}
 
 
-def describe(spec: ModelSpec, addresses: dict[str, int], dtype: str, hardware_dots: set[str]) -> Any:
+def _attention_kernel(spec: ModelSpec, dtype: str, kernels: Kernels) -> Any:
+    """The narrow types attend in 16 bits where that is quicker. Quantisation-aware training imitates fp32."""
+    narrow = [Operands.BFLOAT16] if kernels.has_instruction(Operands.BFLOAT16) else [Operands.INT16] * (dtype == "INT8")
+    return kernels.quickest(Operands.FLOAT, *(() if dtype == "FLOAT" or spec.quantization_aware else narrow))
+
+
+def describe(spec: ModelSpec, addresses: dict[str, int], dtype: str, kernels: Kernels) -> Any:
     """Builds the engine's `Model`. `addresses` has the fp32 data of each of the spec's tensors."""
-    hardware_dot = dtype in hardware_dots
+    operands = (Operands.INT8, Operands.GROUPED_INT8) if dtype == "INT8" else (Operands[dtype],)
+    float_kernel, kernel = pointer(kernels.quickest(Operands.FLOAT)), pointer(kernels.quickest(*operands))
 
     def norm(module: str | None) -> Any:
         return abi.Norm(addresses[f"{module}.weight"], addresses.get(f"{module}.bias")) if module else abi.Norm()
 
     def float_dense(weight: str, bias: str | None) -> Any:
         outputs, inputs = spec.tensors[weight].shape
-        return abi.Dense(
-            inputs, outputs, _PRECISIONS["FLOAT"], weights=addresses[weight], bias=addresses.get(bias or "")
-        )
+        return abi.Dense(inputs, outputs, float_kernel, weights=addresses[weight], bias=addresses.get(bias or ""))
 
     def encoder_dense(module: str, gated: bool = False) -> Any:
         dense = float_dense(f"{module}.weight", f"{module}.bias")
-        dense.precision, dense.hardware_dot, dense.rotates = _PRECISIONS[dtype], hardware_dot, spec.rotates_for_int8
+        dense.kernel, dense.rotates = kernel, spec.rotates_for_int8
         dense.gated, dense.outputs = gated, dense.outputs // 2 if gated else dense.outputs
         dense.balance, dense.clip = (addresses.get(f"{module}.{scale}") for scale in SCALES)
         return dense
@@ -61,8 +66,6 @@ def describe(spec: ModelSpec, addresses: dict[str, int], dtype: str, hardware_do
     outputs = spec.head.outputs
     poolings = [POOLINGS.index(pooling) for pooling in spec.pooling if spec.pools]
     widths = [step.outputs for output in outputs for step in spec.steps(output)[:-1] if isinstance(step, Dense)]
-    # Quantisation-aware training imitates attention in fp32.
-    may_attend_in_bf16 = "BFLOAT16" in hardware_dots and not spec.quantization_aware and spec.head_size % 2 == 0
     projects = spec.embedding_width != spec.hidden_size
     return abi.Model(
         hidden=spec.hidden_size,
@@ -77,11 +80,11 @@ def describe(spec: ModelSpec, addresses: dict[str, int], dtype: str, hardware_do
         longest=spec.max_positional_length,
         padding_id=spec.first_position - 1,
         pre_norm=spec.pre_norm,
-        attends_in_bf16=hardware_dot and may_attend_in_bf16,
         quantizes_words=dtype == "INT8" and spec.rounds_word_table,
         activation=ACTIVATIONS.index(spec.activation_type),
         leak=spec.relu_leak,
         eps=spec.layer_norm_eps,
+        attention=pointer(_attention_kernel(spec, dtype, kernels)),
         words=addresses[WORD_TABLE],
         positions=addresses.get(POSITION_TABLE),
         segments=addresses.get(SEGMENT_TABLE),

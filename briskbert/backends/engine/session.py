@@ -1,27 +1,28 @@
 """A session whose forward pass is one native call."""
 
-import dataclasses
 import logging
 import mmap
 from ctypes import byref, c_int64, c_void_p
+from functools import partial
 
 import numpy as np
 
 from briskbert.backends.engine import abi
+from briskbert.backends.engine.check import agrees_with_portable
 from briskbert.backends.engine.model import describe
+from briskbert.backends.engine.threads import GROUP_THREADS, share
 from briskbert.backends.session import Session
+from briskbert.base.cores import thread_count, unbind_thread, usable_cores
 from briskbert.base.errors import InputError, RunError
-from briskbert.base.machine import thread_count, usable_cores
-from briskbert.base.native import ENGINE, Kernels, Unavailable, instruction_sets
+from briskbert.base.native import ENGINE, Kernels, Operands, Unavailable, chosen_instruction_set, next_instruction_set
 from briskbert.config.declare import Scope
 from briskbert.config.sections import DeviceOptions
-from briskbert.data.examples import Arrays, Batch, Example, Logits, collate
-from briskbert.spec.heads import NO_HEAD, Rows
+from briskbert.data.examples import Arrays, Batch, Logits
+from briskbert.spec.heads import Rows
 from briskbert.spec.model import ModelSpec
 
 log = logging.getLogger(__name__)
 
-_EXTENSIONS = {"BFLOAT16": "bf16", "INT8": "vnni"}
 _FAULTS = (  # as engine.h numbers them, from 1
     "A sequence is empty. Give each at least one token.",
     "A sequence has {culprit} tokens, but the model has {spec.max_positional_length} positions. Shorten it.",
@@ -39,54 +40,29 @@ def open_session(asked: DeviceOptions, spec: ModelSpec, weights: Arrays) -> Sess
     if asked.device == "cuda" or asked.kernels == "reference":
         raise InputError("The engine is native code for CPUs. Leave out --device cuda and --kernels reference.")
     try:
-        instruction_set = instruction_sets()[0] if asked.kernels == "auto" else asked.kernels
+        instruction_set = chosen_instruction_set(asked.kernels)
         kernels = Kernels(ENGINE, abi.STRUCTS, instruction_set)
     except Unavailable as reason:
         raise InputError(f"The engine cannot run: {reason}. --backend pytorch runs without it.") from None
     dtype = _choose_dtype(asked.dtype, kernels, spec)
-    if instruction_set != "portable" and not _agrees_with_portable(instruction_set, spec, dtype):
+    for_check, tolerance = partial(EngineSession, dtype=dtype, threads=1), 1e-4 if dtype == "FLOAT" else 0.1
+    if instruction_set != "portable" and not agrees_with_portable(for_check, instruction_set, spec, tolerance):
         raise RunError(
             f"The {instruction_set} engine disagrees with the portable one on this CPU, so its answers would be wrong. "
-            "Add --kernels portable, and please report this."
+            f"Add --kernels {next_instruction_set(instruction_set)}, and please report this."
         )
+    unbind_thread()
     return EngineSession(instruction_set, spec, weights, dtype, thread_count(asked.threads))
 
 
 def _choose_dtype(asked: str, kernels: Kernels, spec: ModelSpec) -> str:
-    fastest = "BFLOAT16" if "BFLOAT16" in kernels.hardware_dots else "FLOAT"
+    fastest = "BFLOAT16" if kernels.has_instruction(Operands.BFLOAT16) else "FLOAT"
     if asked == "AUTO":
         return "INT8" if spec.quantization_aware else fastest
     if asked in ("FLOAT", "INT8", fastest):
         return asked
     log.warning(f"This CPU only emulates {asked}, so the run uses {fastest}, which is faster.")
     return fastest
-
-
-def _agrees_with_portable(instruction_set: str, spec: ModelSpec, dtype: str) -> bool:
-    """Runs one tiny layer of the model's own kind, with its activation and any gate, rotary positions and window."""
-    tiny = dataclasses.replace(
-        spec,
-        head=NO_HEAD,
-        vocab_length=19,
-        hidden_size=76,  # The sizes leave partial vectors, and have one whole group for int8's rotation.
-        embedding_size=None,
-        ff_size=70,
-        num_layers=1,
-        attention_heads=2,
-        max_positional_length=19,
-        local_layers=(any(spec.local_layers),),
-        local_attention=10,
-    )
-    noise = np.sin(np.arange(max(tensor.size for tensor in tiny.tensors.values()) + 99, dtype=np.float32) ** 1.2) / 6
-    weights = {
-        name: noise[start : start + tensor.size].reshape(tensor.shape) + name.endswith("norm.weight")
-        for start, (name, tensor) in enumerate(tiny.tensors.items())
-    }
-    batch = collate([Example(np.arange(19), np.arange(19) % max(1, spec.segment_types))])
-    one, other = (
-        EngineSession(name, tiny, weights, dtype, 1).infer(batch)["hidden"] for name in (instruction_set, "portable")
-    )
-    return bool(np.abs(one - other).max() < (1e-4 if dtype == "FLOAT" else 0.1))
 
 
 class EngineSession(Session):
@@ -106,7 +82,7 @@ class EngineSession(Session):
             name: np.require(weights[name], np.float32, ["C", "A"]).reshape(t.shape) for name, t in spec.tensors.items()
         }
         addresses = {name: array.ctypes.data for name, array in arrays.items()}
-        self._model, size = describe(spec, addresses, dtype, kernels.hardware_dots), c_int64()
+        self._model, size = describe(spec, addresses, dtype, kernels), c_int64()
         arena_bytes(byref(self._model), byref(size))
         self._arena = np.frombuffer(mmap.mmap(-1, size.value, flags=mmap.MAP_PRIVATE), np.uint8)
         pack(byref(self._model), self._arena.ctypes.data, threads, self._cores)
@@ -118,8 +94,12 @@ class EngineSession(Session):
             "kernels": instruction_set,
             "threads": threads,
         }
-        if dtype in kernels.hardware_dots:
-            self.description["extension"] = _EXTENSIONS[dtype]
+        kernel = self._model.layers[0].qkv.kernel.contents
+        if kernel.is_supported:
+            self.description["extension"] = kernel.name.decode()
+        layer_weights = sum(tensor.size for tensor in spec.tensors.values() if tensor.layer == 0)
+        self._instructions_per_token = layer_weights // (Operands(kernel.operands).per_word * kernels.lanes)
+        self.batches_at_once = max(1, threads // GROUP_THREADS)
 
     def infer(self, batch: Batch) -> Logits:
         spec, sequences = self._spec, len(batch.offsets) - 1
@@ -138,7 +118,8 @@ class EngineSession(Session):
         addresses = [array.ctypes.data for array in inputs]
         targets = (c_void_p * len(results))(*(array.ctypes.data for array in results))
         sizes = sequences, len(batch.ids), len(batch.masked)
-        request = abi.Request(*sizes, self._threads, self._cores, *addresses, targets)
+        sharing = share(inputs[2], self._threads, self._instructions_per_token)
+        request = abi.Request(*sizes, self._cores, *sharing, *addresses, targets)
         self._forward(byref(self._model), byref(request))
         if request.fault:
             raise InputError(_FAULTS[request.fault - 1].format(culprit=request.culprit, spec=spec))

@@ -8,6 +8,7 @@ from briskbert.backends.pytorch.gpus import has_usable_gpu, why_gpu_is_unusable
 from briskbert.backends.training import RunSpec
 from briskbert.base.errors import InputError
 from briskbert.base.machine import may_use
+from briskbert.base.native import ENGINE, Kernels, Operands, has_engine, instruction_sets
 from briskbert.config.sections import DeviceOptions
 from briskbert.ops.cpu import CpuOps
 from briskbert.ops.plain import CudaOps, Ops
@@ -26,6 +27,12 @@ def choose_device(asked: DeviceOptions) -> torch.device:
     return torch.device("cuda" if asked.device != "cpu" and has_usable_gpu() else "cpu")
 
 
+def _cpu_has_bf16() -> bool:
+    if has_engine():
+        return Kernels(ENGINE, (), instruction_sets()[0]).has_instruction(Operands.BFLOAT16)
+    return torch.cpu._is_avx512_bf16_supported() and may_use("avx512")
+
+
 def choose_dtype(asked: str, device: torch.device) -> str:
     if asked == "INT8":
         if device.type == "cuda":
@@ -34,7 +41,7 @@ def choose_dtype(asked: str, device: torch.device) -> str:
     if device.type == "cuda":
         native, has_bf16 = ["FLOAT", "FLOAT16"], torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native, has_bf16 = ["FLOAT"], torch.cpu._is_avx512_bf16_supported() and may_use("bf16")
+        native, has_bf16 = ["FLOAT"], _cpu_has_bf16()
     if has_bf16:
         native.insert(0, "BFLOAT16")
     if asked not in ("AUTO", *native):
@@ -65,7 +72,7 @@ def choose_micro_batch_tokens(run_spec: RunSpec, device: torch.device, ops: Ops)
         return runtime.hardware.micro_batch_tokens
     if device.type == "cpu":
         # Without BF16, an int8 run multiplies with the word table in fp32, whose copies take some of the room.
-        has_bf16 = isinstance(ops, CpuOps) and ops.library.has_dot(torch.bfloat16)
+        has_bf16 = isinstance(ops, CpuOps) and ops.library.has_instruction(Operands.BFLOAT16)
         of_base = 1408 if ops.int8 and spec.predicts_words and not has_bf16 else 2048
         return max(min(4096, of_base * 768 // spec.hidden_size), 64 * torch.get_num_threads())
     free, total = torch.cuda.mem_get_info(device)

@@ -18,8 +18,8 @@ from briskbert.backends.pytorch.graphs import CudaRecorder, Recorder, ReplayedIn
 from briskbert.backends.pytorch.passes import Passes, accumulate_whole, on_host
 from briskbert.backends.session import Session
 from briskbert.backends.training import OptimizerState, RunSpec, Step, TrainingSession, UpdateResult
+from briskbert.base.cores import thread_count, usable_cores
 from briskbert.base.errors import InputError, RunError
-from briskbert.base.machine import thread_count, usable_cores
 from briskbert.base.randomness import random_key
 from briskbert.base.timeline import begin_activity
 from briskbert.config.declare import Scope

@@ -1,0 +1,51 @@
+"""The start-up check: a tiny model of the same kind must give the answers of the portable kernels."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from briskbert.backends.session import Session
+from briskbert.data.examples import Arrays, Example, collate
+from briskbert.spec.heads import NO_HEAD
+from briskbert.spec.model import ModelSpec
+
+Open = Callable[[str, ModelSpec, Arrays], Session]  # for an instruction set
+
+
+def _tiny(spec: ModelSpec) -> ModelSpec:
+    """Keeps the activation, the head and the pooling, and any gate, rotary positions, window and projection."""
+    local_layers = tuple(sorted(set(spec.local_layers)))
+    layers = tuple(dataclasses.replace(layer, outputs=21) for layer in spec.embedding.layers)
+    return dataclasses.replace(
+        spec,
+        labels=spec.labels[:21],
+        embedding=dataclasses.replace(spec.embedding, layers=layers),
+        vocab_length=19,
+        hidden_size=76,  # The sizes leave partial vectors, and have one whole group for int8's rotation.
+        embedding_size=spec.embedding_size and 22,
+        ff_size=70,
+        num_layers=len(local_layers),
+        attention_heads=2,
+        max_positional_length=39,
+        local_layers=local_layers,
+        local_attention=10,
+    )
+
+
+def agrees_with_portable(open_session: Open, instruction_set: str, spec: ModelSpec, tolerance: float) -> bool:
+    """Compares each token's hidden state, and what the model's own head gives."""
+    tiny = _tiny(spec)
+    noise = np.sin(np.arange(max(tensor.size for tensor in tiny.tensors.values()) + 99, dtype=np.float32) ** 1.2) / 6
+    weights = {
+        name: noise[start : start + tensor.size].reshape(tensor.shape) + name.endswith("norm.weight")
+        for start, (name, tensor) in enumerate(tiny.tensors.items())
+    }
+    # The lengths give whole tiles, and lower ones with an odd and an even number of rows.
+    segments = max(1, spec.segment_types)
+    batch = collate([Example(np.arange(n) % 19, np.arange(n) % segments, masked=np.arange(2)) for n in (39, 14)])
+    for model in dataclasses.replace(tiny, head=NO_HEAD), tiny:
+        one, other = (open_session(name, model, weights).infer(batch) for name in (instruction_set, "portable"))
+        if not all(np.abs(one[name] - right).max() < tolerance * max(1, right.std()) for name, right in other.items()):
+            return False
+    return True
