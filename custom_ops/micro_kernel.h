@@ -51,6 +51,12 @@ struct Product {
 // A tile fetches `step` bytes from `address` on for each word of depth, so that memory works while the units multiply.
 struct Prefetch {
   uintptr_t address, step;
+
+  // Fetches one line, and moves on by so many words.
+  INLINE void fetch(Index words) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    address += words * step;
+  }
 };
 
 struct MicroKernel {

@@ -21,7 +21,7 @@ INLINE void multiply_panel(const MicroKernel& kernel, Product product, const flo
   if (!rows) return;
   const uint32_t tiles = (rows + tile_rows - 1) / tile_rows, steps = (rows + step - 1) / step;
   const uint32_t low = steps / tiles, higher = steps % tiles, share = (kPanel * 4 + tiles - 1) / tiles;
-  Prefetch ahead{reinterpret_cast<uintptr_t>(next), next ? min(64u, share) : 0};
+  Prefetch ahead{reinterpret_cast<uintptr_t>(next ? next : product.b), next ? min(64u, share) : 0};
   for (uint32_t tile = 0, row = 0; tile < tiles; ++tile, ahead.address += ahead.step * product.depth) {
     product.rows = min(rows - row, (low + (tile < higher)) * step);
     kernel.tile(product, ahead);

@@ -39,11 +39,11 @@ X86_INLINE bool request_tiles() {
 #endif
 }
 
-#define X86_DOT(name, assembly, kind)                                     \
-  template <class Vector>                                                 \
-  X86_INLINE Vector name(Vector sum, Vector a, Vector b) {                \
-    asm(assembly " %2, %1, %0" : "+" kind(sum) : kind(a), kind(b));       \
-    return sum;                                                           \
+#define X86_DOT(name, assembly, kind)                                        \
+  template <class Vector>                                                    \
+  X86_INLINE Vector name(Vector sum, Vector a, Vector b) {                   \
+    asm volatile(assembly " %2, %1, %0" : "+" kind(sum) : kind(a), kind(b)); \
+    return sum;                                                              \
   }
 X86_DOT(vdpbf16ps, "vdpbf16ps", "v")
 X86_DOT(vpdpbusd, "vpdpbusd", "v")

@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from briskbert.backends.engine import session as engine
+from briskbert.backends.engine import session as engine_session
 from briskbert.backends.session import Session
 from briskbert.base.errors import InputError, needing_full_install
 from briskbert.base.machine import has_gpu_device
@@ -80,6 +80,6 @@ def open_session(runtime: Runtime, spec: ModelSpec, weights: Arrays) -> Session:
     """A session that only infers. Any thread may call it, and on a CPU so may a forked process."""
     backend = checked_backend(runtime, spec)
     if backend == "engine":
-        return engine.open_session(runtime.hardware, spec, weights)
+        return engine_session.open_session(runtime.hardware, spec, weights)
     session: Session = import_module("briskbert.backends.shared").SharedSession(backend, runtime, spec, weights)
     return session

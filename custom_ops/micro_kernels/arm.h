@@ -41,14 +41,14 @@ struct ByElement : Sums {
 
 struct NeonFloatDot : ByElement<FloatSums> {
   static INLINE Floats dot(Floats sum, float a, Floats b) {
-    asm("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(b), "w"(a));
+    asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(b), "w"(a));
     return sum;
   }
 };
 
 struct SignedInt8Dot : ByElement<IntegerSums> {
   static INLINE Floats dot(Floats sum, float a, Floats b) {
-    asm(".arch armv8.4-a\n\tsdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(b), "w"(a));
+    asm volatile(".arch armv8.4-a\n\tsdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(b), "w"(a));
     return sum;
   }
 };
@@ -82,12 +82,12 @@ inline void pair_words(float* b, Index depth, Index columns, Index stride) {
 
 template <class Matrix>
 struct PairTile {
-  template <int Rows, int Vectors, bool Fetches>
+  template <int Rows, int Vectors, bool Usual>
   static void run(const Product& product, Prefetch ahead) {
     constexpr int kPairs = (Rows + 1) / 2;  // An odd last row is paired with itself.
     Floats sums[kPairs][Vectors][2] = {};
     const float *left = product.a.data, *b = product.b;
-    const Index row_stride = product.a.row_stride, b_stride = product.b_stride;
+    const Index row_stride = product.a.row_stride, b_stride = Usual ? kPanel : product.b_stride;
     const auto add_words = [&](auto words_of, auto columns_of) LAMBDA_INLINE {
       Floats rows[kPairs];
 #pragma GCC unroll 3
@@ -102,8 +102,8 @@ struct PairTile {
         for (int pair = 0; pair < kPairs; ++pair) sums[pair][v][half] = Matrix::dot(sums[pair][v][half], rows[pair], columns);
       }
     };
-    for (Index k = product.depth / 2; k > 0; --k, left += 2, b += 2 * b_stride, ahead.address += 2 * ahead.step) {
-      if (Fetches) __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+    for (Index k = product.depth / 2; k > 0; --k, left += 2, b += 2 * b_stride) {
+      Usual ? ahead.fetch(2) : (ahead.fetch(1), ahead.fetch(1));
       add_words([](const float* from) LAMBDA_INLINE { return vld1_f32(from); },
                 [&](int at, int half) LAMBDA_INLINE { return load(b + half * b_stride + at); });
     }

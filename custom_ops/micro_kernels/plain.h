@@ -6,7 +6,15 @@
 namespace ISA {
 
 struct FloatDot : FloatSums {
-  static INLINE Floats dot(Floats sum, Floats a, Floats b) { return sum + a * b; }
+  static INLINE Floats dot(Floats sum, Floats a, Floats b) {
+#if defined(USES_AVX2) || defined(USES_AVX512)
+    // A tile leaves hardly a register free. The compiler would move the sums around, and need more.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+  }
 };
 
 struct WidenedBFloat16Dot : FloatSums {
@@ -44,10 +52,9 @@ INLINE Floats widen_pairs(UnsignedShorts sums) { return short_pairs((Floats)sums
 
 struct Int16Dot : IntegerSums {
   static INLINE Floats dot(Floats sum, Floats a, Floats b) {
-#if defined(USES_AVX2)
-    // A tile leaves one register free. The compiler would reorder the additions, and need more.
+#if defined(USES_AVX2) || defined(USES_AVX512)
     Floats part;
-    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(part) : "x"(a), "x"(b));
+    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(part) : "v"(a), "v"(b));
     return sum;
 #else
     return add(sum, short_pairs(a, b));
@@ -55,13 +62,20 @@ struct Int16Dot : IntegerSums {
   }
 };
 
+#if defined(USES_AVX2)
+#define ONES "m"  // No register is left for them.
+#else
+#define ONES "v"
+#endif
+
 struct SevenBitDot : IntegerSums {
   static INLINE Floats dot(Floats sum, Floats a, Floats b) {
-#if defined(USES_AVX2)
-    // A tile leaves one register free, so the ones must be read from memory.
+#if defined(USES_AVX2) || defined(USES_AVX512)
     static const Shorts kOnes = Shorts{} + 1;
     Floats part;
-    asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(part) : "x"(a), "x"(b), "m"(kOnes));
+    asm volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                 : "+v"(sum), "=&v"(part)
+                 : "v"(a), "v"(b), ONES(kOnes));
     return sum;
 #else
     return add(sum, widen_pairs(byte_pairs(a, b)));
@@ -70,7 +84,7 @@ struct SevenBitDot : IntegerSums {
 };
 
 // Widening costs as much as multiplying, so this tile first adds up the pairs of several words. It is B that stays in
-// the registers here, and the sums in the nearest cache. It takes only whole panels.
+// the registers here, and the sums in the nearest cache. B and C must each be one whole panel.
 struct GroupedBytesTile {
   static constexpr Index kRows = 16;
 
@@ -80,12 +94,12 @@ struct GroupedBytesTile {
 #pragma GCC unroll 16
     for (int at = 0; at < Words * kPanelVectors; ++at) {
       const int word = at / kPanelVectors, v = at % kPanelVectors;
-      right[word][v] = load(product.b + (start + word) * product.b_stride + v * kLanes);
+      right[word][v] = load(product.b + (start + word) * kPanel + v * kLanes);
     }
     const float* a = product.a.data + start;
     float* c = product.c;
 #pragma GCC unroll 2
-    for (Index row = 0; row < product.rows; ++row, a += product.a.row_stride, c += product.c_stride) {
+    for (Index row = 0; row < product.rows; ++row, a += product.a.row_stride, c += kPanel) {
       UnsignedShorts sums[kPanelVectors] = {};
 #pragma GCC unroll 4
       for (int word = 0; word < Words; ++word) {
@@ -100,9 +114,7 @@ struct GroupedBytesTile {
 
   static void run(const Product& given, Prefetch ahead) {
     const Product product = given;  // a copy that no store can alias, so its fields stay in registers
-    for (Index row = 0; !product.add && row < product.rows; ++row) {
-      std::memset(product.c + row * product.c_stride, 0, kPanel * sizeof(float));
-    }
+    if (!product.add) std::memset(product.c, 0, product.rows * kPanel * sizeof(float));
     Index word = 0;
     for (; word + kGroupedWords <= product.depth; word += kGroupedWords) {
       prefetch_far(reinterpret_cast<const char*>(ahead.address), word * ahead.step, kGroupedWords * ahead.step);

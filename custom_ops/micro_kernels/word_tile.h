@@ -7,6 +7,8 @@
 namespace ISA {
 
 constexpr int kWordTileRows = 6;
+// Usually A's words lie side by side, B is one panel, and the tile's share of the next panel is a line for so many words.
+constexpr int kUsualWordsPerFetch = kPanel > 16 ? 1 : 4;
 
 INLINE Floats broadcast(const float* from) {
   uint32_t word;
@@ -26,14 +28,13 @@ struct IntegerSums : FloatSums {
 
 template <class Dot>
 struct WordTile {
-  template <int Rows, int Vectors, bool Fetches>
+  template <int Rows, int Vectors, bool Usual>
   static void run(const Product& product, Prefetch ahead) {
     Floats sums[Rows][Vectors] = {};
     const float *left = product.a.data, *b = product.b;
-    const Index row_stride = product.a.row_stride, depth_stride = product.a.depth_stride, b_stride = product.b_stride;
-#pragma GCC unroll 2
-    for (Index k = product.depth; k > 0; --k, left += depth_stride, b += b_stride, ahead.address += ahead.step) {
-      if (Fetches) __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+    const Index row_stride = product.a.row_stride, depth_stride = Usual ? 1 : product.a.depth_stride;
+    const Index b_stride = Usual ? kPanel : product.b_stride;
+    const auto add_word = [&]() LAMBDA_INLINE {
       Floats right[Vectors];
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
@@ -43,7 +44,20 @@ struct WordTile {
 #pragma GCC unroll 4
         for (int v = 0; v < Vectors; ++v) sums[row][v] = Dot::dot(sums[row][v], word, right[v]);
       }
+      left += depth_stride, b += b_stride;
+      asm volatile("" ::: "memory");  // A load that moved to an earlier word would need a register, and none is free.
+    };
+    // A round takes several words, as a core that shares its front end with another thread feels every instruction.
+    constexpr int kWords = Usual ? 4 : 2, kWordsPerFetch = Usual ? kUsualWordsPerFetch : 1;
+    for (Index rounds = product.depth / kWords; rounds > 0; --rounds) {
+#pragma GCC unroll 4
+      for (int word = 0; word < kWords; ++word) {
+        if (word % kWordsPerFetch == 0) ahead.fetch(kWordsPerFetch);
+        add_word();
+      }
     }
+#pragma GCC unroll 1
+    for (Index rest = product.depth % kWords; rest > 0; --rest) add_word();
     float* const c = product.c;
     const Index c_stride = product.c_stride;
     const bool add = product.add;
@@ -63,10 +77,11 @@ INLINE void run_shape(const Product& product, Prefetch ahead, std::integer_seque
   static constexpr void (*kTiles[][2])(const Product&, Prefetch) = {
       {Tile::template run<Shape / kPanelVectors + 1, Shape % kPanelVectors + 1, false>,
        Tile::template run<Shape / kPanelVectors + 1, Shape % kPanelVectors + 1, true>}...};
-  kTiles[(product.rows - 1) * kPanelVectors + product.columns / kLanes - 1][ahead.step != 0](product, ahead);
+  const bool usual = product.a.depth_stride == 1 && product.b_stride == kPanel && ahead.step * kUsualWordsPerFetch <= 64;
+  kTiles[(product.rows - 1) * kPanelVectors + product.columns / kLanes - 1][usual](product, ahead);
 }
 
-// Calls the form of Tile::run that has the product's shape as constants.
+// Calls the form of Tile::run that has the product's shape as constants, and its strides too in the usual case.
 template <class Tile>
 void of_any_shape(const Product& product, Prefetch ahead) {
   run_shape<Tile>(product, ahead, std::make_integer_sequence<int, kWordTileRows * kPanelVectors>{});

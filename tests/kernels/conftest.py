@@ -6,4 +6,4 @@ from briskbert.backends.engine import threads
 @pytest.fixture(autouse=True)
 def every_thread_takes_part(monkeypatch):
     """These models are so small that the engine would leave them to one thread."""
-    monkeypatch.setattr(threads, "INSTRUCTIONS_PER_THREAD", 1)
+    monkeypatch.setattr(threads, "BARRIER_INSTRUCTIONS", 1)

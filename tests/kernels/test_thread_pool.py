@@ -25,7 +25,7 @@ from briskbert.families.bert import BERT
 from briskbert.spec.heads import NO_HEAD
 from briskbert.spec.model import ModelSpec
 
-threads.INSTRUCTIONS_PER_THREAD = 1  # so that this tiny model gets every thread
+threads.BARRIER_INSTRUCTIONS = 1  # so that this tiny model gets every thread
 spec = ModelSpec(BERT, NO_HEAD, vocab_length=99, hidden_size=64, ff_size=128, num_layers=2, attention_heads=4)
 rng = np.random.default_rng(0)
 weights = {name: rng.standard_normal(tensor.shape, np.float32) / 5 for name, tensor in spec.tensors.items()}

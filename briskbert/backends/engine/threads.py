@@ -1,35 +1,31 @@
 """How many threads a request gets, and how they share it. No answer depends on any of this."""
 
-from typing import NamedTuple
+from math import isqrt
 
 import numpy as np
 
-from briskbert.base.rounding import divide_up, round_up
+from briskbert.base.rounding import divide_up
 from briskbert.data.examples import Array
 
-# In each layer a thread should have this many vector instructions of products, which outlast the layer's barriers.
-INSTRUCTIONS_PER_THREAD = 100_000
+# Each further thread makes a layer's barriers longer by about so many vector instructions. A layer then takes
+# work / threads + BARRIER_INSTRUCTIONS * threads, which is least at the square root of their ratio.
+BARRIER_INSTRUCTIONS = 10_000
 _TOKENS_PER_FETCH = 8  # Reading a layer's weights takes as long as multiplying so many tokens with them.
-GROUP_THREADS = 4  # More threads than this gain more from a batch of their own than from sharing one.
+GROUP_THREADS = 4  # Threads beyond so many gain more from sequences of their own than from sharing a layer.
 GROUP_TOKENS = 256  # A group reads all the weights for each part, so it should have at least so many tokens.
-PART_TOKENS = 2048  # A part of more tokens would only take more memory.
+PART_TOKENS_PER_THREAD = 256  # A larger part would only push its activations out of the caches.
 
 
-class Sharing(NamedTuple):
-    """The sequences are cut into `parts`, which `groups` of the threads take in turn."""
+def share(offsets: Array, most_threads: int, instructions_per_token: int) -> tuple[int, int, int]:
+    """Returns the threads, how many groups they form, and into how many parts the sequences are cut for those.
 
-    threads: int
-    groups: int
-    parts: int
-
-
-def share(offsets: Array, most_threads: int, instructions_per_token: int) -> Sharing:
-    """`instructions_per_token` are those of one layer's products."""
-    tokens = int(offsets[-1])
-    work = (tokens + _TOKENS_PER_FETCH) * instructions_per_token
-    threads, groups = max(1, min(most_threads, work // INSTRUCTIONS_PER_THREAD)), 1
-    if threads >= 2 * GROUP_THREADS and tokens >= 2 * GROUP_TOKENS:
+    `instructions_per_token` are those of one layer's products.
+    """
+    tokens, groups = int(offsets[-1]), 1
+    if most_threads >= 2 * GROUP_THREADS and tokens >= 2 * GROUP_TOKENS:
         # A group needs several sequences, or the one that got the longest would keep the others waiting.
         least_tokens = max(GROUP_TOKENS, 4 * int(np.diff(offsets).max()))
-        groups = max(1, min(threads // GROUP_THREADS, tokens // least_tokens))
-    return Sharing(threads, groups, round_up(max(1, divide_up(tokens, PART_TOKENS)), groups))
+        groups = max(1, min(most_threads // GROUP_THREADS, tokens // least_tokens))
+    work = max(1, tokens // groups + _TOKENS_PER_FETCH) * instructions_per_token
+    threads = min(most_threads, groups * max(1, isqrt(work // BARRIER_INSTRUCTIONS)))
+    return threads, groups, groups * max(1, divide_up(tokens, threads * PART_TOKENS_PER_THREAD))
