@@ -6,7 +6,7 @@ NATIVE = $(MAKE) --no-print-directory -s -j$(JOBS) -C custom_ops
 # As pip does for a wheel. Where Python may not write bytecode itself, each start would compile the sources again.
 BYTECODE = $(PYTHON) -m compileall -q briskbert
 
-.PHONY: all install demo test test-slow test-slurm test-gpu test-install test-ipu lint sanitize bench docs clean
+.PHONY: all install demo test test-slow test-slurm test-gpu test-native test-install test-ipu lint sanitize bench docs clean
 
 all:  # libengine.so and custom_ops.so
 	@$(NATIVE)
@@ -42,6 +42,10 @@ test-slurm: $(VENV)/requirements-dev.installed all
 test-gpu: $(VENV)/requirements-dev.installed all
 	$(BIN)/python -m tests.check_gpu
 
+# The libraries for Arm under qemu, the engine's threads under ThreadSanitizer, and builds with clang and for macOS.
+test-native: $(VENV)/requirements-dev.installed
+	$(MAKE) --no-print-directory -s -j$(JOBS) -C tests/native ZIG="$(abspath $(BIN))/python -m ziglang"
+
 # From a wheel, an sdist and a git URL, and without a compiler.
 test-install:
 	PYTHON=$(PYTHON) bash tests/install.sh
@@ -59,9 +63,11 @@ lint: $(VENV)/requirements-dev.installed
 	[ "$$(uname)" != Linux ] || TRITON_CACHE_DIR=build/triton $(BIN)/python -m tests.compile_triton
 
 # The kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer. Python itself never frees all it holds.
+# On x86, plain C++ stands for AVX-512, VNNI, BF16 and AMX in this build, so their kernels are tested on any CPU with AVX2.
 sanitize: $(VENV)/requirements-dev.installed
 	$(NATIVE) OUT=../build/sanitize/custom_ops.so BUILD=../build/sanitize OPTIMISE=-O1 \
-		EXTRA="-fsanitize=address,undefined -fno-sanitize-recover=all"
+		FLAGS_avx512="-mavx2 -mfma -Wno-psabi" \
+		EXTRA="-I../tests/native/software -fsanitize=address,undefined -fno-sanitize-recover=all"
 	BRISKBERT_CUSTOM_OPS="$(CURDIR)"/build/sanitize/custom_ops.so ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python -m pytest -q --capture=sys tests/kernels -k "not triton"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from briskbert.base.machine import memory_gb
+from briskbert.base.native import instruction_sets
 from tests.helpers import ROOT, TINY, write
 
 HALF, QUARTER, NO_LIMIT = str(2**29), str(2**28), "9223372036854771712"
@@ -50,3 +51,21 @@ def test_after_make_install_the_package_is_imported_from_any_folder(tmp_path):
     program = "import briskbert; print(briskbert.__file__)"
     found = subprocess.check_output(["environment/bin/python", "-I", "-c", program], text=True)
     assert Path(found.strip()).resolve() == ROOT / "briskbert/__init__.py"
+
+
+@pytest.mark.parametrize(
+    ("flags", "hints"),
+    [
+        ("--hidden-size 768", True),
+        ("--hidden-size 768 --low-latency-inference", True),
+        ("--hidden-size 120", False),
+        ("--hidden-size 768 --dtype int8", False),
+        ("--hidden-size 768 --quantization-aware", False),
+        ("--hidden-size 768 --kernels portable", False),
+    ],
+)
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="needs AVX2")
+def test_a_float_run_is_told_once_where_int8_is_much_quicker(cli, flags, hints):
+    small = "--generated-data --num-layers 1 --ff-size 64 --vocab-length 200 --sequence-length 16 --batch-size 2"
+    run = cli(f"{small} --training-steps 2 --no-model-save --no-validation --kernels avx2 --dtype float {flags}")
+    assert run.log.count("--dtype int8 should be at least 1.5 times as fast") == hints

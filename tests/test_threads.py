@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from briskbert.backends.engine import threads
 from briskbert.base import cores
 from tests.helpers import ROOT, TINY, command_line, write
 
@@ -41,6 +42,7 @@ import os, subprocess, sys
 everywhere = os.sched_getaffinity(0)
 import torch
 import briskbert
+from briskbert.backends.engine import threads
 from briskbert.base import cores
 
 assert len(os.sched_getaffinity(0)) == 1 and cores.allowed_cpus() == everywhere
@@ -85,3 +87,28 @@ def test_openmp_is_told_to_wait_briefly_unless_the_user_has_chosen(environment, 
     if "GOMP_SPINCOUNT" not in done.stderr:
         pytest.skip("needs GNU OpenMP")
     assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)) == {spins}
+
+
+BASE_INT8 = 7_077_888 // (4 * 16)  # the vector instructions for one token in a layer of BERT-base, with AVX-512
+
+
+@pytest.mark.parametrize(
+    ("lengths", "instructions", "expected"),
+    [
+        ([8], BASE_INT8 // 36, (2, 1, 1)),  # a tiny model
+        ([8], BASE_INT8, (13, 1, 1)),
+        ([384], BASE_INT8, (32, 1, 1)),
+        ([20] * 256, BASE_INT8, (32, 8, 8)),
+        ([20] * 256, BASE_INT8 // 36, (32, 8, 8)),
+        ([128] * 256, BASE_INT8, (32, 8, 32)),
+        ([8000, *[10] * 99], BASE_INT8, (32, 1, 2)),  # All threads work on the long one.
+    ],
+)
+def test_how_32_threads_share_a_request(lengths, instructions, expected):
+    assert threads.share(np.cumsum([0, *lengths]), 32, instructions) == expected
+
+
+def test_predict_gives_the_same_bytes_on_any_number_of_threads(cli, fine_tuned):
+    texts = write("texts.txt", "".join(f"the river {'is wide and ' * (n % 9)}long\n" for n in range(300)))
+    command = f"predict --init-from {fine_tuned['classification']} --input-files {texts} --dtype int8"
+    assert len({cli(f"{command} --threads {count}").out for count in (1, 3, 32)}) == 1

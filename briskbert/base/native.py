@@ -86,6 +86,12 @@ MicroKernel = struct(
     (ctypes.c_void_p, "pack"),
 )
 
+Product = struct(  # for the function `multiply`, with which tests and benchmarks reach one micro-kernel
+    "Product",
+    (ctypes.c_int64, "rows columns depth a a_row_stride a_depth_stride b b_stride c c_stride"),
+    (ctypes.c_bool, "add"),
+)
+
 
 @cache
 def _table(library: str, build: str) -> list[Any]:

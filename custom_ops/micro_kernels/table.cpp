@@ -69,5 +69,6 @@ KERNEL(void, multiply)(const MicroKernel* kernel, const Product* product, float*
 }
 
 MIRRORED(MicroKernel)
+MIRRORED(Product)
 
 }  // namespace ISA

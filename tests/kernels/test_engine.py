@@ -1,15 +1,18 @@
 """The engine against the PyTorch model, which tests/test_parity.py holds to transformers. Also run under ASan."""
 
+import contextlib
+import ctypes
 import dataclasses
 
 import numpy as np
 import pytest
 import torch
 
+from briskbert.backends.engine import session
 from briskbert.backends.engine.session import EngineSession, open_session
 from briskbert.backends.pytorch.feed import Feed
 from briskbert.base.errors import InputError, RunError
-from briskbert.base.native import Operands, instruction_sets
+from briskbert.base.native import ENGINE, Kernels, Operands, instruction_sets
 from briskbert.config.sections import DeviceOptions
 from briskbert.data.examples import Example, collate
 from briskbert.families import FAMILIES
@@ -108,6 +111,63 @@ def test_an_answer_depends_neither_on_its_batch_nor_on_the_threads(kernels, fami
             assert np.array_equal(logits, np.concatenate([answer[name] for answer in alone]))
 
 
+@pytest.mark.parametrize("head", HEADS, ids=str)
+def test_no_answer_depends_on_how_groups_of_threads_share_a_batch(kernels, head, monkeypatch):
+    config = small_config(head)
+    engine = engine_for(kernels, config, lively_weights(config), "INT8", 1)
+    batch = collate(random_examples(config, [3, 40, 2, 17, 9, 33, 5]))
+    for asked in batch, dataclasses.replace(batch, masked=batch.masked[::-1]):
+        monkeypatch.setattr(session, "share", lambda *_: (1, 1, 1))
+        whole = engine.infer(asked)
+        for sharing in (1, 1, 3), (2, 2, 2), (5, 2, 6), (7, 3, 30):
+            monkeypatch.setattr(session, "share", lambda *_, sharing=sharing: sharing)
+            assert all(np.array_equal(logits, whole[name]) for name, logits in engine.infer(asked).items())
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.parametrize("dtype", ["FLOAT", "BFLOAT16", "INT8"])
+def test_attention_split_by_queries_gives_the_same_bits(kernels, family, dtype):
+    config = family_config(family, 14)
+    weights, batch = lively_weights(config), collate(random_examples(config, [219]))
+    alone, shared = (engine_for(kernels, config, weights, dtype, threads).infer(batch) for threads in (1, 9))
+    assert all(np.array_equal(logits, alone[name]) for name, logits in shared.items())
+
+
+def attention_alone(length, size):
+    """A model whose one layer gives the norm of its context, with queries, keys and values that are only a bias."""
+    config = small_config(NO_HEAD, num_layers=1, hidden_size=size, attention_heads=1, max_positional_length=length)
+    weights = lively_weights(config)
+    for name in "qkv", "ff_out":
+        weights[f"layers.0.{name}.weight"].zero_()
+    weights["layers.0.attention_out.weight"] = 100 * torch.eye(size)
+    return config, weights
+
+
+@pytest.mark.parametrize(("length", "size"), [(1, 2), (40, 256), (2100, 8)])
+def test_attention_in_int16_cannot_overflow(kernels, length, size):
+    """Every query, key and value is at its limit, and every key has the greatest weight."""
+    config, weights = attention_alone(length, size)
+    weights["layers.0.qkv.bias"] = torch.tensor([3.0, -3.0]).repeat(3 * size // 2)
+    batch = collate(random_examples(config, [length]))
+    rounded, full = (engine_for(kernels, config, weights, dtype, 2).infer(batch) for dtype in ("INT8", "FLOAT"))
+    assert relative_error(rounded, full) < 0.02
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.parametrize("head_size", [2, 14, 70])
+def test_attention_in_int16_is_close_for_every_token(kernels, family, head_size):
+    narrow = [kernel for kernel in Kernels(ENGINE, (), kernels).micro_kernels if kernel.operands == Operands.INT16]
+    config = family_config(family, head_size, NO_HEAD)
+    weights = {name: tensor / head_size**0.25 for name, tensor in lively_weights(config).items()}
+    batch = collate(random_examples(config, [1, 2, 15, 16, 17, 64, 65, 219]))
+    engine = engine_for(kernels, config, weights, "FLOAT", 2)
+    full = engine.infer(batch)["hidden"]
+    for kernel in narrow or pytest.skip("has no product in int16"):
+        engine._model.attention = ctypes.pointer(kernel)
+        errors = np.linalg.norm(engine.infer(batch)["hidden"] - full, axis=1) / np.linalg.norm(full, axis=1)
+        assert 1e-6 < errors.max() < 3e-3
+
+
 def test_int8_sums_cannot_saturate_without_vnni(kernels):
     """Every input at 255 against every group of weights at its limit."""
     config = small_config(NO_HEAD, num_layers=1, activation_type="Relu")
@@ -161,6 +221,24 @@ def test_every_family_passes_the_start_up_check(kernels, family, quantization_aw
     for dtype in "FLOAT", "BFLOAT16", "INT8":
         asked = DeviceOptions(kernels=kernels, dtype=dtype)
         assert open_session(asked, config, weights).description["kernels"] == kernels
+
+
+@pytest.mark.parametrize("head", HEADS, ids=str)
+def test_the_start_up_check_passes_each_head_and_sees_a_fault_in_it(kernels, head, monkeypatch):
+    config, infer = small_config(head), EngineSession.infer
+    weights = as_arrays(lively_weights(config))
+    for dtype in "FLOAT", "BFLOAT16", "INT8":
+        assert (
+            open_session(DeviceOptions(kernels=kernels, dtype=dtype), config, weights).description["kernels"] == kernels
+        )
+
+    def faulty(self, batch):
+        wrong = self.description["kernels"] != "portable" and self._spec.head == head
+        return {name: logits + wrong for name, logits in infer(self, batch).items()}
+
+    monkeypatch.setattr(EngineSession, "infer", faulty)
+    with contextlib.nullcontext() if kernels == "portable" else pytest.raises(RunError, match="disagrees"):
+        open_session(DeviceOptions(kernels=kernels, dtype="INT8"), config, weights)
 
 
 @pytest.mark.parametrize("fault", [{"window": 4}, {"angles": None}, {"gated": False}, {"rotates": False}], ids=str)

@@ -292,3 +292,17 @@ def test_the_bindings_state_each_kernels_arguments():
     assert signatures == SIGNATURES | engine_abi.SIGNATURES
     with pytest.raises(ctypes.ArgumentError):
         Library("portable").squared_norm(1.0, torch.ones(1), ctypes.c_double())
+
+
+def test_the_check_for_other_cpus_calls_every_kernel():
+    assert set(re.findall(r'call\("(\w+)"', (ROOT / "tests/native/check_training.cpp").read_text())) == set(SIGNATURES)
+
+
+def test_the_kernels_run_on_pytorchs_own_threads():
+    """With a runtime of their own, they would not follow `set_num_threads`. Each thread's partial sum rounds apart."""
+    x, totals = torch.randn(4096, 64), set()
+    for threads in 1, 2, 3, 2:
+        torch.set_num_threads(threads)
+        Library("portable").add_column_sums(x.dtype, *x.shape, x, total := torch.zeros(64))
+        totals.add(tuple(total.tolist()))
+    assert len(totals) == 3

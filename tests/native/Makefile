@@ -49,4 +49,4 @@ clang:
 	+$(call libraries,clang,CXX=clang++ OPTIMISE=-O1 EXTRA=-Werror)
 
 macos:
-	+$(call libraries,macos,CXX="$(ZIG) c++ -target aarch64-macos" OPTIMISE=-O1 EXTRA=-Werror)
+	+$(call libraries,macos,CXX="$(ZIG) c++ -target aarch64-macos" OPTIMISE=-O0 EXTRA=-Werror)
