@@ -70,7 +70,7 @@ sanitize: $(VENV)/requirements-dev.installed
 		EXTRA="-I../tests/native/software -fsanitize=address,undefined -fno-sanitize-recover=all"
 	BRISKBERT_CUSTOM_OPS="$(CURDIR)"/build/sanitize/custom_ops.so ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -q --capture=sys tests/kernels -k "not triton"
+		$(BIN)/python -m pytest -q -n 2 --capture=sys tests/kernels -k "not triton"
 
 bench: $(VENV)/requirements-bench.installed all
 	$(BIN)/python -m benchmarks $(BENCH)

@@ -19,6 +19,7 @@ TABLES = (
     "prepare",
     "growth",
     "latency",
+    "arm_loops",
     "startup",
     "distillation",
     "gpu",

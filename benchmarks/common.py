@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
+
+from briskbert.base.native import ENGINE, Kernels, Operands, instruction_sets
 
 T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[1]
@@ -58,9 +61,12 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
         print(f"| {' | '.join(row)} |", flush=True)
 
 
+def has_bf16(instruction_set: str | None = None) -> bool:
+    return Kernels(ENGINE, (), instruction_set or instruction_sets()[0]).has_instruction(Operands.BFLOAT16)
+
+
 def cpu_name() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    if sys.platform == "darwin":
+        return subprocess.getoutput("sysctl -n machdep.cpu.brand_string")
+    named = re.search(r"^Model name: *(.+)", subprocess.getoutput("LC_ALL=C lscpu"), re.MULTILINE)
+    return named[1] if named else platform.machine()

@@ -1,7 +1,8 @@
 """Training in fp32, bf16 and int8, with dropout, clipping and AdamW: the median update after the first.
 
 Each type has a process of its own. They take turns, one update each, against a drift in the machine's speed. The AVX2
-rows also hold PyTorch's own products to AVX2. The fine-tuning rows need glue/SST-2/train.tsv in the folder BENCH_DATA.
+rows also hold PyTorch's own products to AVX2. On a CPU with AMX, the `avx512` row leaves bf16 to PyTorch's own AMX
+products. The fine-tuning rows need glue/SST-2/train.tsv in the folder BENCH_DATA.
 """
 
 import os
@@ -12,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import BASE, MINILM, print_table, worker
+from benchmarks.common import BASE, MINILM, has_bf16, print_table, worker
 from briskbert.base.cores import wait_briefly
 from briskbert.base.machine import peak_memory_gb
 
@@ -49,12 +50,8 @@ def update(step: int) -> float:
 
 
 def _row(name: str, kernels: str, values: dict[str, Any], updates: int) -> list[str]:
-    import torch
-
-    from briskbert.ops.library import Library
-
-    types = ["FLOAT", *["BFLOAT16"] * Library(kernels).has_dot(torch.bfloat16), "INT8"]
-    os.environ["MKL_ENABLE_INSTRUCTIONS"] = "AVX512" if kernels == "avx512" else "AVX2"
+    types = ["FLOAT", *["BFLOAT16"] * has_bf16(kernels), "INT8"]
+    os.environ["MKL_ENABLE_INSTRUCTIONS"] = {"amx": "AVX512_E4", "avx512": "AVX512"}.get(kernels, "AVX2")
     with ExitStack() as stack:
         workers = {dtype: stack.enter_context(worker()) for dtype in types}
         for dtype, process in workers.items():

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import briskbert
-from benchmarks.common import MINILM, ROOT, print_table, ratio_with_range, worker
+from benchmarks.common import MINILM, ROOT, has_bf16, print_table, ratio_with_range, worker
 from benchmarks.embedding_peer import BACK_ENDS
 from briskbert.base.files import atomic
 
@@ -58,15 +58,13 @@ def _theirs(server: Any) -> float:
 
 
 def _contenders(stack: ExitStack) -> dict[str, Callable[[], float]]:
-    from briskbert.base.native import cpu_features
-
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     found: dict[str, Callable[[], float]] = {}
     for name in BACK_ENDS:
         server = stack.enter_context(subprocess.Popen([*PEER, "serve", MODELS, name, TEXTS], text=True, **pipes))
         found[name] = partial(_theirs, server)
     process = stack.enter_context(worker())
-    types = {"fp32": "FLOAT", **({"bf16": "BFLOAT16"} if "bf16" in cpu_features() else {}), "int8": "INT8"}
+    types = {"fp32": "FLOAT", **({"bf16": "BFLOAT16"} if has_bf16() else {}), "int8": "INT8"}
     for name, dtype in types.items():
         found[f"briskbert {name}"] = partial(lambda chosen: process.submit(_ours, chosen).result(), dtype)
     return found

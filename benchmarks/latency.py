@@ -5,27 +5,32 @@ median over the turns, with the quartiles beside it.
 """
 
 import json
-import os
-import platform
+import mmap
 import statistics
-import subprocess
-import tempfile
 import time
+import timeit
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
-from functools import lru_cache
+from ctypes import byref
+from functools import lru_cache, partial
 from pathlib import Path
 
-from benchmarks.common import BASE, MINILM, ROOT, isolated, print_table, worker
+import numpy as np
+
+from benchmarks.common import BASE, MINILM, ROOT, has_bf16, isolated, print_table, worker
 from benchmarks.latency_engines import ENGINES, Request, feed_of, write_models
+from briskbert.base.cores import usable_cores
 from briskbert.base.files import atomic
+from briskbert.base.native import ENGINE, Kernels, Operands, Product, instruction_sets
 
 TURNS, BURST_SECONDS = 9, 0.25
 CASES = {  # each with a SQuAD head, and its batches and lengths
     "BERT-base": (BASE, [(1, 32), (1, 128), (1, 384), (8, 128)]),
     "MiniLM": (MINILM, [(1, 32), (1, 128)]),
 }
+OPERANDS = {"fp32": [Operands.FLOAT], "bf16": [Operands.BFLOAT16], "int8": [Operands.INT8, Operands.GROUPED_INT8]}
+FLOATS = "fp32", "bf16", "fp16"
 Contender = tuple[str, str]  # an engine and a type
 Shape = tuple[int, int]
 
@@ -50,15 +55,18 @@ def _burst(models: Path, contender: Contender, shape: Shape) -> float:
     return statistics.median(seconds)
 
 
-def _peaks() -> dict[str, float]:
-    """GOP/s by type; only x86 has the probe."""
-    if platform.machine() != "x86_64":
-        return {}
-    with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(__file__).with_name("peak.cpp"), Path(folder, "peak")
-        flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-DISA=native"]
-        subprocess.run([os.environ.get("CXX", "g++"), *flags, source, "-o", program], check=True)
-        return dict(zip(("fp32", "bf16", "int8"), map(float, subprocess.check_output([program]).split()), strict=True))
+def _tile_rate(kind: str) -> float:
+    """The GOP/s of the engine's micro-kernel on one core, on operands in the nearest caches, at its best."""
+    kernels, rows, depth, times = Kernels(ENGINE, [Product], instruction_sets()[0]), 96, 192, 200
+    kernel = kernels.quickest(*OPERANDS[kind])
+    sizes = rows * depth, depth * kernels.panel, rows * kernels.panel
+    a, b, c = (np.frombuffer(mmap.mmap(-1, 4 * size), np.float32) for size in sizes)  # aligned, as in the engine
+    a[:] = b[:] = 1
+    panel = b.ctypes.data, kernels.panel, c.ctypes.data, kernels.panel
+    product = Product(rows, kernels.panel, depth, a.ctypes.data, depth, 1, *panel)
+    multiply = partial(kernels.function("multiply", "pppi"), byref(kernel), byref(product), b.ctypes.data, times)
+    operations = 2 * times * rows * kernels.panel * depth * Operands(kernel.operands).per_word
+    return operations / min(timeit.repeat(multiply, number=1, repeat=50)) / 1e9
 
 
 def _giga_operations(models: Path, batch: int, length: int) -> float:
@@ -83,26 +91,24 @@ def _rows(models: Path, shapes: Sequence[Shape], workers: dict[Contender, Execut
                 contender: process.submit(_burst, models, contender, shape).result()
                 for contender, process in workers.items()
             }
-            for _ in range(TURNS if shape[0] * shape[1] < 1000 else 3)
+            for _ in range(TURNS if shape[0] * shape[1] <= 1024 else 3)
         ]
         medians = {contender: statistics.median(turn[contender] for turn in turns) for contender in workers}
-        ranked, peaks, figures, shares = sorted(workers, key=medians.__getitem__), _peaks(), [], []
-        for kinds, peers_kinds in (("fp32", "bf16"), ("fp32", "bf16")), (("int8",), ("fp32", "bf16", "int8")):
+        ranked, figures, shares = sorted(workers, key=medians.__getitem__), [], []
+        for kinds, peers_kinds in (FLOATS, FLOATS), (("int8",), (*FLOATS, "int8")):
             ours = next(each for each in ranked if each[0] == "briskbert" and each[1] in kinds)
             peer = next(each for each in ranked if each[0] != "briskbert" and each[1] in peers_kinds)
             low, middle, high = statistics.quantiles([turn[peer] / turn[ours] for turn in turns], method="inclusive")
             figures.append(f"{middle:.2f}x ({low:.2f} to {high:.2f})")
-            shares += [f"{_giga_operations(models, *shape) / medians[ours] / peaks[ours[1]]:.0%}"] if peaks else []
+            rate = _giga_operations(models, *shape) / medians[ours]
+            shares.append(f"{rate / (usable_cores() * _tile_rate(ours[1])):.0%}")
         times = [f"{1e3 * median:.3g}" if median < 1 else f"{1e3 * median:.0f}" for median in medians.values()]
         yield [f"{shape[0]} x {shape[1]}", *times, *figures, ", ".join(shares)]
 
 
 def compare(title: str, models: Path, shapes: Sequence[Shape], engines: Sequence[str] = tuple(ENGINES)) -> None:
-    from briskbert.base.native import cpu_features
-
-    has_bf16 = "bf16" in cpu_features()
-    contenders = [(engine, kind) for engine in engines for kind in ENGINES[engine][1] if kind != "bf16" or has_bf16]
-    ratios = "Float against float peers", "int8 against all peers", "Share of peak"
+    contenders = [(engine, kind) for engine in engines for kind in ENGINES[engine][1] if kind != "bf16" or has_bf16()]
+    ratios = "Float against float peers", "int8 against all peers", "Share of the tile's rate"
     with ExitStack() as stack:
         workers: dict[Contender, Executor] = {contender: stack.enter_context(worker()) for contender in contenders}
         header = ["Batch x length", *map(" ".join, contenders), *ratios]

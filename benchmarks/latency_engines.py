@@ -1,5 +1,6 @@
 """A model in each engine, set up as its own documentation recommends for latency."""
 
+import platform
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 Feed = dict[str, np.ndarray]
 Request = Callable[[], object]
+ON_ARM = platform.machine() in ("aarch64", "arm64")
 
 
 def feed_of(batch: int, length: int, seed: int = 0) -> Feed:
@@ -82,10 +84,17 @@ def _pytorch(folder: Path, kind: str, feed: Feed) -> Request:
     return request
 
 
-def _onnx_runtime(folder: Path, kind: str, feed: Feed) -> Request:
+def _onnx_runtime_session(folder: Path, kind: str) -> Any:
     import onnxruntime
 
-    session = _loaded(onnxruntime.InferenceSession, folder / f"{kind}.onnx")
+    options = onnxruntime.SessionOptions()
+    if kind == "bf16":
+        options.add_session_config_entry("mlas.enable_gemm_fastmath_arm64_bfloat16", "1")
+    return onnxruntime.InferenceSession(folder / ("int8.onnx" if kind == "int8" else "fp32.onnx"), options)
+
+
+def _onnx_runtime(folder: Path, kind: str, feed: Feed) -> Request:
+    session = _loaded(_onnx_runtime_session, folder, kind)
     typed = {
         entry.name: feed[entry.name].astype(entry.type.removeprefix("tensor(")[:-1]) for entry in session.get_inputs()
     }
@@ -106,7 +115,7 @@ def _openvino(folder: Path, kind: str, feed: Feed) -> Request:
 
 ENGINES: dict[str, tuple[Callable[[Path, str, Feed], Request], tuple[str, ...]]] = {
     "PyTorch": (_pytorch, ("fp32", "bf16")),
-    "ONNX Runtime": (_onnx_runtime, ("fp32", "int8")),
-    "OpenVINO": (_openvino, ("fp32", "bf16", "int8")),
+    "ONNX Runtime": (_onnx_runtime, ("fp32", *["bf16"] * ON_ARM, "int8")),
+    "OpenVINO": (_openvino, ("fp32", "fp16" if ON_ARM else "bf16", "int8")),  # The second is its default type.
     "briskbert": (_briskbert, ("fp32", "bf16", "int8")),
 }

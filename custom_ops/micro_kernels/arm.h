@@ -56,14 +56,14 @@ struct SignedInt8Dot : ByElement<IntegerSums> {
 // Each of these multiplies two words of two rows with two words of two columns, into the sums [2 rows, 2 columns].
 struct Smmla : IntegerSums {
   static INLINE Floats dot(Floats sums, Floats a, Floats b) {
-    asm(".arch armv8.6-a\n\tsmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    asm volatile(".arch armv8.6-a\n\tsmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
     return sums;
   }
 };
 
 struct Bfmmla : FloatSums {
   static INLINE Floats dot(Floats sums, Floats a, Floats b) {
-    asm(".arch armv8.6-a\n\tbfmmla %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));
+    asm volatile(".arch armv8.6-a\n\tbfmmla %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));
     return sums;
   }
 };
@@ -92,7 +92,9 @@ struct PairTile {
       Floats rows[kPairs];
 #pragma GCC unroll 3
       for (int pair = 0; pair < kPairs; ++pair) {
-        rows[pair] = vcombine_f32(words_of(left + 2 * pair * row_stride), words_of(left + min(2 * pair + 1, Rows - 1) * row_stride));
+        const float32x2_t upper = words_of(left + 2 * pair * row_stride);
+        const float32x2_t lower = words_of(left + min(2 * pair + 1, Rows - 1) * row_stride);
+        asm volatile("zip1 %0.2d, %1.2d, %2.2d" : "=w"(rows[pair]) : "w"(upper), "w"(lower) : "memory");
       }
 #pragma GCC unroll 8
       for (int at = 0; at < 2 * Vectors; ++at) {
@@ -100,6 +102,7 @@ struct PairTile {
         const Floats columns = columns_of(v * kLanes, half);
 #pragma GCC unroll 3
         for (int pair = 0; pair < kPairs; ++pair) sums[pair][v][half] = Matrix::dot(sums[pair][v][half], rows[pair], columns);
+        if (at % 2) asm volatile("" ::: "memory");  // A load that moved ahead would need a register, and none is free.
       }
     };
     for (Index k = product.depth / 2; k > 0; --k, left += 2, b += 2 * b_stride) {

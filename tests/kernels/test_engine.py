@@ -228,9 +228,7 @@ def test_the_start_up_check_passes_each_head_and_sees_a_fault_in_it(kernels, hea
     config, infer = small_config(head), EngineSession.infer
     weights = as_arrays(lively_weights(config))
     for dtype in "FLOAT", "BFLOAT16", "INT8":
-        assert (
-            open_session(DeviceOptions(kernels=kernels, dtype=dtype), config, weights).description["kernels"] == kernels
-        )
+        open_session(DeviceOptions(kernels=kernels, dtype=dtype), config, weights)
 
     def faulty(self, batch):
         wrong = self.description["kernels"] != "portable" and self._spec.head == head

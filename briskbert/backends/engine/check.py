@@ -33,19 +33,21 @@ def _tiny(spec: ModelSpec) -> ModelSpec:
     )
 
 
-def agrees_with_portable(open_session: Open, instruction_set: str, spec: ModelSpec, tolerance: float) -> bool:
-    """Compares each token's hidden state, and what the model's own head gives."""
+def distance_from_portable(open_session: Open, instruction_set: str, spec: ModelSpec) -> float:
+    """The largest difference in any token's hidden state, or in what the model's own head gives. Both are near 1."""
     tiny = _tiny(spec)
-    noise = np.sin(np.arange(max(tensor.size for tensor in tiny.tensors.values()) + 99, dtype=np.float32) ** 1.2) / 6
+    # numpy.random is slow to import. Weights from -0.1 to 0.1 keep attention too soft to magnify any rounding.
+    places = np.arange(max(tensor.size for tensor in tiny.tensors.values()) + 99, dtype=np.float64)
+    noise = (places**2 * 0.6180339887 % 1 / 5 - 0.1).astype(np.float32)
     weights = {
         name: noise[start : start + tensor.size].reshape(tensor.shape) + name.endswith("norm.weight")
         for start, (name, tensor) in enumerate(tiny.tensors.items())
     }
-    # The lengths give whole tiles, and lower ones with an odd and an even number of rows.
+    # Together the lengths give whole tiles and lower ones, with an odd and an even number of keys.
     segments = max(1, spec.segment_types)
     batch = collate([Example(np.arange(n) % 19, np.arange(n) % segments, masked=np.arange(2)) for n in (39, 14)])
+    distances = []
     for model in dataclasses.replace(tiny, head=NO_HEAD), tiny:
         one, other = (open_session(name, model, weights).infer(batch) for name in (instruction_set, "portable"))
-        if not all(np.abs(one[name] - right).max() < tolerance * max(1, right.std()) for name, right in other.items()):
-            return False
-    return True
+        distances += [np.abs(one[name] - right).max() for name, right in other.items()]
+    return float(np.max(distances))

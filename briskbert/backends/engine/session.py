@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from briskbert.backends.engine import abi
-from briskbert.backends.engine.check import agrees_with_portable
+from briskbert.backends.engine.check import distance_from_portable
 from briskbert.backends.engine.model import describe
 from briskbert.backends.engine.threads import GROUP_THREADS, share
 from briskbert.backends.session import Session
@@ -45,8 +45,8 @@ def open_session(asked: DeviceOptions, spec: ModelSpec, weights: Arrays) -> Sess
     except Unavailable as reason:
         raise InputError(f"The engine cannot run: {reason}. --backend pytorch runs without it.") from None
     dtype = _choose_dtype(asked.dtype, kernels, spec)
-    for_check, tolerance = partial(EngineSession, dtype=dtype, threads=1), 1e-4 if dtype == "FLOAT" else 0.1
-    if instruction_set != "portable" and not agrees_with_portable(for_check, instruction_set, spec, tolerance):
+    for_check, tolerance = partial(EngineSession, dtype=dtype, threads=1), 1e-4 if dtype == "FLOAT" else 0.04
+    if instruction_set != "portable" and not distance_from_portable(for_check, instruction_set, spec) < tolerance:
         raise RunError(
             f"The {instruction_set} engine disagrees with the portable one on this CPU, so its answers would be wrong. "
             f"Add --kernels {next_instruction_set(instruction_set)}, and please report this."
