@@ -58,7 +58,7 @@ void adam(Index size, const AdamStep& step, float* weight, float* grad, M* m, V*
   const float beta1 = step.beta1, beta2 = step.beta2, rest1 = 1 - step.beta1, rest2 = 1 - step.beta2;
   const float unbias1 = 1 / step.correction1, unbias2 = 1 / step.correction2;
   const uint32_t key = step.key;
-  const Sums squares = over_chunks(size, [=](Index at, int count, Floats& of_weight, Floats& of_x) LAMBDA_INLINE {
+  const auto update = [=](Index at, int count, Floats& of_weight, Floats& of_x) LAMBDA_INLINE {
     const Floats w = load(weight + at, count), g = load(grad + at, count) * grad_scale + l2 * w;
     const Floats first = beta1 * load(m + at, count) + rest1 * g, second = beta2 * load(v + at, count) + rest2 * g * g;
     store_moment(m, at, first, count, key);
@@ -72,7 +72,8 @@ void adam(Index size, const AdamStep& step, float* weight, float* grad, M* m, V*
       store(weight + at, w - rate * x, count);
       store(grad + at, Floats{}, count);
     }
-  });
+  };
+  [[maybe_unused]] const Sums squares = over_chunks(size, update);
   if constexpr (Lamb) {
     const double weight_norm = __builtin_sqrt(squares.first), x_norm = __builtin_sqrt(squares.second);
     const float trusted = rate * (weight_norm * x_norm > 0 ? min(weight_norm, step.max_weight_norm) / x_norm : 1);

@@ -47,7 +47,7 @@ INLINE float dither(Index row) { return ((row * 633 + 512) % 1024 - 511.5f) / 10
 
 // In int8 each row's scale moves from x into the gradient, which is then rounded with a scale for each output.
 template <Precision P, class T>
-void pack_gradient(const Chunk& chunk, const T* grad, const float* x_scales, Index outputs, Index start) {
+void pack_gradient(const Chunk& chunk, const T* grad, [[maybe_unused]] const float* x_scales, Index outputs, Index start) {
   const Index rows = chunk.x.depth, columns = min(kTaskRows, outputs - start);
   static thread_local Scratch scratch;
   const Blocks left = chunk.left();
