@@ -17,7 +17,8 @@ FLAGS_avx512 := -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -DUSES_AVX512
 FLAGS_neon := -DUSES_NEON
 
 # An assembler from before 2021 lacks these instructions, and the libraries then do without them.
-assembles = $(shell printf '$(2)\n' | $(CXX) -x assembler -c - -o /dev/null 2>/dev/null && echo -DASSEMBLES_$(1))
+assembles = $(shell mkdir -p $(BUILD) && printf '$(2)\n' > $(BUILD)/$(1).s && \
+	$(CXX) -c $(BUILD)/$(1).s -o $(BUILD)/$(1).probe 2>/dev/null && echo -DASSEMBLES_$(1))
 AVX_VNNI := {vex} vpdpbusd %%ymm0, %%ymm1, %%ymm2
 AMX := tilezero %%tmm0
 MMLA := .arch armv8.6-a\nsmmla v0.4s, v1.16b, v2.16b

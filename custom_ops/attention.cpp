@@ -66,7 +66,8 @@ void attend_backward(const Attention& shape, Index index, const Dropout& dropout
     const Index offset = begin / P * width, first_key = near.begin * width;
     const bool add = begin > 0;
     task.multiply(seen, width, rows, {score_grad, 1, stride}, query_columns + offset, width, key_grad + first_key, width, add);
-    task.multiply(seen, width, rows, {weights, 1, stride}, incoming_columns + offset, width, value_grad + first_key, width, add);
+    task.multiply(seen, width, rows, {weights, 1, stride}, incoming_columns + offset, width, value_grad + first_key, width,
+                  add);
   }
   task.scatter(key_grad, length, task.part_of(qkv_grad, columns, 1), columns, scaled);
   task.scatter(value_grad, length, task.part_of(qkv_grad, columns, 2), columns, [](Index) LAMBDA_INLINE { return 1.f; });

@@ -39,7 +39,9 @@ Index cut(const Request& request, Part* parts, int64_t* indices) {
   for (Index row = 1; row < request.masked_count; ++row) {
     if (masked[row] < masked[row - 1]) wanted = 1;  // A part's results must lie side by side.
   }
-  const auto part_of = [&](Index sequence) { return (offsets[sequence] + offsets[sequence + 1]) * wanted / (2 * request.tokens); };
+  const auto part_of = [&](Index sequence) {
+    return (offsets[sequence] + offsets[sequence + 1]) * wanted / (2 * request.tokens);
+  };
   for (Index sequence = 0, row = 0; sequence < request.sequences;) {
     const Index first = sequence, first_row = row, start = offsets[first];
     while (sequence < request.sequences && part_of(sequence) == part_of(first)) ++sequence;
@@ -47,8 +49,16 @@ Index cut(const Request& request, Part* parts, int64_t* indices) {
     const int64_t *const own_offsets = indices, *const own_masked = indices + (sequence - first + 1);
     for (Index at = first; at <= sequence; ++at) *indices++ = offsets[at] - start;
     for (Index at = first_row; at < row; ++at) *indices++ = masked[at] - start;
-    parts[count++] = {sequence - first, offsets[sequence] - start, row - first_row, request.ids + start, request.segments + start,
-                      own_offsets, own_masked, first, start, first_row};
+    parts[count++] = {sequence - first,
+                      offsets[sequence] - start,
+                      row - first_row,
+                      request.ids + start,
+                      request.segments + start,
+                      own_offsets,
+                      own_masked,
+                      first,
+                      start,
+                      first_row};
   }
   return count;
 }

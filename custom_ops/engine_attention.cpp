@@ -35,7 +35,8 @@ class HeadPart {
     Ints peak{};
     for (Index row = 0; row < length; ++row) {
       prefetch(data, (row + kRowsAhead) * stride, size);
-      for_lanes(size, [&](Index at, int count) LAMBDA_INLINE { peak = max_magnitude(peak, load(data + row * stride + at, count)); });
+      for_lanes(size, [&](Index at, int count)
+                          LAMBDA_INLINE { peak = max_magnitude(peak, load(data + row * stride + at, count)); });
     }
     scale = max(scale_for(peak, levels), 1e-15f);
     inverse_ = 1 / scale;
@@ -140,24 +141,30 @@ AttentionTasks::AttentionTasks(const Attention& shape, Index threads) : shape_(s
   most_pieces_ = pieces(longest);
 }
 
-Index AttentionTasks::pieces(Index length) const { return min(divide_up(length * length, fair_scores_), divide_up(length, kBlock)); }
+Index AttentionTasks::pieces(Index length) const {
+  return min(divide_up(length * length, fair_scores_), divide_up(length, kBlock));
+}
 
 template <Operands Kind, class T>
 void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
   constexpr Precision P = kPrecisionOf<Kind>;
-  const Index piece = task % most_pieces_, head = task / most_pieces_ % shape_.heads, sequence = task / most_pieces_ / shape_.heads;
+  const Index piece = task % most_pieces_, head = task / most_pieces_ % shape_.heads,
+              sequence = task / most_pieces_ / shape_.heads;
   const Index start = shape_.offsets[sequence], length = shape_.offsets[sequence + 1] - start;
   if (piece >= pieces(length)) return;
   const Range blocks = Team{piece, pieces(length)}.share(divide_up(length, kBlock));
   const Index size = shape_.head_size, hidden = shape_.heads * size, words = divide_up(size, P);
   const Index window = shape_.window < 0 ? length : min(shape_.window, length);
   // The keys that some queries see begin at a whole word.
-  const auto keys_near = [=](Index begin, Index end) { return Range{max<Index>(0, begin - window) / P * P, min(length, end + window)}; };
+  const auto keys_near = [=](Index begin, Index end) {
+    return Range{max<Index>(0, begin - window) / P * P, min(length, end + window)};
+  };
   const Range all = keys_near(blocks.begin * kBlock, blocks.end * kBlock);
   const Index count = all.end - all.begin, value_stride = spread_stride(divide_up(count, P));
 
   static thread_local Scratch scratch;
-  float* const scores = scratch.get((count + 1 + 2 * round_up(size, 16)) * kStride + size * value_stride + (count + kBlock) * words);
+  float* const scores =
+      scratch.get((count + 1 + 2 * round_up(size, 16)) * kStride + size * value_stride + (count + kBlock) * words);
   float* const block = scores + (count + 1) * kStride;  // the queries [words, kBlock]
   float* const result = block + round_up(size, 16) * kStride;  // [size, kBlock]
   float* const value_words = result + round_up(size, 16) * kStride;  // [size, the words of the keys]
@@ -165,7 +172,8 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
 
   const T* const first = qkv + start * 3 * hidden + head * size;
   const float levels = min(kLargestShort, __builtin_floorf(__builtin_sqrtf(kLargestSum / size)) - 1);
-  const HeadPart<Kind, T> queries(first, length, size, 3 * hidden, levels), keys(first + hidden, length, size, 3 * hidden, levels);
+  const HeadPart<Kind, T> queries(first, length, size, 3 * hidden, levels),
+      keys(first + hidden, length, size, 3 * hidden, levels);
   const HeadPart<Kind, T> values(first + 2 * hidden, length, size, 3 * hidden, kValueLevels);
   keys.copy_rows(all.begin, all.end, key_words, words);
   values.copy_columns(all.begin, all.end, value_words, value_stride);
@@ -188,7 +196,8 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
     alignas(64) float factors[kBlock];
     for (Index lane = 0; lane < lanes; lane += kLanes) {
       float* const column = scores + lane;
-      for (Index key = 0; Kind == kInt16s && key < seen; ++key) store(column + key * kStride, as_floats(load(column + key * kStride)));
+      for (Index key = 0; Kind == kInt16s && key < seen; ++key)
+        store(column + key * kStride, as_floats(load(column + key * kStride)));
       if (window < length - 1) mask_outside_window(column, seen, begin + lane - near.begin, window);
       store(factors + lane, values.scale / softmax<Kind>(column, seen, scale));
     }
@@ -197,7 +206,8 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
     multiply(kernel, {size, lanes, seen_words, {value_words + skipped / P, value_stride, 1}, scores, kStride, result, kStride});
     transpose(
         size, rows,
-        [&](Index line, Index at, int) LAMBDA_INLINE { return as_floats(load(result + line * kStride + at)) * load(factors + at); },
+        [&](Index line, Index at, int)
+            LAMBDA_INLINE { return as_floats(load(result + line * kStride + at)) * load(factors + at); },
         [=](Index row, Index at, Floats vector, int width) LAMBDA_INLINE { store(to + row * hidden + at, vector, width); });
   }
 }

@@ -222,7 +222,8 @@ class Pass {
 
   void layer(Index index) {
     const Layer& weights = model_.layers[index];
-    const Attention shape{part_.sequences, model_.heads, hidden_ / model_.heads, model_.attention, weights.window, part_.offsets};
+    const Attention shape{part_.sequences,  model_.heads,   hidden_ / model_.heads,
+                          model_.attention, weights.window, part_.offsets};
     const AttentionTasks attention(shape, team_.size);
     each_task(attention.count(), [&](Index task) { attention.run(task, qkv_, context_); });
     const bool last = index + 1 == model_.layer_count;

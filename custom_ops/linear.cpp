@@ -137,7 +137,8 @@ KERNEL(void, int8_input_gradient)
         scales[row] = round_gradient_row(static_cast<const T*>(y_grad) + row * outputs, *weight, rounded + row * words);
       }
       barrier();
-      multiply_packed<kInt8Words>(cursors, rows, Blocks::of_rows(*weight->kernel, rounded, rows, words), *weight, expect, finish);
+      multiply_packed<kInt8Words>(cursors, rows, Blocks::of_rows(*weight->kernel, rounded, rows, words), *weight, expect,
+                                  finish);
     });
   });
 }

@@ -46,7 +46,8 @@ inline void finish_columns(const Packed& right, int offset, Index start, Index c
   for (Index column = start; column < start + count; column += kPanel) {
     float* const panel = right.at(0, column);
     pack_for(*right.kernel, panel, words, kPanel, kPanel);
-    if (offsets) multiply(*right.kernel, {1, kPanel, words, {offsets, words, 1}, panel, kPanel, right.offset_sums + column, kPanel});
+    if (offsets)
+      multiply(*right.kernel, {1, kPanel, words, {offsets, words, 1}, panel, kPanel, right.offset_sums + column, kPanel});
   }
 }
 
@@ -67,7 +68,8 @@ void multiply_packed(Cursor* cursors, Index rows, const Blocks& left, const Pack
         LeftMatrix part = left.first;
         part.data += block * left.block_stride + word * part.depth_stride;
         const float* panel = right.at(word, column + at);
-        multiply(*right.kernel, {height, kPanel, depth, part, panel, kPanel, sums + at, kGroup, word > 0}, panel + depth * kPanel);
+        multiply(*right.kernel, {height, kPanel, depth, part, panel, kPanel, sums + at, kGroup, word > 0},
+                 panel + depth * kPanel);
       }
     }
     for (Index row = 0; row < height; ++row) {

@@ -88,7 +88,8 @@ void quantize_columns(const WeightColumns& columns, Index words, const float* cl
 #pragma GCC unroll 16
     for (int at = 0; at < kBlockInputs; ++at) block[at] = columns[4 * word + at] / scale;
     if (clip) {  // A group that no longer fits is shrunk as a whole.
-      const auto excess = [&](int half) LAMBDA_INLINE { return max(group_size(block, half) / (kGroupLimit + 0.25f), splat(1)); };
+      const auto excess = [&](int half)
+                              LAMBDA_INLINE { return max(group_size(block, half) / (kGroupLimit + 0.25f), splat(1)); };
       const Floats excesses[] = {excess(0), excess(1)};
 #pragma GCC unroll 16
       for (int at = 0; at < kBlockInputs; ++at) block[at] /= excesses[at / 2 % 2];

@@ -132,7 +132,9 @@ INLINE Bytes low_bytes(Bits bits) {
 INLINE Bits widen(Halves halves) { return vmovl_u16(halves); }
 INLINE Bits widen(Bytes bytes) { return vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32((uint32_t)bytes)))); }
 INLINE Halves low_halves(Bits bits) { return vmovn_u32(bits); }
-INLINE Bytes low_bytes(Bits bits) { return (Bytes)((uint32x2_t)vqtbl1_u8((uint8x16_t)bits, (uint8x8_t)vdup_n_u32(0x0C080400)))[0]; }
+INLINE Bytes low_bytes(Bits bits) {
+  return (Bytes)((uint32x2_t)vqtbl1_u8((uint8x16_t)bits, (uint8x8_t)vdup_n_u32(0x0C080400)))[0];
+}
 #else
 INLINE Bits widen(Halves halves) { return __builtin_convertvector(halves, Bits); }
 INLINE Bits widen(Bytes bytes) { return __builtin_convertvector(bytes, Bits); }
@@ -290,7 +292,8 @@ INLINE void prefetch(const T* from, Index ahead, Index count) {
 template <class T>
 INLINE void prefetch_far(const T* from, Index ahead, Index count) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(from) + ahead * sizeof(T);
-  for (Index at = 0; at < count * Index{sizeof(T)}; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
+  for (Index at = 0; at < count * Index{sizeof(T)}; at += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
 }
 
 // How Python names a tensor's type.

@@ -28,7 +28,9 @@ class AmxTile {
     configure(min(product.rows, kSide), tall ? product.rows - kSide : product.rows);
     for (Index column = 0; column < product.columns; column += 2 * kSide) {
       const bool wide = column + kSide < product.columns;
-      const auto of_shape = tall ? (wide ? block<true, true> : block<true, false>) : wide ? block<false, true> : block<false, false>;
+      const auto of_shape = tall   ? (wide ? block<true, true> : block<true, false>)
+                            : wide ? block<false, true>
+                                   : block<false, false>;
       of_shape(product, column, ahead);
     }
   }
@@ -39,7 +41,8 @@ class AmxTile {
   // The configuration belongs to the thread, and PyTorch changes it too. Loading one takes far longer than reading it.
   static void configure(Index upper_rows, Index lower_rows) {
     const uint8_t upper = upper_rows, lower = lower_rows;
-    const TileConfig wanted{1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {upper, upper, lower, lower, upper, lower, kSide, kSide}};
+    const TileConfig wanted{
+        1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {upper, upper, lower, lower, upper, lower, kSide, kSide}};
     TileConfig present;
     x86::sttilecfg(&present);
     if (std::memcmp(&present, &wanted, sizeof wanted)) x86::ldtilecfg(&wanted);

@@ -18,7 +18,9 @@ struct FloatDot : FloatSums {
 };
 
 struct WidenedBFloat16Dot : FloatSums {
-  static INLINE Floats dot(Floats sum, Floats a, Floats b) { return sum + high_bf16(a) * high_bf16(b) + low_bf16(a) * low_bf16(b); }
+  static INLINE Floats dot(Floats sum, Floats a, Floats b) {
+    return sum + high_bf16(a) * high_bf16(b) + low_bf16(a) * low_bf16(b);
+  }
 };
 
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
@@ -108,7 +110,8 @@ struct GroupedBytesTile {
         for (int v = 0; v < kPanelVectors; ++v) sums[v] += byte_pairs(value, right[word][v]);
       }
 #pragma GCC unroll 4
-      for (int v = 0; v < kPanelVectors; ++v) store(c + v * kLanes, IntegerSums::add(load(c + v * kLanes), widen_pairs(sums[v])));
+      for (int v = 0; v < kPanelVectors; ++v)
+        store(c + v * kLanes, IntegerSums::add(load(c + v * kLanes), widen_pairs(sums[v])));
     }
   }
 

@@ -48,7 +48,8 @@ void check_product(const Build& build, const MicroKernel& kernel, Index rows, In
   const Index gap = seed & 4 && kernel.operands != kGroupedBytes ? 3 : 0, stride = columns + gap;
   const Values a = words_for(kernel, rows * depth, seed, false);
   Values b = words_for(kernel, depth * stride - gap, seed + 2, true), ours = noise(rows * stride - gap, seed), right = ours;
-  Product product{rows, columns, depth, {a.data(), transposed ? 1 : depth, transposed ? rows : 1}, b.data(), stride, right.data(), stride, add};
+  Product product{rows,         columns, depth, {a.data(), transposed ? 1 : depth, transposed ? rows : 1}, b.data(), stride,
+                  right.data(), stride,  add};
   define_product(kernel.operands, !kernel.left_offset, product);
   product.c = ours.data();
   build.call("multiply", &kernel, &product, b.data(), 1);
@@ -60,18 +61,21 @@ void check_product(const Build& build, const MicroKernel& kernel, Index rows, In
 }  // namespace
 
 const MicroKernel* definition_of(const MicroKernel& kernel) {
-  static constexpr const MicroKernel* kAll[] = {&kDefinition<kFloats>, &kDefinition<kBFloat16s>,     &kDefinition<kInt16s>,
-                                                &kDefinition<kBytes>,  &kDefinition<kSevenBitBytes>, &kDefinition<kGroupedBytes>};
+  static constexpr const MicroKernel* kAll[] = {&kDefinition<kFloats>,        &kDefinition<kBFloat16s>,
+                                                &kDefinition<kInt16s>,        &kDefinition<kBytes>,
+                                                &kDefinition<kSevenBitBytes>, &kDefinition<kGroupedBytes>};
   return kAll[kernel.operands];
 }
 
 void expect_close(const std::string& what, const Values& ours, const Values& right, double tolerance) {
   double distance = 0, length = 0;
-  for (size_t at = 0; at < right.size(); ++at) distance += std::pow(ours.at(at) - right[at], 2), length += std::pow(right[at], 2);
+  for (size_t at = 0; at < right.size(); ++at)
+    distance += std::pow(ours.at(at) - right[at], 2), length += std::pow(right[at], 2);
   __atomic_add_fetch(&comparisons, 1, __ATOMIC_RELAXED);
   if (length > 0 && distance <= tolerance * tolerance * length) return;  // Zeros or a NaN fail too.
   __atomic_add_fetch(&failures, 1, __ATOMIC_RELAXED);
-  std::printf("FAILED %s: a relative error of %g, where %g is allowed\n", what.c_str(), std::sqrt(distance / length), tolerance);
+  std::printf("FAILED %s: a relative error of %g, where %g is allowed\n", what.c_str(), std::sqrt(distance / length),
+              tolerance);
 }
 
 void check_micro_kernels(const Build& build) {
@@ -95,7 +99,8 @@ int main(int count, char** words) {
     for (const MicroKernel* kernel : engine.table()) {
       if (kernel->is_supported) chosen.push_back(kernel->name);
     }
-    expect_close("the choice of extensions", {float(std::equal(chosen.begin(), chosen.end(), words + 4, words + count))}, {1}, 0);
+    expect_close("the choice of extensions", {float(std::equal(chosen.begin(), chosen.end(), words + 4, words + count))}, {1},
+                 0);
     check_micro_kernels(engine);
     check_engine(engine, {open(words[2], "libengine.so"), "portable"});
     check_training({open(words[1], "custom_ops.so"), words[3]}, {open(words[2], "custom_ops.so"), "portable"});

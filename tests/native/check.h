@@ -83,7 +83,8 @@ inline void define_product(Operands operands, bool is_signed, const Product& pro
         if (operands == kFloats) sum += left * right;
         for (int at = 0; operands == kBFloat16s && at < 32; at += 16) sum += from_bf16(a >> at) * from_bf16(b >> at);
         for (int at = 0; operands == kInt16s && at < 32; at += 16) total += int16_t(a >> at) * int16_t(b >> at);
-        for (int at = 0; operands >= kBytes && at < 32; at += 8) total += (is_signed ? int8_t(a >> at) : uint8_t(a >> at)) * int8_t(b >> at);
+        for (int at = 0; operands >= kBytes && at < 32; at += 8)
+          total += (is_signed ? int8_t(a >> at) : uint8_t(a >> at)) * int8_t(b >> at);
       }
       operands <= kBFloat16s ? std::memcpy(&result, &sum, 4) : std::memcpy(&result, &total, 4);
     }

@@ -20,8 +20,15 @@ class Engine {
         result.rotates = modern;
         return result;
       };
-      layer = {encoder(kHidden, 3 * kHidden, false), encoder(kHidden, kHidden, false), encoder(kHidden, kInner, modern),
-               encoder(kInner, kHidden, false),      norm(), norm(), modern && &layer == layers_ ? 9 : -1, modern ? 100. : 0., nullptr};
+      layer = {encoder(kHidden, 3 * kHidden, false),
+               encoder(kHidden, kHidden, false),
+               encoder(kHidden, kInner, modern),
+               encoder(kInner, kHidden, false),
+               norm(),
+               norm(),
+               modern && &layer == layers_ ? 9 : -1,
+               modern ? 100. : 0.,
+               nullptr};
     }
     for (HeadLayer& layer : heads_) layer = {dense(kHidden, kClasses, build.floats(), false), kTanh, {}};
     outputs_[0] = {kFirstTokens, 1, kClasses, modern, heads_};
@@ -52,7 +59,8 @@ class Engine {
 
   Values answer(Index threads, Index groups, Index parts) const {
     const std::vector<int64_t> offsets{0, 1, 71, 80, 113, 115, 131}, masked{0, 5, 70, 114, 130};
-    const Index sequences = offsets.size() - 1, tokens = offsets.back(), masked_count = model_.output_count > 1 ? masked.size() : 0;
+    const Index sequences = offsets.size() - 1, tokens = offsets.back(),
+                masked_count = model_.output_count > 1 ? masked.size() : 0;
     std::vector<int64_t> ids(tokens), segments(tokens);
     for (Index token = 0; token < tokens; ++token) ids[token] = token * token % kVocabulary;
     Values logits((sequences + masked_count) * kClasses);
@@ -91,7 +99,9 @@ void check_engine(const Build& build, const Build& portable) {
   for (const MicroKernel* kernel : build.table()) {
     // A kernel of 16 bits also attends, if the engine ever asks that of it.
     const bool attends = kernel->operands == kInt16s || (kernel->operands == kBFloat16s && kernel->is_supported);
-    const MicroKernel *const dense = kernel->operands == kInt16s ? build.floats() : kernel, *const attention = attends ? kernel : build.floats();
+    const MicroKernel *const dense = kernel->operands == kInt16s ? build.floats() : kernel, *const attention =
+                                                                                                attends ? kernel
+                                                                                                        : build.floats();
     if (kernel->operands == kSevenBitBytes) continue;
     for (const bool modern : {false, true}) {
       const std::string what = std::string("the engine with ") + kernel->name + (modern ? ", gated" : "");

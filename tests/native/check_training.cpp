@@ -32,10 +32,11 @@ class Run {
     call("add_column_sums", type_, kRows, kColumns, x, floats(kColumns));
     void* const normalised = typed(kSize);
     float *const inverse_stds = floats(kRows), *const losses = floats(3 * kRows);
-    call("add_norm", type_, type_, kRows, kColumns, 1e-5, &dropout_, x, bias, grad, gamma, bias, typed(kSize), normalised, inverse_stds);
+    call("add_norm", type_, type_, kRows, kColumns, 1e-5, &dropout_, x, bias, grad, gamma, bias, typed(kSize), normalised,
+         inverse_stds);
     void* const grads[] = {typed(kSize), typed(kSize), floats(kColumns), floats(kColumns), floats(kColumns)};
-    call("add_norm_backward", type_, type_, kRows, kColumns, &dropout_, grad, normalised, inverse_stds, gamma, grads[0], grads[1],
-         grads[2], grads[3], grads[4]);
+    call("add_norm_backward", type_, type_, kRows, kColumns, &dropout_, grad, normalised, inverse_stds, gamma, grads[0],
+         grads[1], grads[2], grads[3], grads[4]);
     const int64_t* const indices = indices_.data();
     call("embed", type_, kRows, kColumns, 1, &table, &indices, typed(kSize));
     call("embed_backward", type_, kRows, kColumns, indices, grad, floats(11 * kColumns));
@@ -86,8 +87,8 @@ class Run {
     if (int8) {
       call("round_rows", type_, kRows, kColumns, kernel_->left_offset, x, bytes.data(), row_scales.data());
       call("int8_product", type_, kRows, bytes.data(), row_scales.data(), &forward, bias, typed(kRows * kOutputs));
-      call("round_activated_rows", type_, kRows, kColumns, 1, 0., kernel_->left_offset, x, bias, bytes.data(), row_scales.data(),
-           slopes.data());
+      call("round_activated_rows", type_, kRows, kColumns, 1, 0., kernel_->left_offset, x, bias, bytes.data(),
+           row_scales.data(), slopes.data());
       call("int8_input_gradient", type_, kRows, grad, &backward, slopes.data(), typed(kSize));
     } else {
       call("float_product", type_, kRows, x, &forward, bias, typed(kRows * kOutputs));
@@ -118,7 +119,9 @@ class Run {
     }
   };
 
-  float* floats(Index count, float size = 2) { return tensors_.emplace_back(Tensor{noise(count, tensors_.size(), size), {}, ""}).floats.data(); }
+  float* floats(Index count, float size = 2) {
+    return tensors_.emplace_back(Tensor{noise(count, tensors_.size(), size), {}, ""}).floats.data();
+  }
 
   void* typed(Index count) {
     if (type_ == kFloat32) return floats(count);

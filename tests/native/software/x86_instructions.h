@@ -56,7 +56,8 @@ ARITHMETIC Vector vpdpwssd(Vector sum, Vector a, Vector b) {
   using Bits = typename Lane<sizeof(Vector) / 4>::Bits;
   using Ints = typename Lane<sizeof(Vector) / 4>::Ints;
   Bits total = (Bits)sum;
-  for (int shift = 0; shift < 32; shift += 16) total += (Bits)((Ints)((Bits)a << shift) >> 16) * (Bits)((Ints)((Bits)b << shift) >> 16);
+  for (int shift = 0; shift < 32; shift += 16)
+    total += (Bits)((Ints)((Bits)a << shift) >> 16) * (Bits)((Ints)((Bits)b << shift) >> 16);
   return (Vector)total;
 }
 
