@@ -59,7 +59,7 @@ lint: $(VENV)/requirements-dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(NATIVE) OUT=../build/strict/custom_ops.so BUILD=../build/strict EXTRA=-Werror
+	$(NATIVE) --always-make EXTRA=-Werror
 	[ "$$(uname)" != Linux ] || TRITON_CACHE_DIR=build/triton $(BIN)/python -m tests.compile_triton
 
 # The kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer. Python itself never frees all it holds.

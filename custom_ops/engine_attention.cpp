@@ -148,8 +148,8 @@ Index AttentionTasks::pieces(Index length) const {
 template <Operands Kind, class T>
 void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
   constexpr Precision P = kPrecisionOf<Kind>;
-  const Index piece = task % most_pieces_, head = task / most_pieces_ % shape_.heads,
-              sequence = task / most_pieces_ / shape_.heads;
+  const Index piece = task % most_pieces_, whole = task / most_pieces_;
+  const Index head = whole % shape_.heads, sequence = whole / shape_.heads;
   const Index start = shape_.offsets[sequence], length = shape_.offsets[sequence + 1] - start;
   if (piece >= pieces(length)) return;
   const Range blocks = Team{piece, pieces(length)}.share(divide_up(length, kBlock));
@@ -172,8 +172,8 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
 
   const T* const first = qkv + start * 3 * hidden + head * size;
   const float levels = min(kLargestShort, __builtin_floorf(__builtin_sqrtf(kLargestSum / size)) - 1);
-  const HeadPart<Kind, T> queries(first, length, size, 3 * hidden, levels),
-      keys(first + hidden, length, size, 3 * hidden, levels);
+  const HeadPart<Kind, T> queries(first, length, size, 3 * hidden, levels);
+  const HeadPart<Kind, T> keys(first + hidden, length, size, 3 * hidden, levels);
   const HeadPart<Kind, T> values(first + 2 * hidden, length, size, 3 * hidden, kValueLevels);
   keys.copy_rows(all.begin, all.end, key_words, words);
   values.copy_columns(all.begin, all.end, value_words, value_stride);
@@ -196,8 +196,9 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
     alignas(64) float factors[kBlock];
     for (Index lane = 0; lane < lanes; lane += kLanes) {
       float* const column = scores + lane;
-      for (Index key = 0; Kind == kInt16s && key < seen; ++key)
+      for (Index key = 0; Kind == kInt16s && key < seen; ++key) {
         store(column + key * kStride, as_floats(load(column + key * kStride)));
+      }
       if (window < length - 1) mask_outside_window(column, seen, begin + lane - near.begin, window);
       store(factors + lane, values.scale / softmax<Kind>(column, seen, scale));
     }

@@ -24,10 +24,12 @@ check() {
   echo "$1: installed, and trained"
 }
 
-native='avx512|avx2|portable'
+native='amx|avx.*|neon.*|portable'
 check wheel dist/*.whl "$native"
+export MAKEFLAGS=OPTIMISE=-O0  # The wheel has shown the real build, and the next two only look for missing files.
 check sdist dist/*.tar.gz "$native"
 check git "git+file://$checkout" "$native"  # what is committed
+unset MAKEFLAGS
 CXX=no-compiler check no-compiler dist/*.tar.gz reference
 grep 'plain PyTorch ops' no-compiler.log
 

@@ -69,3 +69,27 @@ def test_a_float_run_is_told_once_where_int8_is_much_quicker(cli, flags, hints):
     small = "--generated-data --num-layers 1 --ff-size 64 --vocab-length 200 --sequence-length 16 --batch-size 2"
     run = cli(f"{small} --training-steps 2 --no-model-save --no-validation --kernels avx2 --dtype float {flags}")
     assert run.log.count("--dtype int8 should be at least 1.5 times as fast") == hints
+
+
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="needs AVX2")
+def test_predict_says_what_it_runs_on_for_files_or_when_asked(cli):
+    wide = f"{TINY} --hidden-size 384 --num-layers 1 --ff-size 64 --training-steps 1 --no-validation --dtype float"
+    command = f"predict --init-from {cli(wide).folder} --kernels avx2"
+    for source, told in (
+        (f"--input-files {write('texts.txt', 'the [MASK] is wide')}", 1),
+        ("--log-level info 'the [MASK]'", 1),
+        ("'the [MASK]'", 0),
+    ):
+        log = cli(f"{command} {source}").log
+        assert (log.count("kernels avx2, threads"), log.count("--dtype int8 should be")) == (told, told)
+
+
+def test_kernels_that_cannot_run_are_refused_at_once_with_the_cause(cli, pretrained, monkeypatch):
+    monkeypatch.delenv("ATEN_CPU_CAPABILITY", raising=False)
+    foreign, predict = "avx2" if "neon" in instruction_sets() else "neon", f"predict --init-from {pretrained} [MASK]"
+    for command in TINY, predict, f"{predict} --backend pytorch":
+        log = cli(f"{command} --kernels {foreign}", status=2).log
+        assert log.startswith(f"briskbert: error: --kernels {foreign}: this CPU lacks them. Leave the flag out")
+    cli.refuses(f"{predict} --dtype int8 --kernels reference", "--dtype INT8", "excludes --kernels reference")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    cli.refuses(f"{predict} --kernels avx2", "ATEN_CPU_CAPABILITY", "choose from portable.")

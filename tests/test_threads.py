@@ -1,5 +1,6 @@
 """How many threads a run takes, and that their number changes only the rounding."""
 
+import ctypes.util
 import os
 import re
 import subprocess
@@ -112,3 +113,18 @@ def test_predict_gives_the_same_bytes_on_any_number_of_threads(cli, fine_tuned):
     texts = write("texts.txt", "".join(f"the river {'is wide and ' * (n % 9)}long\n" for n in range(300)))
     command = f"predict --init-from {fine_tuned['classification']} --input-files {texts} --dtype int8"
     assert len({cli(f"{command} --threads {count}").out for count in (1, 3, 32)}) == 1
+
+
+@pytest.mark.parametrize(("value", "expected"), [("3", 3), (" 3,2", 3), ("99999", 4095), ("", 7), ("0", 7)])
+def test_omp_num_threads_is_read_as_openmp_reads_it(monkeypatch, value, expected):
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    assert (cores.thread_count(None, 7), cores.thread_count(2, 7)) == (expected, 2)
+
+
+@pytest.mark.slow
+def test_the_kernels_follow_pytorch_into_a_preloaded_openmp():
+    """LLVM's runtime is also the one that PyTorch has on macOS."""
+    runtime = ctypes.util.find_library("omp") or pytest.skip("needs LLVM's OpenMP, as in the package libomp5")
+    tests = "own_threads or (number_of_threads and portable)"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels", "-k", tests]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"LD_PRELOAD": runtime}, check=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from briskbert.base.machine import CGROUP, MEMBERSHIP, cgroup_folders
 
+THREAD_LIMIT = 4096
 _BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
 
@@ -73,8 +74,8 @@ def usable_cores(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
 
 def thread_count(asked: int | None, share: int | None = None) -> int:
     """--threads, else OMP_NUM_THREADS, else the usable cores or this process's share of them."""
-    by_environment = os.environ.get("OMP_NUM_THREADS", "")
-    return asked or (int(by_environment) if by_environment.isdecimal() else 0) or share or usable_cores()
+    listed = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # Later numbers are for nested loops.
+    return asked or (min(int(listed), THREAD_LIMIT - 1) if listed.isdecimal() else 0) or share or usable_cores()
 
 
 def wait_briefly() -> None:

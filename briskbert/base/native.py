@@ -9,6 +9,7 @@ from itertools import count, dropwhile, takewhile
 from pathlib import Path
 from typing import Any
 
+from briskbert.base.errors import InputError
 from briskbert.base.machine import may_use
 
 ENGINE, CUSTOM_OPS = "libengine.so", "custom_ops.so"
@@ -124,10 +125,7 @@ class Kernels:
         for mirror in (MicroKernel, *structs):
             if self.native[f"briskbert_portable_size_of_{mirror.__name__}"]() != ctypes.sizeof(mirror):
                 raise Unavailable(f"{library} is from another version (run `make`)")
-        builds = _builds()
-        if instruction_set not in builds:
-            raise Unavailable(f"this CPU has no {instruction_set}, only {' and '.join(builds)}")
-        self.instruction_set, self.build = instruction_set, builds[instruction_set]
+        self.instruction_set, self.build = instruction_set, _builds()[instruction_set]
         self.lanes, self.panel = (self.native[f"briskbert_{self.build}_{size}"]() for size in ("lanes", "panel"))
         # A set has its own micro-kernels, and those of the slower sets.
         table = dropwhile(
@@ -151,7 +149,12 @@ class Kernels:
 
 
 def chosen_instruction_set(asked: str) -> str:
-    return instruction_sets()[0] if asked == "auto" else asked
+    """Resolves `--kernels`, and refuses a set that cannot run here."""
+    sets = instruction_sets()
+    if asked not in ("auto", "reference", *sets):
+        cause = "this CPU lacks them" if may_use(asked) else "ATEN_CPU_CAPABILITY rules them out"
+        raise InputError(f"--kernels {asked}: {cause}. Leave the flag out, or choose from {', '.join(sets)}.")
+    return sets[0] if asked == "auto" else asked
 
 
 def next_instruction_set(failed: str) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from briskbert.backends.int8_hint import hint_at_int8
+from briskbert.backends.announce import announce
 from briskbert.base.errors import InputError
 from briskbert.base.files import find_files, user_path
 from briskbert.base.process import keep_freed_pages
@@ -47,7 +47,7 @@ _KEYS = (
     *("backend", "device", "dtype", "kernels", "threads", "disable_progress_bar"),
 )
 # These say how the input is read, and how far the job is.
-_ALWAYS_HEARD = "data.readers", "data.tagging", "serve.bulk", "serve.output"
+_ALWAYS_HEARD = "backends.announce", "data.readers", "data.tagging", "serve.bulk", "serve.output"
 _HELP = {
     "--init-from MODEL": "A run folder, checkpoint, file or hub name.",
     "--input-files FILE ...": "Tables or text files, folders or globs.",
@@ -159,8 +159,8 @@ def _answer(options: Options, asked: argparse.Namespace, files: list[Path], outp
         output.writer.width = model.embedding_width()
     if model.session.description["backend"] == "pytorch":
         keep_freed_pages()
-    if files:
-        hint_at_int8(model.session.description, model.spec, trains=False)
+    if files or "log_level" in options.given:
+        announce(model.session.description, model.spec, trains=False)
     requests = partial(_requests, model, asked, files, second)
     if output and output.writer.has_limits and files and not asked.documents:
         _check_ahead(requests, rows, output.writer)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from briskbert.base.cores import THREAD_LIMIT
 from briskbert.config.declare import Overrides, Schedule, Scope, free_option, option
 
 GLUE_TASKS = ("COLA", "MNLI", "MRPC", "QNLI", "QQP", "RTE", "SST-2", "STS-B", "WNLI")
@@ -505,7 +506,10 @@ class DeviceOptions:
         scope=Scope.CPU_OR_GPU,
     )
     threads: int | None = free_option(
-        None, "CPU threads of each process. Default: its share of the usable cores.", least=1, below=4096
+        None,
+        "CPU threads of each process. Default: OMP_NUM_THREADS, or its share of the usable cores.",
+        least=1,
+        below=THREAD_LIMIT,
     )
     micro_batch_tokens: int | None = free_option(
         None,

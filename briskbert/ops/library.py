@@ -1,6 +1,7 @@
 """Calls the training kernels of custom_ops.so on PyTorch's tensors."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -36,7 +37,10 @@ def _argument(value: Any) -> Any:
 def _share_threads(library: ctypes.CDLL) -> None:
     """Hands over the OpenMP runtime that PyTorch is linked to. Without one, the kernels stay on the calling thread."""
     if torch.backends.openmp.is_available():
-        linked = ctypes.CDLL(torch._C.__file__)  # Its handle also finds the symbols of all that it depends on.
+        # On Linux a runtime that is loaded for the whole process, as by LD_PRELOAD, comes first for PyTorch too.
+        # Otherwise the handle of PyTorch's module finds the symbols of all that it depends on.
+        is_global = sys.platform == "linux" and hasattr(ctypes.CDLL(None), _OPENMP[0])
+        linked = ctypes.CDLL(None if is_global else torch._C.__file__)
         functions = [ctypes.cast(linked[name], ctypes.c_void_p) for name in _OPENMP]
         library.briskbert_use_openmp((ctypes.c_void_p * len(functions))(*functions))
 

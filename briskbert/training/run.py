@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from briskbert.backends import choose_backend
-from briskbert.backends.int8_hint import hint_at_int8
+from briskbert.backends.announce import announce
 from briskbert.backends.pytorch.gpus import has_usable_gpu
 from briskbert.backends.pytorch.hardware import choose_device
 from briskbert.backends.session import Session
@@ -22,6 +22,7 @@ from briskbert.base.errors import InputError
 from briskbert.base.files import user_path
 from briskbert.base.log import setup_logging
 from briskbert.base.machine import peak_memory_gb
+from briskbert.base.native import chosen_instruction_set, has_engine
 from briskbert.base.ownership import mark, write_owned_json
 from briskbert.base.process import keep_freed_pages
 from briskbert.base.version import __version__
@@ -189,9 +190,7 @@ def _describe(job: Job, run_spec: RunSpec, session: Session, resumes: bool) -> N
     )
     for line in parameter_table(spec, run_spec.trained):
         log.info(f"  {line}")
-    settings = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in session.description.items())
-    log.info(f"Running with {settings}.")
-    hint_at_int8(session.description, spec, run_spec.runtime.trains)
+    announce(session.description, spec, run_spec.runtime.trains)
 
 
 def backend_of(options: Options) -> str:
@@ -212,6 +211,8 @@ def in_processes(options: Options, work: Work) -> dict[str, Any]:
         if place:
             raise InputError(f"The {backend} back end is one process. Start it without a launcher.")
         return work(options, World())
+    if has_engine() and (options.hardware.device == "cpu" or not has_usable_gpu()):
+        chosen_instruction_set(options.hardware.kernels)  # A wrong one is refused before any data is prepared.
     if place:
         return _take_part(_fit_launcher(options, place), work, place)
     size = _local_replicas(options) * options.parallel.pipeline_stages

@@ -116,20 +116,11 @@ struct PairTile {
                   return half ? vzip2q_f32(load(b + at), Floats{}) : vzip1q_f32(load(b + at), Floats{});
                 });
     }
-    float* const c = product.c;
-    const Index c_stride = product.c_stride;
-    const bool add = product.add;
-#pragma GCC unroll 6
-    for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) {
-        const Floats first = sums[row / 2][v][0], second = sums[row / 2][v][1];
-        const Floats value = row % 2 ? vcombine_f32(vget_high_f32(first), vget_high_f32(second))
-                                     : vcombine_f32(vget_low_f32(first), vget_low_f32(second));
-        float* const to = c + row * c_stride + v * kLanes;
-        store(to, add ? Matrix::add(load(to), value) : value);
-      }
-    }
+    store_tile<Matrix, Rows, Vectors>(product, [&](int row, int v) LAMBDA_INLINE {
+      const Floats first = sums[row / 2][v][0], second = sums[row / 2][v][1];
+      return row % 2 ? vcombine_f32(vget_high_f32(first), vget_high_f32(second))
+                     : vcombine_f32(vget_low_f32(first), vget_low_f32(second));
+    });
   }
 };
 

@@ -26,6 +26,22 @@ struct IntegerSums : FloatSums {
   static INLINE Floats add(Floats a, Floats b) { return (Floats)((Bits)a + (Bits)b); }
 };
 
+// Writes sum(row, vector) to C, or adds it.
+template <class Sums, int Rows, int Vectors, class Sum>
+INLINE void store_tile(const Product& product, Sum sum) {
+  float* const c = product.c;
+  const Index c_stride = product.c_stride;
+  const bool add = product.add;
+#pragma GCC unroll 6
+  for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      float* const to = c + row * c_stride + v * kLanes;
+      store(to, add ? Sums::add(load(to), sum(row, v)) : sum(row, v));
+    }
+  }
+}
+
 template <class Dot>
 struct WordTile {
   template <int Rows, int Vectors, bool Usual>
@@ -58,17 +74,7 @@ struct WordTile {
     }
 #pragma GCC unroll 1
     for (Index rest = product.depth % kWords; rest > 0; --rest) add_word();
-    float* const c = product.c;
-    const Index c_stride = product.c_stride;
-    const bool add = product.add;
-#pragma GCC unroll 6
-    for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) {
-        float* const to = c + row * c_stride + v * kLanes;
-        store(to, add ? Dot::add(load(to), sums[row][v]) : sums[row][v]);
-      }
-    }
+    store_tile<Dot, Rows, Vectors>(product, [&](int row, int v) LAMBDA_INLINE { return sums[row][v]; });
   }
 };
 

@@ -38,7 +38,9 @@ def unsupported(spec: ModelSpec) -> str | None:
 
 def open_session(asked: DeviceOptions, spec: ModelSpec, weights: Arrays) -> Session:
     if asked.device == "cuda" or asked.kernels == "reference":
-        raise InputError("The engine is native code for CPUs. Leave out --device cuda and --kernels reference.")
+        conflict = "--device cuda" if asked.device == "cuda" else "--kernels reference"
+        wish = "--backend engine" if asked.backend == "engine" else "--dtype INT8"
+        raise InputError(f"{wish} answers with native code for CPUs, so it excludes {conflict}. Leave one out.")
     try:
         instruction_set = chosen_instruction_set(asked.kernels)
         kernels = Kernels(ENGINE, abi.STRUCTS, instruction_set)

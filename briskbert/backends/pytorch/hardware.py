@@ -28,9 +28,10 @@ def choose_device(asked: DeviceOptions) -> torch.device:
 
 
 def _cpu_has_bf16() -> bool:
-    if has_engine():
-        return Kernels(ENGINE, (), instruction_sets()[0]).has_instruction(Operands.BFLOAT16)
-    return torch.cpu._is_avx512_bf16_supported() and may_use("avx512")
+    """PyTorch's own ops need AVX-512 BF16. Our kernels also have it on Arm."""
+    if torch.cpu._is_avx512_bf16_supported() and may_use("avx512"):
+        return True
+    return has_engine() and Kernels(ENGINE, (), instruction_sets()[0]).has_instruction(Operands.BFLOAT16)
 
 
 def choose_dtype(asked: str, device: torch.device) -> str:
