@@ -17,7 +17,7 @@ from briskbert.backends.pytorch.gpus import has_usable_gpu
 from briskbert.backends.pytorch.hardware import choose_device
 from briskbert.backends.session import Session
 from briskbert.backends.training import RunSpec, TrainingSession, compile_session
-from briskbert.base.cores import usable_cores
+from briskbert.base.cores import unbind_thread, usable_cores
 from briskbert.base.errors import InputError
 from briskbert.base.files import user_path
 from briskbert.base.log import setup_logging
@@ -206,6 +206,7 @@ def backend_of(options: Options) -> str:
 
 def in_processes(options: Options, work: Work) -> dict[str, Any]:
     """Do the work in each process, and give this one's result."""
+    unbind_thread()  # The tokenizer's threads and the data workers start from this one.
     place, backend = place_in_job(os.environ), backend_of(options)
     if backend != "pytorch":
         if place:

@@ -118,8 +118,8 @@ struct PairTile {
     }
     store_tile<Matrix, Rows, Vectors>(product, [&](int row, int v) LAMBDA_INLINE {
       const Floats first = sums[row / 2][v][0], second = sums[row / 2][v][1];
-      return row % 2 ? vcombine_f32(vget_high_f32(first), vget_high_f32(second))
-                     : vcombine_f32(vget_low_f32(first), vget_low_f32(second));
+      return (Floats)(row % 2 ? vcombine_f32(vget_high_f32(first), vget_high_f32(second))
+                              : vcombine_f32(vget_low_f32(first), vget_low_f32(second)));
     });
   }
 };
