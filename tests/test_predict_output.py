@@ -479,7 +479,8 @@ def test_a_full_disk_gets_one_message_and_the_job_goes_on_afterwards(models, pre
         capture_output=True,
         text=True,
     )
-    (message,) = done.stderr.splitlines()
+    announcement, message = done.stderr.splitlines()
+    assert "Running with" in announcement
     assert done.returncode == 1 and f"b{suffix}: cannot be written" in message and "--resume" in message
     assert "Going on" in predict(f"{flags} --resume").log
     predict(f"--input-files a.txt --output c{suffix}")
