@@ -13,8 +13,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from briskbert.base.native import ENGINE, Kernels, Operands, instruction_sets
-
 T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[1]
 BASE = "google-bert/bert-base-uncased"
@@ -59,10 +57,6 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     print(f"\n{title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
     for row in rows:
         print(f"| {' | '.join(row)} |", flush=True)
-
-
-def has_bf16(instruction_set: str | None = None) -> bool:
-    return Kernels(ENGINE, (), instruction_set or instruction_sets()[0]).has_instruction(Operands.BFLOAT16)
 
 
 def cpu_name() -> str:

@@ -13,9 +13,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import BASE, MINILM, has_bf16, print_table, worker
+from benchmarks.common import BASE, MINILM, print_table, worker
 from briskbert.base.cores import wait_briefly
 from briskbert.base.machine import peak_memory_gb
+from briskbert.base.native import has_bf16_kernels
 
 PRETRAINING = {"config": "pretrain_base", "generated_data": True}
 FINE_TUNED = {  # the model, and how many updates
@@ -50,7 +51,7 @@ def update(step: int) -> float:
 
 
 def _row(name: str, kernels: str, values: dict[str, Any], updates: int) -> list[str]:
-    types = ["FLOAT", *["BFLOAT16"] * has_bf16(kernels), "INT8"]
+    types = ["FLOAT", *["BFLOAT16"] * has_bf16_kernels(kernels), "INT8"]
     os.environ["MKL_ENABLE_INSTRUCTIONS"] = {"amx": "AVX512_E4", "avx512": "AVX512"}.get(kernels, "AVX2")
     with ExitStack() as stack:
         workers = {dtype: stack.enter_context(worker()) for dtype in types}

@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import Any
 
 import briskbert
-from benchmarks.common import MINILM, ROOT, has_bf16, print_table, ratio_with_range, worker
+from benchmarks.common import MINILM, ROOT, print_table, ratio_with_range, worker
 from benchmarks.embedding_peer import BACK_ENDS
 from briskbert.base.files import atomic
+from briskbert.base.native import has_bf16_kernels
 
 FOLDER, TURNS = ROOT / "build" / "embedding", 3
 TEXTS, MODELS, ENVIRONMENT = FOLDER / "texts.json", FOLDER / "models", FOLDER / "environment"
@@ -64,7 +65,7 @@ def _contenders(stack: ExitStack) -> dict[str, Callable[[], float]]:
         server = stack.enter_context(subprocess.Popen([*PEER, "serve", MODELS, name, TEXTS], text=True, **pipes))
         found[name] = partial(_theirs, server)
     process = stack.enter_context(worker())
-    types = {"fp32": "FLOAT", **({"bf16": "BFLOAT16"} if has_bf16() else {}), "int8": "INT8"}
+    types = {"fp32": "FLOAT", **({"bf16": "BFLOAT16"} if has_bf16_kernels() else {}), "int8": "INT8"}
     for name, dtype in types.items():
         found[f"briskbert {name}"] = partial(lambda chosen: process.submit(_ours, chosen).result(), dtype)
     return found

@@ -18,18 +18,18 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import BASE, MINILM, ROOT, has_bf16, isolated, print_table, worker
-from benchmarks.latency_engines import ENGINES, Request, feed_of, write_models
+from benchmarks.common import BASE, MINILM, ROOT, isolated, print_table, worker
+from benchmarks.latency_engines import DTYPES, ENGINES, Request, feed_of, write_models
+from briskbert.backends.engine.model import dense_kernel
 from briskbert.base.cores import usable_cores
 from briskbert.base.files import atomic
-from briskbert.base.native import ENGINE, Kernels, Operands, Product, instruction_sets
+from briskbert.base.native import ENGINE, Kernels, Operands, Product, has_bf16_kernels, instruction_sets
 
 TURNS, BURST_SECONDS = 9, 0.25
 CASES = {  # each with a SQuAD head, and its batches and lengths
     "BERT-base": (BASE, [(1, 32), (1, 128), (1, 384), (8, 128)]),
     "MiniLM": (MINILM, [(1, 32), (1, 128)]),
 }
-OPERANDS = {"fp32": [Operands.FLOAT], "bf16": [Operands.BFLOAT16], "int8": [Operands.INT8, Operands.GROUPED_INT8]}
 FLOATS = "fp32", "bf16", "fp16"
 Contender = tuple[str, str]  # an engine and a type
 Shape = tuple[int, int]
@@ -58,7 +58,7 @@ def _burst(models: Path, contender: Contender, shape: Shape) -> float:
 def _tile_rate(kind: str) -> float:
     """The GOP/s of the engine's micro-kernel on one core, on operands in the nearest caches, at its best."""
     kernels, rows, depth, times = Kernels(ENGINE, [Product], instruction_sets()[0]), 96, 192, 200
-    kernel = kernels.quickest(*OPERANDS[kind])
+    kernel = dense_kernel(DTYPES[kind], kernels)
     sizes = rows * depth, depth * kernels.panel, rows * kernels.panel
     a, b, c = (np.frombuffer(mmap.mmap(-1, 4 * size), np.float32) for size in sizes)  # aligned, as in the engine
     a[:] = b[:] = 1
@@ -107,7 +107,9 @@ def _rows(models: Path, shapes: Sequence[Shape], workers: dict[Contender, Execut
 
 
 def compare(title: str, models: Path, shapes: Sequence[Shape], engines: Sequence[str] = tuple(ENGINES)) -> None:
-    contenders = [(engine, kind) for engine in engines for kind in ENGINES[engine][1] if kind != "bf16" or has_bf16()]
+    contenders = [
+        (engine, kind) for engine in engines for kind in ENGINES[engine][1] if kind != "bf16" or has_bf16_kernels()
+    ]
     ratios = "Float against float peers", "int8 against all peers", "Share of the tile's rate"
     with ExitStack() as stack:
         workers: dict[Contender, Executor] = {contender: stack.enter_context(worker()) for contender in contenders}

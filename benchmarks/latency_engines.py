@@ -10,6 +10,7 @@ import numpy as np
 
 Feed = dict[str, np.ndarray]
 Request = Callable[[], object]
+DTYPES = {"fp32": "FLOAT", "bf16": "BFLOAT16", "int8": "INT8"}
 ON_ARM = platform.machine() in ("aarch64", "arm64")
 
 
@@ -62,8 +63,7 @@ def _briskbert(folder: Path, kind: str, feed: Feed) -> Request:
     import briskbert
     from briskbert.data.examples import Example, collate
 
-    dtype = {"fp32": "FLOAT", "bf16": "BFLOAT16", "int8": "INT8"}[kind]
-    model = _loaded(briskbert.load, folder, dtype=dtype, backend="engine")
+    model = _loaded(briskbert.load, folder, dtype=DTYPES[kind], backend="engine")
     segments = feed["token_type_ids"] * (model.spec.segment_types > 1)
     batch = collate(list(map(Example, feed["input_ids"], segments)))
     return lambda: model.session.infer(batch)

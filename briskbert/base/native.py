@@ -159,5 +159,9 @@ def chosen_instruction_set(asked: str) -> str:
 
 def next_instruction_set(failed: str) -> str:
     """The one to offer when kernels fail their check."""
-    sets = instruction_sets()
+    sets = [*instruction_sets(), "reference"]
     return sets[sets.index(failed) + 1]
+
+
+def has_bf16_kernels(instruction_set: str = "auto") -> bool:
+    return Kernels(ENGINE, (), chosen_instruction_set(instruction_set)).has_instruction(Operands.BFLOAT16)

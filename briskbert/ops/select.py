@@ -44,7 +44,7 @@ def select_int8_ops(name: str) -> Ops:
         ops.int8 = CpuInt8Ops(ops.library, ops.dtype)
         levels = LEVELS if ops.library.has_instruction(Operands.INT8) else NARROW_LEVELS
         if not agree(ops.int8, PlainInt8Ops(ops.dtype, levels)):
-            other = "reference" if ops.name == "portable" else next_instruction_set(ops.name)
+            other = next_instruction_set(ops.name)
             raise _broken(f"{ops.name} int8", "they disagree with plain PyTorch on this CPU", other)
     return ops
 

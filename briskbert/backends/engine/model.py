@@ -13,6 +13,10 @@ from briskbert.spec.tensors import FINAL_NORM, POSITION_TABLE, PROJECTION, SCALE
 _HEAD_ACTIVATIONS = {None: -1, TANH: -2} | {name: number for number, name in enumerate(ACTIVATIONS)}
 
 
+def dense_kernel(dtype: str, kernels: Kernels) -> Any:
+    return kernels.quickest(Operands[dtype], *[Operands.GROUPED_INT8] * (dtype == "INT8"))
+
+
 def _attention_kernel(spec: ModelSpec, dtype: str, kernels: Kernels) -> Any:
     """The narrow types attend in 16 bits where that is quicker. Quantisation-aware training imitates fp32."""
     narrow = [Operands.BFLOAT16] if kernels.has_instruction(Operands.BFLOAT16) else [Operands.INT16] * (dtype == "INT8")
@@ -21,8 +25,7 @@ def _attention_kernel(spec: ModelSpec, dtype: str, kernels: Kernels) -> Any:
 
 def describe(spec: ModelSpec, addresses: dict[str, int], dtype: str, kernels: Kernels) -> Any:
     """Builds the engine's `Model`. `addresses` has the fp32 data of each of the spec's tensors."""
-    operands = (Operands.INT8, Operands.GROUPED_INT8) if dtype == "INT8" else (Operands[dtype],)
-    float_kernel, kernel = pointer(kernels.quickest(Operands.FLOAT)), pointer(kernels.quickest(*operands))
+    float_kernel, kernel = pointer(dense_kernel("FLOAT", kernels)), pointer(dense_kernel(dtype, kernels))
 
     def norm(module: str | None) -> Any:
         return abi.Norm(addresses[f"{module}.weight"], addresses.get(f"{module}.bias")) if module else abi.Norm()

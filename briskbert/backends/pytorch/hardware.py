@@ -8,7 +8,7 @@ from briskbert.backends.pytorch.gpus import has_usable_gpu, why_gpu_is_unusable
 from briskbert.backends.training import RunSpec
 from briskbert.base.errors import InputError
 from briskbert.base.machine import may_use
-from briskbert.base.native import ENGINE, Kernels, Operands, has_engine, instruction_sets
+from briskbert.base.native import Operands, has_bf16_kernels, has_engine
 from briskbert.config.sections import DeviceOptions
 from briskbert.ops.cpu import CpuOps
 from briskbert.ops.plain import CudaOps, Ops
@@ -31,7 +31,7 @@ def _cpu_has_bf16() -> bool:
     """PyTorch's own ops need AVX-512 BF16. Our kernels also have it on Arm."""
     if torch.cpu._is_avx512_bf16_supported() and may_use("avx512"):
         return True
-    return has_engine() and Kernels(ENGINE, (), instruction_sets()[0]).has_instruction(Operands.BFLOAT16)
+    return has_engine() and has_bf16_kernels()
 
 
 def choose_dtype(asked: str, device: torch.device) -> str:
