@@ -43,6 +43,10 @@ class Session(ABC):
     def infer(self, batch: Batch) -> Logits:
         """One forward pass without dropout, from host memory to host memory."""
 
+    def with_threads(self, threads: int) -> "Session":
+        """The same model, for one of several passes that run side by side. Only the engine runs them so."""
+        return self
+
     def infer_step(self, batches: Iterable[Batch]) -> Iterator[InferenceResult]:
         """A step's batches, each timed."""
         for batch in batches:

@@ -15,6 +15,7 @@ from briskbert.base.printing import printable
 COMMANDS = {
     "prepare": "tokenise data ahead of training",
     "predict": "label, tag or embed texts, answer questions or fill masks",
+    "serve": "answer over HTTP, to OpenAI's, Cohere's and Hugging Face's clients",
     "convert": "write a checkpoint in another format",
     "inspect": "show what a data file, checkpoint or run folder holds",
     "plot": "draw the loss, speed and scores of runs",

@@ -13,6 +13,13 @@ MODEL_KEYS = (
     *("attention_heads", "activation_type", "relu_leak", "layer_norm_eps", "max_positional_length"),
     *("sequence_length", "log_level"),
 )
+# Those of a command that answers, with their lines for its short help.
+DEVICE_KEYS = "backend", "device", "dtype", "kernels", "threads"
+DEVICE_HELP = {
+    "--dtype TYPE": "FLOAT, BFLOAT16, FLOAT16, or on a CPU INT8. [AUTO]",
+    "--device DEVICE": "cpu or cuda. [auto]",
+    "--threads N": "CPU threads. [the usable cores]",
+}
 
 
 def start(options: Options) -> None:

@@ -20,7 +20,7 @@ from briskbert.base.files import find_files, user_path
 from briskbert.base.process import keep_freed_pages
 from briskbert.base.text import well_formed
 from briskbert.base.version import __version__
-from briskbert.cli.common import MODEL_KEYS, start
+from briskbert.cli.common import DEVICE_HELP, DEVICE_KEYS, MODEL_KEYS, start
 from briskbert.config.checks import note_idle
 from briskbert.config.declare import flag
 from briskbert.config.flags import Parser, options_from
@@ -44,7 +44,8 @@ _KEYS = (
     *("input_files", "max_examples", "text_columns", "header", "text_field"),
     *("encoding", "delimiter", "sheet"),
     *ANSWER_KEYS,
-    *("backend", "device", "dtype", "kernels", "threads", "disable_progress_bar"),
+    *DEVICE_KEYS,
+    "disable_progress_bar",
 )
 # These say how the input is read, and how far the job is.
 _ALWAYS_HEARD = "backends.announce", "data.readers", "data.tagging", "serve.bulk", "serve.output"
@@ -56,9 +57,7 @@ _HELP = {
     "--sequence-length N": "The most tokens that the model reads at once. [the model's]",
     "--long-texts WAY": "What a classifier reads of a longer text: windows, head, tail or both.",
     "--prompt TEXT": "What an embedding model puts before each text. [the model's]",
-    "--dtype TYPE": "FLOAT, BFLOAT16, FLOAT16, or on a CPU INT8. [AUTO]",
-    "--device DEVICE": "cpu or cuda. [auto]",
-    "--threads N": "CPU threads. [the usable cores]",
+    **DEVICE_HELP,
 }
 
 

@@ -1,5 +1,6 @@
 """A tokenizer: the library's own object, the settings that came with it, and what training needs to know of it."""
 
+import copy
 import hashlib
 import itertools
 import json
@@ -236,6 +237,12 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids without the template's special tokens, on all cores."""
         return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    @cached_property
+    def cutting_other_side(self) -> "Tokenizer":
+        other = copy.copy(self)
+        other.cuts_left = not self.cuts_left
+        return other
 
     def cut(self, ids: Array, most: int) -> Array:
         return ids[max(0, len(ids) - most) :] if self.cuts_left else ids[:most]

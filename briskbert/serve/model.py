@@ -2,8 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import google_crc32c
@@ -19,11 +19,13 @@ from briskbert.config.options import Layer, Options
 from briskbert.config.resolve import resolve_options
 from briskbert.data.examples import Array, Arrays, Batch, Dataset, Example, Logits, collate, digest_of
 from briskbert.data.labels.positive import plain_positive_index, positive_index
+from briskbert.serve.encoded import Encoded, Overrides
 from briskbert.serve.load import CheckedIds, data_spec, open_model, runtime_of
 from briskbert.serve.processors import processor_class
-from briskbert.serve.processors.base import ERROR, TRUNCATED, Answer, Outputs
-from briskbert.serve.processors.vectors import VectorProcessor, similarities
+from briskbert.serve.processors.base import TRUNCATED, Answer, Outputs
+from briskbert.serve.processors.vectors import VectorProcessor
 from briskbert.serve.python_inputs import checked_integers, checked_text, checked_texts, requests_of
+from briskbert.serve.ranking import ByPairs, ByVectors, Ranking, requests_for
 from briskbert.serve.requests import Request
 from briskbert.serve.row_counts import RowCounts
 from briskbert.spec.heads import CLASSIFIER, EMBEDDER, NO_HEAD, PASSAGE, QUERY, REGRESSOR, SPAN, VECTOR
@@ -43,9 +45,10 @@ class Model:
         self.options, self._checkpoint, model = open_model(options, serving=True)
         self.spec, self.tokenizer = model.spec, model.tokenizer
         self.processor = processor_class(self.spec.head)(data_spec(self.options), self.spec.labels, self.spec.embedding)
+        self._processor_with = lru_cache(64)(partial(Overrides.applied_to, processor=self.processor))
         if self.spec.head == CLASSIFIER and (label := self.options.fine_tuning.positive_label) is not None:
             positive_index(self.spec.labels, label)  # This refuses a wrong name.
-        self._checksum = self._checked(model.weights, checksum)
+        self._checksum = self._checksum_of(model.weights, checksum)
         # A copy may be opened from another working folder.
         vocabulary = options.data.vocab_file
         is_path = {"init_from": self._checkpoint.is_local, "vocab_file": vocabulary and user_path(vocabulary).exists()}
@@ -53,7 +56,7 @@ class Model:
         self._flags = options.layers[Layer.FLAGS] | paths
         self.session = open_session(runtime_of(self.options), self.spec, model.weights)
 
-    def _checked(self, weights: Arrays, expected: str | None) -> str:
+    def _checksum_of(self, weights: Arrays, expected: str | None) -> str:
         """Gives a checksum of the settings and of every weight."""
         checksum = digest_of(self.digest, list(map(google_crc32c.value, weights.values())))
         if expected not in (None, checksum):
@@ -92,20 +95,28 @@ class Model:
     def answer(self, requests: Sequence[Request], top: int | None = None) -> list[Answer]:
         """One that has no text, or cannot be answered, gets an answer of nulls, and leaves the others as they are."""
         self.check_ready()
-        assert self.tokenizer is not None
         if top is not None and (not isinstance(top, int | np.integer) or top < 1):
             raise InputError(f"top must be a whole number of at least 1, not {top!r}.")
-        processor, filled = self.processor, {row: each for row, each in enumerate(requests) if not each.is_empty}
-        answers: list[Answer] = [dict.fromkeys(processor.fields) for _ in requests]
-        problems = processor.problems(list(filled.values()), self.tokenizer) if filled else []
-        for row, problem in zip(list(filled), problems, strict=True):
-            if problem:
-                answers[row][ERROR] = f"{filled.pop(row).name}: {problem}"
-        if sound := list(filled.values()):
-            examples = processor.encode(sound, self.tokenizer)
-            decoded = processor.decode(sound, examples, self._forward(examples), top or processor.usual_top)
-            for row, answer in zip(filled, decoded, strict=True):
-                answers[row] = answer
+        answers = self._answers([request for request in requests if not request.is_empty], Overrides(top))
+        return self.with_empty_answers(requests, answers)
+
+    def with_empty_answers(self, requests: Sequence[Request], answers: Iterable[Answer]) -> list[Answer]:
+        """`answers` are those of the requests that have a text."""
+        answers = iter(answers)
+        return [dict.fromkeys(self.processor.fields) if request.is_empty else next(answers) for request in requests]
+
+    def encode(self, requests: Sequence[Request], overrides: Overrides) -> Encoded:
+        tokenizer = self.tokenizer
+        assert tokenizer is not None
+        if overrides.cuts_left not in (None, tokenizer.cuts_left):
+            tokenizer = tokenizer.cutting_other_side
+        return Encoded(requests, self._processor_with(overrides), tokenizer, overrides.top)
+
+    def _answers(self, requests: Sequence[Request], overrides: Overrides) -> list[Answer]:
+        answers: list[Answer] = []
+        for start in range(0, len(requests), _TEXTS_AT_ONCE):
+            encoded = self.encode(requests[start : start + _TEXTS_AT_ONCE], overrides)
+            answers += encoded.answers(self._forward(encoded.examples))
         return answers
 
     @property
@@ -117,33 +128,23 @@ class Model:
     def embed(self, texts: Iterable[str], prompt: str | None = None, prompt_name: str | None = None) -> Array:
         """Gives float32 [texts, width], with zeros for an empty text. Without a prompt, the model's default is used."""
         self.embedding_width()
-        assert isinstance(self.processor, VectorProcessor)
+        assert isinstance(self.processor, VectorProcessor) and self.tokenizer is not None
         prefix = self.processor.prompt(
             None if prompt is None else checked_text(prompt, "prompt"),
             None if prompt_name is None else checked_text(prompt_name, "prompt_name"),
         )
-        listed = checked_texts(texts)
-        vectors, _ = self._vectors(listed, prefix)
+        listed, length = checked_texts(texts), self.options.data.sequence_length
+        vectors, cut = np.empty((len(listed), self.embedding_width()), np.float32), np.zeros(len(listed), bool)
+        for start in range(0, len(listed), _TEXTS_AT_ONCE):
+            block = slice(start, start + _TEXTS_AT_ONCE)
+            examples = self.processor.encode_texts(listed[block], prefix, length, self.tokenizer)
+            vectors[block] = np.concatenate([logits["embedding"] for _, logits in self._forward(examples)])
+            cut[block] = examples.is_cut
+        _warn_of_cuts(cut.tolist(), length)
         if empty := [row for row, text in enumerate(listed) if not text.strip()]:
             log.warning(f"{len(empty):,} of {len(listed):,} texts are empty, so their vectors are 0: {some_of(empty)}.")
             vectors[empty] = 0
         return vectors
-
-    def _vectors(self, texts: list[str], prompt: str, own_length: int | None = None) -> tuple[Array, Array]:
-        """Gives [texts, width], and whether each text was cut. `own_length` is the model's for this kind of text."""
-        length = self.options.data.sequence_length
-        if own_length and "sequence_length" not in self.options.given:
-            length = min(own_length, self.spec.max_positional_length)
-        vectors, cut = np.empty((len(texts), self.embedding_width()), np.float32), np.zeros(len(texts), bool)
-        assert isinstance(self.processor, VectorProcessor) and self.tokenizer is not None
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            block = slice(start, start + _TEXTS_AT_ONCE)
-            examples = self.processor.encode_texts(texts[block], prompt, length, self.tokenizer)
-            vectors[block] = np.concatenate([logits["embedding"] for _, logits in self._forward(examples)])
-            cut[block] = examples.is_cut
-        if rows := cut.nonzero()[0].tolist():
-            log.warning(f"{len(rows):,} of {len(cut):,} texts are cut to --sequence-length {length}: {some_of(rows)}.")
-        return vectors, cut
 
     def embedding_width(self) -> int:
         """Refuses a model that makes none."""
@@ -161,31 +162,37 @@ class Model:
 
         A classifier of pairs ranks by the probability of its `positive_label`.
         """
-        query, listed = checked_text(query, "query"), checked_texts(passages)
+        ranking = self.ranking(checked_text(query, "query"), checked_texts(passages), positive_label)
+        answers = [self._answers(*question) for question in ranking.questions]
+        for (_, overrides), its_answers in zip(ranking.questions, answers, strict=True):
+            length = overrides.sequence_length or self.options.data.sequence_length
+            _warn_of_cuts([TRUNCATED in answer for answer in its_answers], length)
+        return ranking.ranked(answers)
+
+    def ranking(self, query: str, passages: Sequence[str], positive_label: str | None = None) -> Ranking:
+        """What `rank` asks the model. It refuses one that cannot rank."""
         if not query.strip():
             raise InputError("The query is empty. Give a text.")
         if positive_label is not None and self.spec.head != CLASSIFIER:
             raise InputError(f"{self._checkpoint.source}: it has no classes. Leave out positive_label.")
-        if self.spec.head == EMBEDDER:
-            scores, cut = self._similarities(query, listed)
-        else:
-            score_of = self._pair_score(positive_label)
-            answers = self.predict([(query, passage) for passage in listed], top=len(self.spec.labels))
-            scores, cut = list(map(score_of, answers)), [TRUNCATED in answer for answer in answers]
-        return [
-            {"index": index, "score": scores[index]} | ({TRUNCATED: True} if cut[index] else {})
-            for index in sorted(range(len(scores)), key=lambda at: -scores[at])
-        ]
-
-    def _similarities(self, query: str, passages: list[str]) -> tuple[list[float], list[bool]]:
-        """Of each passage to the query, and whether either text was cut."""
+        if self.spec.head != EMBEDDER:
+            return ByPairs(query, passages, self.processor, self._positive_class(positive_label))
+        self.check_ready()
         embedding = self.spec.embedding
-        (asked,), query_cut = self._vectors([query], embedding.prompt(*QUERY), embedding.query_length)
-        vectors, cut = self._vectors(passages, embedding.prompt(*PASSAGE), embedding.document_length)
-        return similarities(embedding.similarity, asked, vectors).tolist(), (cut | query_cut).tolist()
+        return ByVectors(
+            (requests_for([query]), self._for_vectors(embedding.prompt(*QUERY), embedding.query_length)),
+            (requests_for(passages), self._for_vectors(embedding.prompt(*PASSAGE), embedding.document_length)),
+            embedding.similarity,
+        )
 
-    def _pair_score(self, positive_label: str | None) -> Callable[[Answer], float]:
-        """From a cross-encoder's answer to its score."""
+    def _for_vectors(self, prompt: str, own_length: int | None) -> Overrides:
+        """`own_length` is the model's for this kind of text."""
+        given = "sequence_length" in self.options.given
+        length = min(own_length, self.spec.max_positional_length) if own_length and not given else None
+        return Overrides(raw=True, sequence_length=length, options=(("prompt", prompt), ("prompt_name", None)))
+
+    def _positive_class(self, positive_label: str | None) -> int | None:
+        """The class by which a cross-encoder ranks, or None if it has one output."""
         source, labels = self._checkpoint.source, self.spec.labels
         self._checkpoint.refuse_other_head()
         if self.spec.head not in (REGRESSOR, CLASSIFIER) or self.processor.texts_per_request == 1:
@@ -194,8 +201,9 @@ class Model:
                 f"{source}: it cannot rank. Choose an embedding model, or a cross-encoder that gives a pair one score "
                 "or a class."
             )
-        if self.spec.head == REGRESSOR:  # as sentence-transformers does, by the sigmoid unless the model says otherwise
-            return lambda answer: float(answer["probability" if "probability" in answer else "value"])
+        self.check_ready()
+        if self.spec.head == REGRESSOR:
+            return None
         given = self.options.fine_tuning.positive_label if positive_label is None else str(positive_label)
         index = plain_positive_index(labels) if given is None else positive_index(labels, given)
         if index is None:
@@ -203,7 +211,7 @@ class Model:
                 f"{source}: it does not say which of its classes ({some_of(list(map(repr, labels)), 10)}) marks a good "
                 "passage. Name it in positive_label, of `rank` or `load`, or train with --positive-label."
             )
-        return lambda answer: float(answer["labels"][labels[index]])
+        return index
 
     def check_ready(self) -> None:
         """Refuse a model that can give logits, but no answers."""
@@ -236,23 +244,31 @@ class Model:
             if len(outside := values[(values < 0) | (values >= limit)]):
                 raise InputError(f"The {what} {outside[0]} is outside this model's range of 0 to {limit - 1}.")
         batch = collate([Example(tokens, parts, masked=positions)])
-        return self._infer(batch) | (self._infer(batch, self._encoder) if spec.head == EMBEDDER else {})
+        return self.infer(batch) | (self.infer(batch, self._encoder) if spec.head == EMBEDDER else {})
 
     @cached_property
     def _encoder(self) -> Session:
         """An embedding model without its head, which gives each token's `hidden` state."""
         options, _, model = open_model(self.options.replace(**self._flags), serving=True)
-        self._checked(model.weights, self._checksum)
+        self._checksum_of(model.weights, self._checksum)
         return open_session(runtime_of(options), dataclasses.replace(model.spec, head=NO_HEAD), model.weights)
 
-    def _infer(self, batch: Batch, session: Session | None = None) -> Logits:
+    def infer(self, batch: Batch, session: Session | None = None) -> Logits:
         logits = (session or self.session).infer(batch)
         check_finite(logits.values(), self._checkpoint.source)
         return logits
 
+    def checked(self, examples: Dataset) -> Dataset:
+        """With ids that the model has."""
+        return CheckedIds.of(examples, self.spec, self.tokenizer, self.options)
+
     def _forward(self, examples: Dataset) -> Outputs:
-        checked = CheckedIds.of(examples, self.spec, self.tokenizer, self.options)
-        return in_batches(self._infer, checked, self.options.update_size * self.session.batches_at_once)
+        return in_batches(self.infer, self.checked(examples), self.options.update_size * self.session.batches_at_once)
+
+
+def _warn_of_cuts(is_cut: Sequence[bool], length: int) -> None:
+    if rows := [row for row, cut in enumerate(is_cut) if cut]:
+        log.warning(f"{len(rows):,} of {len(is_cut):,} texts are cut to --sequence-length {length}: {some_of(rows)}.")
 
 
 def reopen(preset: Values, flags: Values, checksum: str) -> Model:

@@ -20,21 +20,21 @@ def requests_of(inputs: Any, processor: Processor) -> list[Request]:
     if hasattr(inputs, "to_dicts") or hasattr(inputs, "to_pylist"):  # a table of Polars or of Arrow
         inputs = inputs.to_dicts() if hasattr(inputs, "to_dicts") else inputs.to_pylist()
     if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
-        return _of_table(inputs, processor)
+        return _numbered(_of_table(inputs, processor))
     if isinstance(inputs, Mapping) and inputs and all(map(_is_several, inputs.values())):
         raise InputError("A mapping of lists may be a table or one record. Give a DataFrame, or a list of records.")
     items = list(inputs) if _is_several(inputs) else [inputs]
     records = {row: item for row, item in enumerate(items) if isinstance(item, Mapping) and item}
     from_table = _of_table(list(records.values()), processor)
     if len(records) == len(items):
-        return from_table
+        return _numbered(from_table)
     if len(from_table) != len(records):
         raise InputError("These records do not hold one text each. Give them in a call of their own.")
     read = {
-        row: dataclasses.replace(request, id=str(row), place=f"Input {row}")
+        row: dataclasses.replace(request, place=f"Input {row}")
         for row, request in zip(records, from_table, strict=True)
     }
-    return [read.get(row) or _of_texts(row, item) for row, item in enumerate(items)]
+    return _numbered([read.get(row) or _of_texts(row, item) for row, item in enumerate(items)])
 
 
 def _is_several(value: Any) -> bool:
@@ -44,7 +44,10 @@ def _is_several(value: Any) -> bool:
 
 def _of_table(records: Any, processor: Processor) -> list[Request]:
     found = processor.requests_in([table_of_records(records, "The input", processor.reading)]) if len(records) else ()
-    requests = (dataclasses.replace(each, texts=tuple(map(well_formed, each.texts))) for each in found)
+    return [dataclasses.replace(each, texts=tuple(map(well_formed, each.texts))) for each in found]
+
+
+def _numbered(requests: list[Request]) -> list[Request]:
     return [dataclasses.replace(each, id=str(at)) if each.id == NUMBERED else each for at, each in enumerate(requests)]
 
 

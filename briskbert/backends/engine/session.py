@@ -1,5 +1,6 @@
 """A session whose forward pass is one native call."""
 
+import copy
 import logging
 import mmap
 from ctypes import byref, c_int64, c_void_p
@@ -102,6 +103,11 @@ class EngineSession(Session):
         layer_weights = sum(tensor.size for tensor in spec.tensors.values() if tensor.layer == 0)
         self._instructions_per_token = layer_weights // (Operands(kernel.operands).per_word * kernels.lanes)
         self.batches_at_once = max(1, threads // GROUP_THREADS)
+
+    def with_threads(self, threads: int) -> Session:
+        narrower = copy.copy(self)
+        narrower._threads = min(threads, self._threads)
+        return narrower
 
     def infer(self, batch: Batch) -> Logits:
         spec, sequences = self._spec, len(batch.offsets) - 1

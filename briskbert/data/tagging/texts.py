@@ -91,13 +91,13 @@ class TextWindows:
         return self.length - self.tokenizer.template.overhead(paired=False)
 
     @cached_property
-    def _starts(self) -> Array:
+    def starts(self) -> Array:
         """[rows + 1]: each text's first window."""
         beyond = np.maximum(0, self.texts.tokens.lengths[self.rows] - self._room)
         return np.concatenate([[0], np.cumsum(1 + divide_up(beyond, max(1, 2 * self._room // 3)))])
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self.starts[-1])
 
     def digest(self) -> str:
         parts = [self.texts.tokens] if self.labels is None else [self.texts.tokens, self.labels]
@@ -105,8 +105,8 @@ class TextWindows:
 
     def _window(self, index: int) -> tuple[int, slice, slice]:
         """Its text, its tokens, and those of them that it tags."""
-        place = int(self._starts.searchsorted(index, "right")) - 1
-        row, (first, end) = int(self.rows[place]), self._starts[place : place + 2].tolist()
+        place = int(self.starts.searchsorted(index, "right")) - 1
+        row, (first, end) = int(self.rows[place]), self.starts[place : place + 2].tolist()
         count, last, number = len(self.texts.tokens[row]), end - first - 1, index - first
         before, start, after = ((count - self._room) * (number + step) // last if last else 0 for step in (-1, 0, 1))
         low = (before + self._room + start) // 2 if number else 0

@@ -44,6 +44,10 @@ class Processor(ABC):
     settings: DataSpec
     labels: tuple[str, ...] = ()
     embedding: Embedding = field(default_factory=Embedding)
+    # A raw answer is for a caller that gives it another shape. Its `embedding` is an array, a text's classes or values
+    # are its `logits`, and a mask's candidates go by their token ids.
+    raw: bool = field(default=False, kw_only=True)
+    targets: tuple[int, ...] = field(default=(), kw_only=True)  # the only token ids that may fill a mask, if any
 
     usual_top: ClassVar[int] = 1  # how many candidates an answer lists, or 0 for all
     gives_offsets: ClassVar[bool] = False  # into the user's text, which must then stay exactly as it is
@@ -89,6 +93,10 @@ class Processor(ABC):
     @abstractmethod
     def encode(self, requests: Sequence[Request], tokenizer: Tokenizer) -> Dataset:
         """Of requests that have no problem. A long text may make several examples."""
+
+    def first_examples(self, examples: Any) -> Array:
+        """[requests]: where each one's examples begin."""
+        return np.arange(len(examples))
 
     @abstractmethod
     def decode(self, requests: Sequence[Request], examples: Any, outputs: Outputs, top: int) -> list[Answer]:

@@ -86,9 +86,13 @@ class LabelProcessor(Processor):
         cutting = self.settings.sequence_length, self.settings.fine_tuning.long_texts
         return TextExamples(tokens, paired, np.arange(len(requests)), None, tokenizer, *cutting)
 
+    def first_examples(self, examples: TextExamples) -> Array:
+        return examples.starts[:-1]
+
     def decode(self, requests: Sequence[Request], examples: TextExamples, outputs: Outputs, top: int) -> list[Answer]:
         rows = examples.by_row(np.concatenate([logits["label"] for _, logits in outputs]), self.joined)
-        return [marked(self.answer(row, top), cut) for row, cut in zip(rows, examples.is_cut, strict=True)]
+        answers = ({"logits": row} if self.raw else self.answer(row, top) for row in rows)
+        return [marked(answer, cut) for answer, cut in zip(answers, examples.is_cut, strict=True)]
 
     def joined(self, logits: Array) -> Array:
         """A text's logits, from those of its windows [windows, outputs]."""

@@ -62,13 +62,24 @@ class MaskProcessor(Processor):
     def decode(self, requests: Sequence[Request], examples: _MaskedTexts, outputs: Outputs, top: int) -> list[Answer]:
         tokenizer, answers = examples.tokenizer, list[Answer]()
         rows = (row[: len(tokenizer)] for _, logits in outputs for row in logits["mlm"])
+        allowed = np.array(self.targets) if self.targets else np.arange(len(tokenizer))
         for request, example in zip(requests, examples.examples, strict=True):
-            text, masks = "\t".join(request.texts), list[dict[str, float]]()
+            masks = []
             for probabilities in (softmax(next(rows)) for _ in example.masked):
-                best = np.argsort(-probabilities, kind="stable")[:top]
-                masks.append({})
-                for token in best.tolist():  # Of two that read alike, such as `▁the` and `the`, the likelier is listed.
-                    masks[-1].setdefault(tokenizer.text_of(token), float(probabilities[token]))
-                text = text.replace(tokenizer.mask_token, tokenizer.text_of(int(best[0])).strip(), 1)
-            answers.append({"text": text, "masks": masks})
+                best = allowed[np.argsort(-probabilities[allowed], kind="stable")[:top]]
+                masks.append(dict(zip(best.tolist(), probabilities[best].tolist(), strict=True)))
+            answers.append({"masks": masks} if self.raw else _in_words("\t".join(request.texts), masks, tokenizer))
         return answers
+
+
+def _in_words(text: str, masks: list[dict[int, float]], tokenizer: Tokenizer) -> Answer:
+    listed = list[dict[str, float]]()
+    for candidates in masks:
+        listed.append({})
+        for (
+            token,
+            probability,
+        ) in candidates.items():  # Of two that read alike, such as `▁the` and `the`, one is listed.
+            listed[-1].setdefault(tokenizer.text_of(token), probability)
+        text = text.replace(tokenizer.mask_token, next(iter(listed[-1])).strip(), 1)
+    return {"text": text, "masks": listed}

@@ -143,6 +143,9 @@ class SpanProcessor(Processor):
         questions = [Question(str(request.id), request.texts[0].strip(), request.texts[1]) for request in requests]
         return Windows(EncodedQuestions.of(questions, tokenizer)[0], tokenizer, self.settings)
 
+    def first_examples(self, examples: Windows) -> Array:
+        return np.asarray(np.cumsum(examples.counts) - examples.counts)
+
     def decode(self, requests: Sequence[Request], examples: Windows, outputs: Outputs, top: int) -> list[Answer]:
         collector = SpanCollector([request.texts[1] for request in requests], examples, self.settings.fine_tuning)
         for batch, logits in outputs:

@@ -132,6 +132,9 @@ class TagProcessor(Processor):
         encoded = EncodedTexts.of([request.texts[0] for request in requests], tokenizer, self.tag_set.by_tokens)
         return TextWindows(encoded, np.arange(len(requests)), tokenizer, self.settings.sequence_length)
 
+    def first_examples(self, examples: TextWindows) -> Array:
+        return examples.starts[:-1]
+
     def decode(self, requests: Sequence[Request], examples: TextWindows, outputs: Outputs, top: int) -> list[Answer]:
         collector = TagCollector(examples, self.tag_set)
         for batch, logits in outputs:

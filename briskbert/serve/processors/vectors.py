@@ -50,5 +50,6 @@ class VectorProcessor(Processor):
         return self.encode_texts(texts, self.prompt(), self.settings.sequence_length, tokenizer)
 
     def decode(self, requests: Sequence[Request], examples: TextGroups, outputs: Outputs, top: int) -> list[Answer]:
-        vectors = np.concatenate([logits["embedding"] for _, logits in outputs]).tolist()
-        return [marked({"embedding": vector}, cut) for vector, cut in zip(vectors, examples.is_cut, strict=True)]
+        vectors = np.concatenate([logits["embedding"] for _, logits in outputs])
+        rows = zip(vectors if self.raw else vectors.tolist(), examples.is_cut, strict=True)
+        return [marked({"embedding": vector}, cut) for vector, cut in rows]

@@ -1,0 +1,1 @@
+"""`briskbert serve`: models behind HTTP, in the protocols that common clients speak."""

@@ -1,0 +1,124 @@
+"""What several protocols ask under different names: vectors, a score for each label, and a ranking."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from briskbert.data.examples import Array
+from briskbert.serve.encoded import Overrides
+from briskbert.serve.processors.base import TRUNCATED, Answer, sigmoid, softmax
+from briskbert.serve.processors.vectors import VectorProcessor, unit
+from briskbert.serve.ranking import ByVectors, Ranking
+from briskbert.server.call import Call
+from briskbert.server.models import Served
+from briskbert.server.refusal import Refusal
+from briskbert.server.routes.route import ModelName
+from briskbert.spec.heads import CLASSIFIER, REGRESSOR
+
+TOKEN_IDS = (
+    "Send texts, and no token ids, as those of another tokenizer would give meaningless answers. In LangChain's "
+    "OpenAIEmbeddings, set check_embedding_ctx_length=False."
+)
+
+
+class Cutting(Struct, kw_only=True):
+    """With `truncate` false, a text that would be cut is refused."""
+
+    model: ModelName = None
+    truncate: bool | None = None
+    truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
+
+    def overrides(self, others: Overrides) -> Overrides:
+        if self.truncation_direction is None:
+            return others
+        cuts_left = self.truncation_direction.lower() == "left"
+        return replace(others, cuts_left=cuts_left, options=(*others.options, ("long_texts", "cut")))
+
+
+class LabelScore(Struct, omit_defaults=True):
+    label: str
+    score: float
+    truncated: bool = False
+
+
+def prompt_of(served: Served, text: str | None, name: str | None) -> str:
+    processor = served.model.processor
+    assert isinstance(processor, VectorProcessor)
+    return processor.prompt(text, name)
+
+
+def for_vectors(served: Served, prompt_name: str | None = None, prompt: str | None = None) -> Overrides:
+    if prompt_name is None and prompt is None:
+        return Overrides(raw=True)
+    return Overrides(raw=True, options=(("prompt", prompt_of(served, prompt, prompt_name)), ("prompt_name", None)))
+
+
+async def vectors_of(
+    call: Call,
+    texts: Sequence[str],
+    dimensions: int | None,
+    normalize: bool = False,
+    prompt_name: str | None = None,
+    cutting: Cutting = Cutting(),  # noqa: B008 (nothing changes it)
+) -> list[Answer]:
+    """The model's own vectors, unless they are shortened or lack the unit length that is asked for."""
+    assert call.served
+    model = call.served.model
+    width, is_unit = model.embedding_width(), model.spec.embedding.unit_length
+    if (dimensions or width) > width:
+        raise Refusal(422, f"`dimensions` is over the {width} of {call.served.name}. Ask for fewer, or leave it out.")
+    overrides = cutting.overrides(for_vectors(call.served, prompt_name))
+    answers = await call.answers(call.requests(texts), overrides, cutting.truncate)
+    if (dimensions or width) < width or (normalize and not is_unit):
+        for answer in answers:
+            shortened = answer["embedding"][:dimensions]
+            answer["embedding"] = unit(shortened) if normalize or is_unit else shortened
+    return answers
+
+
+async def similarities_to(
+    call: Call, source: str, others: Sequence[str], prompt_name: str | None, cutting: Cutting
+) -> list[float]:
+    """Both sides have the same prompt, unlike a query and its passages."""
+    assert call.served
+    overrides = cutting.overrides(for_vectors(call.served, prompt_name))
+    questions = (call.requests([source]), overrides), (call.requests(others), overrides)
+    ranking = ByVectors(*questions, call.served.model.spec.embedding.similarity)
+    return [each["score"] for each in ranking.scored(await call.answers_to(ranking.questions, cutting.truncate))]
+
+
+async def label_scores(
+    call: Call, inputs: Sequence[str | Sequence[str]], function: str | None, top: int | None, cutting: Cutting
+) -> list[list[LabelScore]]:
+    """The best first. Without a `function`, the scores are the probabilities or the values that `predict` gives."""
+    assert call.served
+    served, labels = call.served, call.served.model.spec.labels
+    answers = await call.answers(call.requests(inputs), cutting.overrides(Overrides(raw=True)), cutting.truncate)
+    is_plain = served.head == REGRESSOR and served.model.options.fine_tuning.value_activation == "identity"
+    function = function or ("softmax" if served.head == CLASSIFIER else "none" if is_plain else "sigmoid")
+
+    def scores(logits: Array) -> Array:
+        logits = logits.astype(np.float64) if served.head == REGRESSOR else logits
+        return softmax(logits) if function == "softmax" else sigmoid(logits) if function == "sigmoid" else logits
+
+    def best(answer: Answer) -> list[LabelScore]:
+        row = scores(answer["logits"])
+        order = np.argsort(-row, kind="stable")[:top]
+        named = zip(order.tolist(), row[order].tolist(), strict=True)
+        return [LabelScore(labels[index], score, TRUNCATED in answer) for index, score in named]
+
+    return [best(answer) for answer in answers]
+
+
+async def ranked(call: Call, query: str, passages: Sequence[str], scale: str, cutting: Cutting) -> list[Answer]:
+    """The best first."""
+    assert call.served
+    call.requests(passages, may_be_empty=True)
+    if not query.strip():
+        raise Refusal(400, "The query is empty. Give a text.")
+    ranking: Ranking = call.served.model.ranking(query, passages)
+    questions = [(requests, cutting.overrides(overrides)) for requests, overrides in ranking.questions]
+    return ranking.ranked(await call.answers_to(questions, cutting.truncate), scale)
