@@ -21,6 +21,7 @@ TABLES = (
     "latency",
     "arm_loops",
     "startup",
+    "serving",
     "distillation",
     "gpu",
 )

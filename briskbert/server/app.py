@@ -15,7 +15,7 @@ from briskbert.server import metrics
 from briskbert.server.access import Access
 from briskbert.server.call import Call
 from briskbert.server.limits import Limits, Load, Ticket
-from briskbert.server.models import Models, Served
+from briskbert.server.models import Models
 from briskbert.server.refusal import Refusal
 from briskbert.server.routes import ROUTES
 from briskbert.server.routes.route import Content, Route, usual_error
@@ -118,7 +118,7 @@ class App:
         started = time.perf_counter()
         written = _encode(await _unless_gone(route.handler(call, body), receive))
         assert call.served
-        _count(call.served, time.perf_counter() - started, call.tokens)
+        call.served.metrics.count_request(time.perf_counter() - started, call.tokens)
         notes = {"x-compute-tokens": call.tokens, "x-truncated": call.truncated, "x-ignored": ", ".join(call.ignored)}
         return Content(written, _JSON | {name: str(value) for name, value in notes.items() if value})
 
@@ -154,12 +154,6 @@ async def _unless_gone(work: Awaitable[Any], receive: Receive) -> Any:
         raise _Gone from None
     finally:
         watcher.cancel()
-
-
-def _count(served: Served, seconds: float, tokens: int) -> None:
-    metrics.SUCCESSES.labels(served.name).inc()
-    metrics.DURATION.labels(served.name).observe(seconds)
-    metrics.INPUT_LENGTH.labels(served.name).observe(tokens)
 
 
 def _as_refusal(error: Exception) -> Refusal:

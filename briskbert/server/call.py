@@ -8,7 +8,6 @@ from briskbert.serve.encoded import Overrides
 from briskbert.serve.processors.base import ERROR, TRUNCATED, Answer
 from briskbert.serve.ranking import Question
 from briskbert.serve.requests import Request
-from briskbert.server import metrics
 from briskbert.server.jobs import Job
 from briskbert.server.limits import Limits, Ticket
 from briskbert.server.models import Ability, Models, Served
@@ -100,7 +99,7 @@ class Call:
         if not count:
             return
         self.truncated += count
-        metrics.TRUNCATED.labels(served.name).inc(count)
+        served.metrics.truncated.inc(count)
         if served.name not in _warned_of_cuts:
             _warned_of_cuts.add(served.name)
             log.warning(

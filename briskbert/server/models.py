@@ -10,6 +10,7 @@ from pathlib import PurePath
 from briskbert.base.errors import InputError, some_of
 from briskbert.serve.model import Model
 from briskbert.serve.requests import Request
+from briskbert.server.metrics import ModelMetrics
 from briskbert.server.refusal import Refusal
 from briskbert.spec.heads import CLASSIFIER, EMBEDDER, LABEL, REGRESSOR, SPAN
 
@@ -47,7 +48,7 @@ class Served:
         model.check_ready()
         assert model.tokenizer is not None
         self.name, self.source, self.model, self.tokenizer = name, source, model, model.tokenizer
-        self.head, self.created = model.spec.head, int(time.time())
+        self.head, self.created, self.metrics = model.spec.head, int(time.time()), ModelMetrics(name)
         has = {Ability.EMBED: self.head == EMBEDDER, Ability.CLASSIFY: LABEL in self.head.outputs}
         has |= {Ability.ANSWER: True, Ability.RANK: self._can_rank()}
         self.abilities = {ability for ability in has if has[ability]}

@@ -8,6 +8,7 @@ Jobs that fit in one pass wait in the order of their arrival. Larger ones take t
 queues take turns too. So a small request waits for about one pass of a large one, however large that is.
 """
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -17,7 +18,6 @@ from functools import partial
 from briskbert.backends.engine.threads import GROUP_THREADS, PART_TOKENS_PER_THREAD
 from briskbert.backends.session import Session
 from briskbert.data.examples import Batch, Logits
-from briskbert.server import metrics
 from briskbert.server.jobs import Group, Job, Outcome, Part
 from briskbert.server.models import Served
 
@@ -34,8 +34,10 @@ class Scheduler:
         usual = PART_TOKENS_PER_THREAD * threads if devices[0]["device"] == "cpu" else _GPU_TOKENS
         self.most_tokens = most_tokens or usual
         self._lane_tokens = max(1, self.most_tokens // self.lanes)
-        self._free_lanes = threading.Semaphore(self.lanes)
-        self._changed, self._busy = threading.Condition(), 0
+        self._lane = threading.Lock() if self.lanes == 1 else contextlib.nullcontext()  # Two workers share a lone one.
+        self._lock, self._busy = threading.Lock(), 0
+        # Each idle worker waits for a lock of its own. The last to have worked is woken first, as its caches are warm.
+        self._idle: list[threading.Lock] = []
         self._small, self._large = deque[Job](), deque[Job]()
         self._queues = [self._small, self._large]  # The one whose turn it is comes first.
         self.workers = max(2, self.lanes)
@@ -45,14 +47,14 @@ class Scheduler:
             threading.Thread(target=self._work, args=[sessions], name=f"worker {number}", daemon=True).start()
 
     def submit(self, job: Job) -> None:
-        with self._changed:
+        with self._lock:
             self._enqueue(job, self._small if job.tokens_waiting <= self._lane_tokens else self._large)
-            self._changed.notify()
+            self._wake_one()
 
     def withdraw(self, job: Job) -> None:
         """Drops the work of one that is no longer wanted, and frees its texts."""
         job.future.cancel()
-        with self._changed:
+        with self._lock:
             if job.is_queued:
                 job.is_queued = False
                 (self._small if job in self._small else self._large).remove(job)
@@ -63,27 +65,36 @@ class Scheduler:
             job.is_queued = True
             queue.append(job)
 
-    def _work(self, sessions: dict[Served, Session]) -> None:
-        while True:
-            self._take_a_turn(sessions)
+    def _wake_one(self) -> None:
+        if self._idle:
+            self._idle.pop().release()
 
-    def _take_a_turn(self, sessions: dict[Served, Session]) -> None:
-        with self._changed:
-            while (group := self._next_group()) is None:
-                self._changed.wait()
+    def _work(self, sessions: dict[Served, Session]) -> None:
+        alarm = threading.Lock()
+        while alarm.acquire():
+            while self._take_a_turn(sessions, alarm):
+                pass
+
+    def _take_a_turn(self, sessions: dict[Served, Session], alarm: threading.Lock) -> bool:
+        """If there is nothing to do, it sets the alarm and returns False."""
+        with self._lock:
+            if (group := self._next_group()) is None:
+                self._idle.append(alarm)
+                return False
             is_alone = not (self._busy or self._small or self._large)
             self._busy += 1
             if self._small or self._large:
-                self._changed.notify()
+                self._wake_one()
         outcomes = self._run(group, group.served.model.session if is_alone else sessions[group.served])
         job = group.parts[0].job
-        with self._changed:
+        with self._lock:
             self._busy -= 1
             if not outcomes and not job.future.done():
                 job.paused.append(group)
                 self._enqueue(job, self._large)
         if outcomes and not (loop := job.future.get_loop()).is_closed():
             loop.call_soon_threadsafe(_deliver, outcomes)
+        return True
 
     def _next_group(self) -> Group | None:
         for _ in self._queues:
@@ -110,7 +121,7 @@ class Scheduler:
                     if not part.estimated_tokens:
                         break
                     if not part.rows.start:
-                        metrics.QUEUE_DURATION.labels(job.served.name).observe(time.perf_counter() - job.arrived)
+                        job.served.metrics.queue_duration.observe(time.perf_counter() - job.arrived)
                     parts.append(part)
                     room -= part.estimated_tokens
             group, served = Group(parts, tokens), [part.job for part in parts]
@@ -136,10 +147,10 @@ class Scheduler:
             return [outcome for part in group.parts for outcome in self._run(Group([part], group.pass_tokens), session)]
 
     def _infer(self, served: Served, session: Session, batch: Batch) -> Logits:
-        with self._free_lanes, metrics.BATCH_DURATION.labels(served.name).time():
+        with self._lane:
+            started = time.perf_counter()
             logits = served.model.infer(batch, session)
-        metrics.BATCH_SIZE.labels(served.name).observe(len(batch.examples))
-        metrics.BATCH_TOKENS.labels(served.name).observe(len(batch.ids))
+        served.metrics.count_pass(time.perf_counter() - started, len(batch.ids), len(batch.examples))
         return logits
 
 
