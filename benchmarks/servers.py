@@ -61,7 +61,8 @@ def install_peers() -> None:
     if not OPENVINO.exists():
         venv.create(INFINITY, with_pip=True)
         torch = f"torch=={version('torch').partition('+')[0]}"
-        subprocess.run([*pip, torch, "infinity-emb[server,torch,optimum,ct2]"], check=True)
+        older = "optimum<1.25", "transformers<4.49"  # BetterTransformer, its default, was removed from later ones.
+        subprocess.run([*pip, torch, "infinity-emb[server,torch,optimum,ct2]", *older], check=True)
         subprocess.run([*pip, "--no-deps", "--target", OPENVINO, "onnxruntime-openvino"], check=True)
     if not LLAMA.exists() and shutil.which("micromamba"):
         subprocess.run(["micromamba", "create", "-y", "-q", "-p", LLAMA, "-c", "conda-forge", "llama.cpp"], check=True)
@@ -96,14 +97,12 @@ def peers() -> list[Contender]:
         command = LLAMA / "bin/llama-server", "--model", MODELS / f"{kind}.gguf", *flags, "--offline", "--log-disable"
         return Contender("llama.cpp", kind == "q8_0", command, "--parallel")
 
-    # BetterTransformer no longer imports beside the current transformers.
-    torch = "--no-bettertransformer", "--engine"
     onnx = "--engine", "optimum", "--pooling-method", "mean"
     as_it_is = *onnx, "--onnx-disable-optimize"
     return [
-        infinity("PyTorch", "torch", *torch, "torch", "--dtype", "float32"),
-        infinity("PyTorch", "torch", *torch, "torch", "--dtype", "int8"),
-        infinity("CTranslate2", "torch", *torch, "ctranslate2"),
+        infinity("PyTorch", "torch", "--engine", "torch", "--dtype", "float32"),
+        infinity("PyTorch", "torch", "--engine", "torch", "--dtype", "int8", "--no-bettertransformer"),
+        infinity("CTranslate2", "torch", "--engine", "ctranslate2", "--no-bettertransformer"),
         infinity("ONNX Runtime", "onnx", *onnx),
         infinity("ONNX Runtime", "onnx-int8", *as_it_is),
         infinity("ONNX Runtime, fused", "onnx-fused-int8", *as_it_is),

@@ -6,7 +6,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel; thos
 import pytest
 import torch
 
-from tests.helpers import SHARED, TINY, Cli, run_for_fixture
+from tests.helpers import SHARED, TASK_NAMES, TINY, Cli, run_for_fixture
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -78,6 +78,16 @@ def fine_tuned(pretrained, tmp_path_factory):
         short = "--training-steps 2 --max-examples 8 --sequence-length 48 --learning-rate 3e-3"
         run_for_fixture(f"--task {task} --init-from {pretrained} {short}", folder / task)
     return {"pretraining": pretrained, "classification": folder / "classification", "squad": folder / "squad"}
+
+
+@pytest.fixture(scope="session")
+def models(pretrained, tmp_path_factory):
+    """A folder with a run of one step for each task, under the task's name."""
+    folder = tmp_path_factory.mktemp("models")
+    for task in TASK_NAMES:
+        short = "--training-steps 1 --max-examples 16 --no-validation --sequence-length 48"
+        run_for_fixture(f"--task {task} --init-from {pretrained} {short}", folder / task)
+    return folder
 
 
 @pytest.fixture(autouse=True)

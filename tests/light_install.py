@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import urllib.request
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -39,6 +40,15 @@ def answer():
     assert briskbert.load("EMBEDDING", dtype="int8").embed(["Hello."]).any()
     Path("rows.csv").write_text("text\nThe soup was cold.\n")
     assert not command("predict", "--init-from", "TAGGING", "--input-files", "rows.csv", "-o", "out.csv").returncode
+    serving = [Path(sys.executable).with_name("briskbert"), "serve", "--init-from", *expected, "--port", "0"]
+    with subprocess.Popen(serving, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if "Serving" in line).split()[-1]
+            local = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            answered = json.load(local.open(f"{url}/models/TAGGING/answer", b'{"inputs": "Ada went to [MASK]."}'))
+            assert answered == [json.loads(expected["TAGGING"])] and b"<textarea" in local.open(url).read()
+        finally:
+            server.terminate()
     for needs_more in (
         "--config pretrain_tiny",
         "predict --init-from TAGGING --backend pytorch Hello",

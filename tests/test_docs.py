@@ -52,9 +52,11 @@ def blocks(page, language):
 
 
 def commands(page):
-    """The arguments after bert.py. Launchers have tests of their own."""
+    """The arguments after bert.py. Launchers and the server have tests of their own."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [re.split(r" +[>#] ", line.partition("bert.py ")[2])[0] for line in lines if "bert.py " in line]
+    return [
+        re.split(r" +[>#] ", line.partition("bert.py ")[2])[0] for line in lines if re.search("bert.py (?!serve)", line)
+    ]
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The real command line on a GPU, against the CPU. tests/kernels has the Triton kernels one by one."""
 
 import os
+import random
 import signal
 import subprocess
 import time
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+import briskbert
 from briskbert.backends.pytorch.session import PyTorchSession, compile_session
 from briskbert.backends.training import Step
 from briskbert.data.examples import collate
@@ -31,6 +33,8 @@ from tests.helpers import (
     training_examples,
 )
 from tests.runs import RUNS, flags_of
+from tests.server.running import serving
+from tests.server.test_answers import random_inputs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TOLERANCES = {"float": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
@@ -166,3 +170,15 @@ def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one():
     assert process.returncode == -signal.SIGKILL
     in_new_process(f"{command} broken")
     assert len({Path(run, "model/model.safetensors").read_bytes() for run in ("whole", "broken")}) == 1
+
+
+def test_the_server_answers_on_a_gpu_as_on_the_cpu(models):
+    on_cpu = briskbert.load(models / "embedding", device="cpu", dtype="float")
+    asked = [random_inputs(random.Random(seed), on_cpu, count) for seed, count in enumerate([1, 3, 600] * 8)]
+    flags = "--init-from embedding pretraining --device cuda --dtype float"
+    with serving(flags, cwd=models) as server, ThreadPoolExecutor(8) as clients:
+        assert server("/info")["runs_with"]["device"] == "cuda"
+        answers = clients.map(lambda texts: server("/embed", inputs=texts, normalize=False), asked)
+        assert server("/answer", model="pretraining", inputs="a [MASK]")[0]["masks"]
+        for texts, vectors in zip(asked, answers, strict=True):
+            np.testing.assert_allclose(vectors, on_cpu.embed(texts), atol=1e-4)

@@ -20,20 +20,11 @@ from briskbert.families import FAMILIES
 from briskbert.serve.processors import PROCESSORS, processor_class
 from briskbert.spec.heads import MASKED_LM
 from briskbert.training.loop import TrainingLoop
-from tests.helpers import HEADS, ROOT, TASK_NAMES, run_for_fixture, write
+from tests.helpers import HEADS, ROOT, TASK_NAMES, write
 from tests.test_families import publish
 
 TEXTS = ["the [MASK] was good", "a [MASK] day"]
 BACKENDS = ["engine", "pytorch"]
-
-
-@pytest.fixture(scope="module")
-def models(pretrained, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for task in TASK_NAMES:
-        short = "--training-steps 1 --max-examples 16 --no-validation --sequence-length 48"
-        run_for_fixture(f"--task {task} --init-from {pretrained} {short}", folder / task)
-    return folder
 
 
 def inputs_for(task):
