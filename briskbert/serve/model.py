@@ -44,7 +44,8 @@ class Model:
             options = options.replace(low_latency_inference=True)
         self.options, self._checkpoint, model = open_model(options, serving=True)
         self.spec, self.tokenizer = model.spec, model.tokenizer
-        self.processor = processor_class(self.spec.head)(data_spec(self.options), self.spec.labels, self.spec.embedding)
+        kind, is_published = processor_class(self.spec.head), "task" not in self._checkpoint.stored_options
+        self.processor = kind(data_spec(self.options), self.spec.labels, self.spec.embedding, is_published=is_published)
         self._processor_with = lru_cache(64)(partial(Overrides.applied_to, processor=self.processor))
         if self.spec.head == CLASSIFIER and (label := self.options.fine_tuning.positive_label) is not None:
             positive_index(self.spec.labels, label)  # This refuses a wrong name.

@@ -103,7 +103,7 @@ class Call:
         if served.name not in _warned_of_cuts:
             _warned_of_cuts.add(served.name)
             log.warning(
-                f"A text for {served.name} was cut to {served.model.length_option}. Its answer says so, and "
+                f"A text for {served.name} was too long, and was cut. Its answer says so, and "
                 "te_request_truncated in /metrics counts such texts. This is logged only once."
             )
 

@@ -62,6 +62,8 @@ def test_a_row_that_cannot_be_answered_leaves_the_others(server):
     )
     assert good["masks"] and bad["masks"] is None and "no [MASK]" in bad["error"] and kept["id"] == "7"
     server.refuses("/answer", {"model": "pretraining", "inputs": "no mask"}, 422, "no [MASK]")
+    server.refuses("/answer", {"model": "tagging", "inputs": [{"text": "a"}, {"body": "b"}]}, 422, "different fields")
+    server.refuses("/models/tagging", {"inputs": "a", "parameters": {"ignore_labels": ["x"]}}, 422, "the types are")
     server.refuses("/answer", {"model": "squad", "inputs": "who?"}, 422, "a question and its context")
 
 
@@ -103,6 +105,7 @@ def test_a_cut_text_says_so_and_can_be_refused_or_cut_on_the_left(server):
         "x-truncated"
     ] == "1"
     server.refuses("/embed", {"inputs": ["short", LONG], "truncate": False}, 422, "Text 1", "48 tokens")
+    server.refuses("/models/embedding", {"inputs": LONG, "parameters": {"truncation": False}}, 422, "48 tokens")
     for side, same, other in ("right", LONG + "end", "start " + LONG), ("Left", "start " + LONG, LONG + "end"):
         vectors = server("/embed", inputs=[LONG, same, other], truncation_direction=side)
         assert vectors[0] == vectors[1] != vectors[2]

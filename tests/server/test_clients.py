@@ -204,3 +204,17 @@ def test_the_manuals_proxy_goes_on_while_a_server_stops(models):
                 assert first.process.wait(60) == 0
             finally:
                 process.terminate()
+
+
+def test_robertas_targets_and_questions_without_an_answer(hub):
+    masks, reader = hub("distilbert/distilroberta-base"), hub("deepset/roberta-base-squad2")
+    with serving(f"--init-from masks={masks} reader={reader} --dtype float") as server:
+        text = "Paris is the <mask> of France."
+        best = server("/models/masks", inputs=text)[0]
+        assert [best] == server("/models/masks", inputs=text, parameters={"targets": ["capital"]})
+        junk, sound = server(
+            "/answer",
+            model="reader",
+            inputs=[["Who wrote it?", "The bus is late."], ["Who wrote it?", "Ada wrote it."]],
+        )
+        assert junk["answer"] and junk["probability"] < 1e-4 and sound["answer"] == "Ada" and sound["probability"] > 0.5

@@ -51,7 +51,7 @@ def test_the_key_the_allowed_names_and_the_log(models):
         ):
             assert server.send(path, body, {"authorization": KEY}).status < 500
     assert "secret" not in server.log and KEY not in server.log and "POST /embed 200" in server.log
-    assert server.log.count("was cut to --sequence-length 48") == 1
+    assert server.log.count("was cut") == 1
 
 
 def test_a_request_names_no_file(server, models):

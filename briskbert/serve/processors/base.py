@@ -44,6 +44,7 @@ class Processor(ABC):
     settings: DataSpec
     labels: tuple[str, ...] = ()
     embedding: Embedding = field(default_factory=Embedding)
+    is_published: bool = field(default=False, kw_only=True)  # whether another program trained the model
     # A raw answer is for a caller that gives it another shape. Its `embedding` is an array, a text's classes or values
     # are its `logits`, and a mask's candidates go by their token ids.
     raw: bool = field(default=False, kw_only=True)

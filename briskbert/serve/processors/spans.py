@@ -152,7 +152,9 @@ class SpanProcessor(Processor):
             collector.add(batch, logits)
         threshold, answers = self.settings.fine_tuning.null_threshold, []
         for found, length in zip(collector.candidates, examples.encoded.questions.lengths, strict=True):
-            span, ranked = found.chosen(threshold), found.ranked(with_null=threshold is not None)
+            span, ranked = found.chosen(threshold), found.ranked(with_null=threshold is not None or self.is_published)
+            # A published model does not say whether it learned to abstain. If it did, all of its spans may be unlikely.
+            ranked = [entry for entry in ranked if entry["text"]] if threshold is None and found.spans else ranked
             probability = next(entry["probability"] for entry in ranked if entry["text"] == span.text)
             end = None if span.start is None else span.start + len(span.text)
             answer = {"answer": span.text, "probability": probability, "start": span.start, "end": end}

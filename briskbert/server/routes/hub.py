@@ -1,11 +1,13 @@
 """What `huggingface_hub.InferenceClient` posts to a model's URL. It names no task, so the model's head decides."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from briskbert.base.errors import some_of
 from briskbert.serve.encoded import Overrides
 from briskbert.serve.processors.base import TRUNCATED, Answer, marked
 from briskbert.server.call import MOST_CANDIDATES, Call
@@ -31,6 +33,8 @@ class Named(Struct, forbid_unknown_fields=True):
 
 class Parameters(Struct, forbid_unknown_fields=True):
     top_k: Count | None = None
+    truncation: bool | None = None
+    padding: bool | None = None
     function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None
     aggregation_strategy: Literal["simple", "first", "average", "max"] | None = None
     ignore_labels: list[str] | None = None
@@ -88,6 +92,9 @@ async def _classes(call: Call, served: Served, body: HubRequest, asked: Paramete
 
 async def _entities(call: Call, served: Served, body: HubRequest, asked: Parameters) -> Any:
     left_out, names = set(asked.ignore_labels or ()), {"label": "entity_group", "text": "word", "probability": "score"}
+    types = {re.sub("^[BIESLU][-_]", "", label) for label in served.model.spec.labels} | {"O"}
+    if unknown := sorted(left_out - types):
+        raise Refusal(422, f"`ignore_labels` has {unknown[0][:100]!r}, but the types are {some_of(sorted(types), 20)}.")
     found = [
         [
             {names.get(key, key): value for key, value in each.items()}
@@ -124,9 +131,11 @@ async def _spans(call: Call, served: Served, body: HubRequest, asked: Parameters
     return _one_or_all(body, found)
 
 
-def _target(served: Served, word: str) -> int:
+def _target(served: Served, word: str, follows_space: bool) -> int:
+    """RoBERTa has two tokens for a word: one with the space before it, and one without."""
     tokenizer = served.tokenizer
-    ids = [tokenizer.ids[word]] if word in tokenizer.ids else tokenizer.encode([word[:1000]])[0]
+    ids = tokenizer.encode([" " * follows_space + word[:1000].strip()])[0]
+    ids = [tokenizer.ids[word]] if len(ids) != 1 and word in tokenizer.ids else ids
     if len(ids) != 1 or ids[0] == tokenizer.unk or ids[0] >= served.model.spec.vocab_length:
         raise Refusal(422, f"The target {word[:100]!r} is not one token of {served.name}, so it cannot fill a mask.")
     return ids[0]
@@ -135,7 +144,8 @@ def _target(served: Served, word: str) -> int:
 async def _masks(call: Call, served: Served, body: HubRequest, asked: Parameters) -> Any:
     """A text with several masks gets a list for each, in which the others are left as they are."""
     tokenizer, requests = served.tokenizer, call.requests(_inputs(body))
-    targets = tuple(dict.fromkeys(_target(served, word) for word in asked.targets or ()))
+    follows_space = f" {tokenizer.mask_token}" in requests[0].texts[0]
+    targets = tuple(dict.fromkeys(_target(served, word, follows_space) for word in asked.targets or ()))
     mask, top = tokenizer.mask_token, asked.top_k or served.model.processor.usual_top
     # Each candidate repeats its whole text.
     if top * sum(len(text) * text.count(mask) for each in requests for text in each.texts) > call.limits.max_body_bytes:
@@ -156,8 +166,8 @@ async def _masks(call: Call, served: Served, body: HubRequest, asked: Parameters
     return _one_or_all(body, found)
 
 
-_CUTTING = "truncate", "truncation_direction"
-_OF_SPANS = "top_k", "handle_impossible_answer", "max_answer_len", "max_question_len", "max_seq_len", "truncate"
+_CUTTING = "truncate", "truncation", "truncation_direction"
+_OF_SPANS = "top_k", "handle_impossible_answer", "max_answer_len", "max_question_len", "max_seq_len", *_CUTTING[:2]
 # For each of the hub's tasks: its handler, and the fields and parameters that have an effect.
 _TASKS: dict[str, tuple[Callable[[Call, Served, HubRequest, Parameters], Awaitable[Any]], tuple[str, ...]]] = {
     "sentence-similarity": (_vectors, ("normalize", "prompt_name", "dimensions", *_CUTTING)),
@@ -177,6 +187,7 @@ async def infer(call: Call, body: HubRequest) -> Any:
         call.ignore(
             part, *(name for name in part.__struct_fields__ if name not in (*used, "model", "inputs", "parameters"))
         )
+    body.truncate = asked.truncation if body.truncate is None else body.truncate
     return await handler(call, served, body, asked)
 
 

@@ -40,7 +40,9 @@ async def answer(call: Call, body: AnswerRequest) -> list[dict[str, Any]]:
     )
     overrides = for_vectors(served, body.prompt_name, body.prompt) if is_embedder else Overrides(body.top)
     call.limits.check_count(len(inputs))
-    if any(isinstance(each, dict) for each in inputs):  # Choosing the columns of a large table takes a while.
+    if fields := {frozenset(each.keys() - {"id"}) for each in inputs if isinstance(each, dict)}:
+        if len(fields) > 1:  # They are read as one table, where one record's fields would change another's answer.
+            raise Refusal(422, "The records have different fields. Give each the same ones, such as `id` and `text`.")
         requests = await asyncio.to_thread(requests_of, inputs, model.processor)
         call.limits.check_count(len(requests))
         requests = [replace(request, row={}, table=None) for request in requests]

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
+from briskbert.base.errors import some_of
 from briskbert.data.examples import Array
 from briskbert.serve.encoded import Overrides
 from briskbert.serve.processors.base import TRUNCATED, Answer, sigmoid, softmax
@@ -47,6 +48,9 @@ class LabelScore(Struct, omit_defaults=True):
 def prompt_of(served: Served, text: str | None, name: str | None) -> str:
     processor = served.model.processor
     assert isinstance(processor, VectorProcessor)
+    if name is not None and name not in (names := list(dict(processor.embedding.prompts))):
+        advice = f"Choose one of {some_of(names)}" if names else "It has none, so put the prompt before each text"
+        raise Refusal(422, f"{served.name} has no prompt called {name[:100]!r}. {advice}.")
     return processor.prompt(text, name)
 
 
