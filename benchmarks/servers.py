@@ -61,7 +61,8 @@ def install_peers() -> None:
     if not OPENVINO.exists():
         venv.create(INFINITY, with_pip=True)
         torch = f"torch=={version('torch').partition('+')[0]}"
-        older = "optimum<1.25", "transformers<4.49"  # BetterTransformer, its default, was removed from later ones.
+        # BetterTransformer, its default, is gone from later releases of the first two. It also needs numpy 1.
+        older = "optimum<1.25", "transformers<4.49", "pyarrow<22"
         subprocess.run([*pip, torch, "infinity-emb[server,torch,optimum,ct2]", *older], check=True)
         subprocess.run([*pip, "--no-deps", "--target", OPENVINO, "onnxruntime-openvino"], check=True)
     if not LLAMA.exists() and shutil.which("micromamba"):
@@ -170,7 +171,7 @@ class Running:
         ]
         with self.awake():
             rate, mean, p99, failed = json.loads(subprocess.check_output(list(map(str, command))).splitlines()[-1])
-            self.embed(["The next turn waits for whatever this one left in the queue. " * 3] * 64)
+            self.embed(["The next turn waits for whatever this one left in the queue. " * 3] * clients)
         assert not failed, f"{failed} requests failed"
         return Measured(rate, mean, p99)
 

@@ -25,13 +25,15 @@ from benchmarks.common import MINILM, print_table, ratio_with_range, worker
 from benchmarks.overload import Overload
 from benchmarks.servers import FOLDER, PATH, Contender, Measured, Running, body_of, install_peers, ours, peers, started
 
-TURNS, SECONDS, TRIAL_SECONDS, OVERLOAD_SECONDS, STARTS = 5, 5, 4, 60, 9
+TRIAL_SECONDS, OVERLOAD_SECONDS, STARTS = 4, 60, 9
 DTYPES = "INT8", "AUTO"
 
 
 class Load(NamedTuple):
     clients: int
     texts: int
+    turns: int
+    seconds: int  # wrk counts only finished requests, so a turn must be far longer than one of them.
 
     @property
     def bodies(self) -> Path:
@@ -41,7 +43,7 @@ class Load(NamedTuple):
         return f"{self.clients} × {self.texts}"
 
 
-SINGLES, BATCHES, ALONE = Load(32, 1), Load(8, 32), Load(1, 1)
+SINGLES, BATCHES, ALONE = Load(32, 1, 3, 5), Load(8, 32, 3, 15), Load(1, 1, 15, 1)
 LOADS = SINGLES, BATCHES
 
 
@@ -108,21 +110,21 @@ def _median(turns: Sequence[Measured], figure: str) -> float:
 
 
 def _compare(best: dict[tuple[Load, str], Contender]) -> None:
-    measured: dict[tuple[Load, Contender], list[Measured]] = {}
+    measured: dict[tuple[Load, str, Contender], list[Measured]] = {}
     in_process: dict[tuple[Load, str], list[float]] = {}
     with ExitStack() as stack:
         running = {
             each: stack.enter_context(started(each)) for each in dict.fromkeys([*map(ours, DTYPES), *best.values()])
         }
         process = stack.enter_context(worker())
-        for _ in range(TURNS):
-            for load in *LOADS, ALONE:
+        for load in *LOADS, ALONE:
+            for _ in range(load.turns):
                 for dtype in DTYPES:
                     for each in filter(None, [best.get((load, dtype)), ours(dtype)]):
-                        turn = running[each].load(load.bodies, load.clients, SECONDS)
-                        measured.setdefault((load, each), []).append(turn)
+                        turn = running[each].load(load.bodies, load.clients, load.seconds)
+                        measured.setdefault((load, dtype, each), []).append(turn)
                     if load != SINGLES:  # the same texts that the server has just answered
-                        count = min(len(_texts()), round(turn.rate * SECONDS) * load.texts)
+                        count = min(len(_texts()), round(turn.rate * load.seconds) * load.texts)
                         seconds = process.submit(_embed_seconds, dtype, count, 1 if load == ALONE else count).result()
                         in_process.setdefault((load, dtype), []).append(seconds)
         _print_rates(best, measured, in_process)
@@ -131,12 +133,12 @@ def _compare(best: dict[tuple[Load, str], Contender]) -> None:
 
 def _print_rates(
     best: dict[tuple[Load, str], Contender],
-    measured: dict[tuple[Load, Contender], list[Measured]],
+    measured: dict[tuple[Load, str, Contender], list[Measured]],
     in_process: dict[tuple[Load, str], list[float]],
 ) -> None:
     rows = []
     for (load, dtype), peer in best.items():
-        our, their = measured[load, ours(dtype)], measured[load, peer][-TURNS:]
+        our, their = measured[load, dtype, ours(dtype)], measured[load, dtype, peer]
         rates = [[turn.rate * load.texts for turn in turns] for turns in (our, their)]
         figures = (f"{statistics.median(its):,.0f}" for its in rates)
         p99 = " and ".join(f"{_median(turns, 'p99_ms'):,.0f}" for turns in (our, their))
@@ -152,10 +154,10 @@ def _print_rates(
         "p99 ms of each",
         "Against `embed`",
     )
-    print_table(f"Under load: the medians of {TURNS} turns", header, rows)
+    print_table("Under load", header, rows)
     rows = []
     for dtype in DTYPES:
-        served = [1000 / turn.rate for turn in measured[ALONE, ours(dtype)]]
+        served = [1000 / turn.rate for turn in measured[ALONE, dtype, ours(dtype)]]
         called = [1000 * each for each in in_process[ALONE, dtype]]
         more = sorted(one - other for one, other in zip(served, called, strict=True))
         medians = (f"{statistics.median(each):.2f}" for each in (served, called))
@@ -171,8 +173,14 @@ def _print_footprints(running: dict[Contender, Running]) -> None:
     rows = []
     for contender, server in running.items():
         starts = [start_seconds(contender) for _ in range(1 if contender.name.startswith("Infinity") else STARTS)]
-        rows.append([str(contender), f"{statistics.median(starts):.2f}", f"{server.megabytes():,.0f}"])
-    print_table("Starting, and memory under those loads", ("", "Seconds to the first answer", "Peak MB"), rows)
+        rows.append(
+            [
+                str(contender),
+                f"{statistics.median(starts):.2f}",
+                *(f"{server.megabytes(kind):,.0f}" for kind in ("VmRSS", "VmHWM")),
+            ]
+        )
+    print_table("Starting, and memory", ("", "Seconds to the first answer", "MB after the loads", "Peak MB"), rows)
 
 
 def _overload() -> None:
@@ -181,7 +189,7 @@ def _overload() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with started(ours("INT8")) as running:
-        capacity = running.load(BATCHES.bodies, BATCHES.clients, SECONDS).rate * BATCHES.texts
+        capacity = running.load(BATCHES.bodies, BATCHES.clients, BATCHES.seconds).rate * BATCHES.texts
         rate, load = 5 * capacity * len(bodies) / (2 * len(_texts())), Overload(running.port, PATH)
         with running.awake():
             uvloop.run(load.run(bodies, rate, OVERLOAD_SECONDS, lambda: running.megabytes("VmRSS")))
