@@ -94,6 +94,7 @@ def test_the_commands_of_a_page(cli, fine_tuned, users_files, page):
             )
             command += f" {SHORT}" + f" {SHAPE}{layers}" * ("--init-from" not in command and "--teacher" not in command)
             command += " --backend pytorch" * ("--popart-python" in command)  # which needs the SDK
+        command += " --task embedding" * ("--candidate-labels" in command)  # The stand-in is a plain encoder.
         outcome = cli(command)
         if shlex.split(command)[0].startswith("-"):
             assert outcome.json("summary.json")["steps"] or "--compile-only" in command, command
@@ -133,6 +134,7 @@ def test_the_python_examples_that_train(users_files):
     for page in "fine-tuning.md", "embeddings.md":
         for code in blocks(ROOT / "docs" / page, "python"):
             exec(code.replace('"reviews.csv"', '"reviews.csv", sep=";", skiprows=1'), names)
+    assert len(names["accuracies"]) == 3 and names["probabilities"].shape == (1, 2)
     assert names["summary"]["scores"]["examples"] and names["vectors"].shape == (2, 32) and len(names["ranked"]) == 2
 
 

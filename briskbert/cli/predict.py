@@ -25,6 +25,7 @@ from briskbert.config.checks import note_idle
 from briskbert.config.declare import flag
 from briskbert.config.flags import Parser, options_from
 from briskbert.config.options import Layer, Options
+from briskbert.data.examples import digest_of
 from briskbert.serve.bulk import BLOCK_REQUESTS, Answering, Blocks, InputShare, OutputJob, Settings, print_answers
 from briskbert.serve.inputs import Requests, not_a_file_name, read_document
 from briskbert.serve.model import Model
@@ -35,7 +36,8 @@ from briskbert.serve.output.rows import Row, Writer
 from briskbert.serve.output.vectors import Vectors
 from briskbert.serve.processors import ANSWER_KEYS, PROCESSORS
 from briskbert.serve.requests import Request
-from briskbert.spec.heads import EMBEDDER, REGRESSOR, TAGGER
+from briskbert.serve.zero_shot import Candidates
+from briskbert.spec.heads import CLASSIFIER, EMBEDDER, REGRESSOR, TAGGER
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ _KEYS = (
     *("encoding", "delimiter", "sheet"),
     *ANSWER_KEYS,
     *DEVICE_KEYS,
-    "disable_progress_bar",
+    *("positive_label", "disable_progress_bar"),
 )
 # These say how the input is read, and how far the job is.
 _ALWAYS_HEARD = "backends.announce", "data.readers", "data.tagging", "serve.bulk", "serve.output"
@@ -92,6 +94,10 @@ def _parser() -> Parser:
     add("--context", "--text-pair", dest="text_pair", metavar="TEXT", help="The questions' context, or a second text.")
     add("--context-file", type=user_path, metavar="FILE", help="A document to use as the context.")
     add("--top", type=int, metavar="N", help="How many candidates to list. [5 words; 1 otherwise]")
+    labels = "Classes for an embedding or NLI model to choose from: names, or a .txt file with one on each line."
+    add("--candidate-labels", nargs="+", metavar="NAME", help=labels)
+    add("--hypothesis-template", metavar="TEXT", help="A sentence in which {} stands for each of those.")
+    add("--multi-label", action="store_true", help="An NLI model judges each of those by itself.")
     rows = "Give each of a tagger's entities a row. [text]"
     add("--one-row-per", type=str.lower, choices=("text", "entity"), default="text", metavar="entity", help=rows)
     add("--redact", action="store_true", help="Replace each of a tagger's entities in the text by its type.")
@@ -122,6 +128,8 @@ def _check(parsed: argparse.Namespace, options: Options, texts: list[str]) -> No
         )
     if texts and parsed.id_column:
         raise InputError("--id-column names a column of --input-files. Leave it out.")
+    if (parsed.hypothesis_template is not None or parsed.multi_label) and not parsed.candidate_labels:
+        raise InputError("--hypothesis-template and --multi-label go with --candidate-labels. Add those.")
     if parsed.resumes and not parsed.output:
         raise InputError("--resume goes on with a file. Name it in --output.")
     if parsed.redact and parsed.one_row_per == "entity":
@@ -143,45 +151,62 @@ def _predict(options: Options, asked: argparse.Namespace) -> None:
 def _answer(options: Options, asked: argparse.Namespace, files: list[Path], output: PartialOutput | None) -> None:
     second = asked.text_pair and well_formed(not_a_file_name(asked.text_pair))
     second = read_document(asked.context_file, options.data.encoding) if asked.context_file else second
-    model = Model(options)
+    candidates, model = _candidates(asked, options.data.encoding), Model(options)
     model.check_ready()
+    zero_shot = model.zero_shot(candidates) if candidates else None
+    reader = model.reader(zero_shot)
     note_idle(sorted(options.flagged & {*ANSWER_KEYS} - {*PROCESSORS[model.spec.head][1]}))
+    if "positive_label" in options.flagged and not (zero_shot and model.spec.head == CLASSIFIER):
+        log.warning("No effect here: --positive-label (for an NLI model's entailment, with --candidate-labels).")
     rows = AnswerRows(asked.one_row_per == "entity", asked.redact)
     if (rows.by_entity or rows.redacts) and model.spec.head != TAGGER:
         raise InputError(
             f"{'--redact' if rows.redacts else '--one-row-per entity'} needs a tagger, but this is a model for "
             f"{model.spec.head.purpose}. Leave it out, or choose another --init-from."
         )
-    if asked.top and model.spec.head in (TAGGER, EMBEDDER, REGRESSOR):
+    if asked.top and not zero_shot and model.spec.head in (TAGGER, EMBEDDER, REGRESSOR):
         log.warning("No effect here: --top (for classes, labels, answers and masked words).")
     if output and isinstance(output.writer, Vectors):
+        if zero_shot:
+            raise InputError(f"{asked.output}: such a file holds vectors, and no labels. Choose .csv or .jsonl.")
         output.writer.width = model.embedding_width()
     if model.session.description["backend"] == "pytorch":
         keep_freed_pages()
     if files or "log_level" in options.given:
         announce(model.session.description, model.spec, trains=False)
-    requests = partial(_requests, model, asked, files, second)
+    requests = partial(_requests, Requests(reader, model.options, asked.id_column, second), asked, files)
     if output and output.writer.has_limits and files and not asked.documents:
         _check_ahead(requests, rows, output.writer)
-    answering = Answering(model, asked.top)
-    share = InputShare(files, model.processor.reading, options.data.max_examples)
+    answering = Answering(model, asked.top, zero_shot)
+    share = InputShare(files, reader.reading, options.data.max_examples)
     if output:
-        OutputJob(output, Blocks(requests()), _settings(model, asked)).run(answering, rows, share)
+        OutputJob(output, Blocks(requests()), _settings(model, asked, candidates)).run(answering, rows, share)
     else:  # whoever writes a line to standard input may be waiting for its answer
         blocks = Blocks(requests(), BLOCK_REQUESTS if files or asked.texts else 1)
         print_answers(blocks, answering, rows, share if files and not sys.stdout.isatty() else None)
     if answering.counts.failed.count:
         raise InputError(answering.counts.failures)
+    if zero_shot and not (answering.counts.total or files):
+        raise InputError("There is no text, as --candidate-labels takes all that follows it. Give the texts before it.")
 
 
-def _requests(model: Model, asked: argparse.Namespace, files: list[Path], second: str | None) -> Iterator[Request]:
-    source = Requests(model.processor, model.options, asked.id_column, second)
+def _candidates(asked: argparse.Namespace, encoding: str | None) -> Candidates | None:
+    if not (given := asked.candidate_labels):
+        return None
+    labels: str | list[str] = list(map(well_formed, given)) if len(given) > 1 else well_formed(given[0])
+    if isinstance(labels, str) and labels.lower().endswith(".txt"):
+        labels = [line.strip() for line in read_document(user_path(labels), encoding).splitlines() if line.strip()]
+    template = asked.hypothesis_template and well_formed(asked.hypothesis_template)
+    return Candidates.of(labels, template, asked.multi_label)
+
+
+def _requests(source: Requests, asked: argparse.Namespace, files: list[Path]) -> Iterator[Request]:
     if asked.documents:
         return source.of_documents(files, asked.texts)
     if asked.texts:
         return source.of_texts(asked.texts)
     if files:  # a folder or a glob may find one file today and two tomorrow, and the columns should not change
-        return source.of_files(files, len(files) > 1 or not user_path(model.options.data.input_files[0]).is_file())
+        return source.of_files(files, len(files) > 1 or not user_path(source.options.data.input_files[0]).is_file())
     if sys.stdin.isatty():
         print("Type a text on each line, and Ctrl-D to end.", file=sys.stderr)
     return source.of_input()
@@ -198,11 +223,12 @@ def _check_ahead(requests: Callable[[], Iterator[Request]], rows: AnswerRows, wr
         logging.disable(before)
 
 
-def _settings(model: Model, asked: argparse.Namespace) -> Settings:
+def _settings(model: Model, asked: argparse.Namespace, candidates: Candidates | None) -> Settings:
     options, device = model.options, model.session.description
     # The options that say how to read the input show in the rows, which are compared themselves.
     fixed = {flag(key): options[key] for key in ("sequence_length", *ANSWER_KEYS)} | {"--dtype": device["dtype"]}
     fixed |= {flag(key): getattr(asked, key) for key in ("top", "one_row_per", "redact", "documents")}
+    fixed |= {"choice of candidate labels": digest_of(candidates)} if candidates else {}
     rounding = {flag(key): device.get(key) for key in ("backend", "device", "kernels")}
     rounding |= {"--batch-size": options.update_size, "release of briskbert": __version__}
     if device["backend"] == "pytorch":  # the engine's sums do not depend on its threads

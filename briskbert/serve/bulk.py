@@ -22,6 +22,7 @@ from briskbert.serve.output.partial import PartialOutput
 from briskbert.serve.processors.base import Answer
 from briskbert.serve.requests import Request
 from briskbert.serve.row_counts import RowCounts
+from briskbert.serve.zero_shot import ZeroShot
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,12 @@ class Answering:
 
     model: Model
     top: int | None
+    zero_shot: ZeroShot | None = None
     counts: RowCounts = field(default_factory=RowCounts)
 
     def __call__(self, blocks: "Blocks") -> Iterator[Answered]:
         for block in blocks:
-            answered = list(zip(block, self.model.answer(block, self.top), strict=True))
+            answered = list(zip(block, self.model.answer(block, self.top, self.zero_shot), strict=True))
             for request, answer in answered:
                 self.counts.add(request, answer)
             if self.counts.total == len(block) and not blocks.is_full:  # This is all of the input.

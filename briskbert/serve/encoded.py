@@ -1,6 +1,6 @@
 """Requests on their way through a model: encoded as examples, and waiting for those examples' logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,3 +56,9 @@ class Encoded:
             dict.fromkeys(self._processor.fields) | {ERROR: f"{request.name}: {problem}"} if problem else next(decoded)
             for request, problem in zip(self._requests, self._problems, strict=True)
         ]
+
+
+def with_empty_answers(requests: Sequence[Request], answers: Iterable[Answer], fields: Sequence[str]) -> list[Answer]:
+    """`answers` are those of the requests that have a text. The others get nulls."""
+    answers = iter(answers)
+    return [dict.fromkeys(fields) if request.is_empty else next(answers) for request in requests]

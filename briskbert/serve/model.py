@@ -19,15 +19,16 @@ from briskbert.config.options import Layer, Options
 from briskbert.config.resolve import resolve_options
 from briskbert.data.examples import Array, Arrays, Batch, Dataset, Example, Logits, collate, digest_of
 from briskbert.data.labels.positive import plain_positive_index, positive_index
-from briskbert.serve.encoded import Encoded, Overrides
+from briskbert.serve.encoded import Encoded, Overrides, with_empty_answers
 from briskbert.serve.load import CheckedIds, data_spec, open_model, runtime_of
 from briskbert.serve.processors import processor_class
-from briskbert.serve.processors.base import TRUNCATED, Answer, Outputs
+from briskbert.serve.processors.base import TRUNCATED, Answer, Outputs, Processor
 from briskbert.serve.processors.vectors import VectorProcessor
 from briskbert.serve.python_inputs import checked_integers, checked_text, checked_texts, requests_of
 from briskbert.serve.ranking import ByPairs, ByVectors, Ranking, requests_for
 from briskbert.serve.requests import Request
 from briskbert.serve.row_counts import RowCounts
+from briskbert.serve.zero_shot import ByEntailment, ByLikeness, Candidates, ZeroShot, entailment_index
 from briskbert.spec.heads import CLASSIFIER, EMBEDDER, NO_HEAD, PASSAGE, QUERY, REGRESSOR, SPAN, VECTOR
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class Model:
         kind, is_published = processor_class(self.spec.head), "task" not in self._checkpoint.stored_options
         self.processor = kind(data_spec(self.options), self.spec.labels, self.spec.embedding, is_published=is_published)
         self._processor_with = lru_cache(64)(partial(Overrides.applied_to, processor=self.processor))
+        self._by_likeness = lru_cache(16)(ByLikeness)  # Each keeps its labels' vectors.
         if self.spec.head == CLASSIFIER and (label := self.options.fine_tuning.positive_label) is not None:
             positive_index(self.spec.labels, label)  # This refuses a wrong name.
         self._checksum = self._checksum_of(model.weights, checksum)
@@ -81,10 +83,39 @@ class Model:
 
     def predict(self, inputs: Iterable[Any], top: int | None = None) -> list[Answer]:
         """One answer for each text, pair of texts, (question, context), or row of a DataFrame or list of records."""
+        return self._predict(inputs, top, None)
+
+    def classify(
+        self,
+        texts: Iterable[Any],
+        labels: str | Iterable[str],
+        hypothesis_template: str | None = None,
+        multi_label: bool = False,
+    ) -> list[Answer]:
+        """Each text's probability for each of these labels, on which the model has not been trained."""
+        template = None if hypothesis_template is None else checked_text(hypothesis_template, "hypothesis_template")
+        names = checked_text(labels, "labels") if isinstance(labels, str) else checked_texts(labels)
+        return self._predict(texts, None, self.zero_shot(Candidates.of(names, template, multi_label)))
+
+    def zero_shot(self, candidates: Candidates) -> ZeroShot:
         self.check_ready()
-        requests, counts = requests_of(inputs, self.processor), RowCounts()
+        source, labels, named = self._checkpoint.source, self.spec.labels, self.options.fine_tuning.positive_label
+        if self.spec.head == EMBEDDER:
+            return self._by_likeness(candidates)
+        if self.spec.head != CLASSIFIER or self.processor.texts_per_request == 1:
+            raise InputError(f"{source}: it cannot judge candidate labels. Choose an embedding model or an NLI model.")
+        entailment = entailment_index(labels, source) if named is None else positive_index(labels, named)
+        return ByEntailment(candidates, labels, entailment)
+
+    def reader(self, zero_shot: ZeroShot | None) -> Processor:
+        """The processor that finds an input's texts. Candidate labels go with one text, though NLI reads pairs."""
+        return VectorProcessor(self.processor.settings) if zero_shot else self.processor
+
+    def _predict(self, inputs: Iterable[Any], top: int | None, zero_shot: ZeroShot | None) -> list[Answer]:
+        self.check_ready()
+        requests, counts = requests_of(inputs, self.reader(zero_shot)), RowCounts()
         blocks = (requests[start : start + _REQUESTS_AT_ONCE] for start in range(0, len(requests), _REQUESTS_AT_ONCE))
-        answers = [answer for block in blocks for answer in self.answer(block, top)]
+        answers = [answer for block in blocks for answer in self.answer(block, top, zero_shot)]
         for request, answer in zip(requests, answers, strict=True):
             counts.add(request, answer)
         counts.refuse_if_all_failed()
@@ -93,18 +124,18 @@ class Model:
             log.warning(counts.failures)
         return answers
 
-    def answer(self, requests: Sequence[Request], top: int | None = None) -> list[Answer]:
+    def answer(
+        self, requests: Sequence[Request], top: int | None = None, zero_shot: ZeroShot | None = None
+    ) -> list[Answer]:
         """One that has no text, or cannot be answered, gets an answer of nulls, and leaves the others as they are."""
         self.check_ready()
         if top is not None and (not isinstance(top, int | np.integer) or top < 1):
             raise InputError(f"top must be a whole number of at least 1, not {top!r}.")
-        answers = self._answers([request for request in requests if not request.is_empty], Overrides(top))
-        return self.with_empty_answers(requests, answers)
-
-    def with_empty_answers(self, requests: Sequence[Request], answers: Iterable[Answer]) -> list[Answer]:
-        """`answers` are those of the requests that have a text."""
-        answers = iter(answers)
-        return [dict.fromkeys(self.processor.fields) if request.is_empty else next(answers) for request in requests]
+        filled = [request for request in requests if not request.is_empty]
+        if zero_shot is None:
+            return with_empty_answers(requests, self.answers(filled, Overrides(top)), self.processor.fields)
+        answers = [self.answers(*question) for question in zero_shot.questions(filled)]
+        return with_empty_answers(requests, zero_shot.answers(filled, answers, top), zero_shot.fields)
 
     def encode(self, requests: Sequence[Request], overrides: Overrides) -> Encoded:
         tokenizer = self.tokenizer
@@ -113,7 +144,8 @@ class Model:
             tokenizer = tokenizer.cutting_other_side
         return Encoded(requests, self._processor_with(overrides), tokenizer, overrides.top)
 
-    def _answers(self, requests: Sequence[Request], overrides: Overrides) -> list[Answer]:
+    def answers(self, requests: Sequence[Request], overrides: Overrides) -> list[Answer]:
+        """Unlike `answer`, it gives the model empty texts too."""
         answers: list[Answer] = []
         for start in range(0, len(requests), _TEXTS_AT_ONCE):
             encoded = self.encode(requests[start : start + _TEXTS_AT_ONCE], overrides)
@@ -164,7 +196,7 @@ class Model:
         A classifier of pairs ranks by the probability of its `positive_label`.
         """
         ranking = self.ranking(checked_text(query, "query"), checked_texts(passages), positive_label)
-        answers = [self._answers(*question) for question in ranking.questions]
+        answers = [self.answers(*question) for question in ranking.questions]
         for (_, overrides), its_answers in zip(ranking.questions, answers, strict=True):
             length = overrides.sequence_length or self.options.data.sequence_length
             _warn_of_cuts([TRUNCATED in answer for answer in its_answers], length)

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from briskbert.base.errors import InputError, some_of
 from briskbert.serve.model import Model
 from briskbert.serve.requests import Request
+from briskbert.serve.zero_shot import Candidates
 from briskbert.server.metrics import ModelMetrics
 from briskbert.server.refusal import Refusal
 from briskbert.spec.heads import CLASSIFIER, EMBEDDER, LABEL, REGRESSOR, SPAN
@@ -20,6 +21,7 @@ class Ability(Enum):
     EMBED = "embed texts"
     CLASSIFY = "classify texts"
     RANK = "rank passages"
+    ZERO_SHOT = "judge candidate labels"
 
 
 def named_sources(entries: Sequence[str]) -> dict[str, str]:
@@ -50,7 +52,7 @@ class Served:
         self.name, self.source, self.model, self.tokenizer = name, source, model, model.tokenizer
         self.head, self.created, self.metrics = model.spec.head, int(time.time()), ModelMetrics(name)
         has = {Ability.EMBED: self.head == EMBEDDER, Ability.CLASSIFY: LABEL in self.head.outputs}
-        has |= {Ability.ANSWER: True, Ability.RANK: self._can_rank()}
+        has |= {Ability.ANSWER: True, Ability.RANK: self._can_rank(), Ability.ZERO_SHOT: self._judges_candidates()}
         self.abilities = {ability for ability in has if has[ability]}
         # It is asked for this, if several models could do it and the request names none.
         self.main_ability = Ability.EMBED if self.head == EMBEDDER else Ability.CLASSIFY
@@ -64,6 +66,12 @@ class Served:
             return False
         try:
             return bool(self.model.ranking("query", []))
+        except InputError:
+            return False
+
+    def _judges_candidates(self) -> bool:
+        try:
+            return bool(self.model.zero_shot(Candidates(("a", "b"))))
         except InputError:
             return False
 

@@ -228,3 +228,15 @@ def test_pytorch_answers_too(models, loaded):
             inputs = random_inputs(random.Random(2), loaded[task], 1)
             expected = briskbert.load(models / task, backend="pytorch", dtype="float").predict(inputs)
             assert server("/answer", model=task, inputs=inputs) == [{"id": "0"} | expected[0]]
+
+
+def test_candidate_labels(server, loaded):
+    labels = ["hot soup", "cold_day", "other"]
+    expected = loaded["embedding"].classify(TEXTS, labels)
+    assert server("/answer", inputs=TEXTS, candidate_labels=labels) == [
+        {"id": str(at)} | each for at, each in enumerate(expected)
+    ]
+    found = server("/", inputs=TEXTS[1], parameters={"candidate_labels": labels, "multi_label": False})
+    assert [(each["label"], each["score"]) for each in found] == list(expected[1]["labels"].items())
+    server.refuses("/models/tagging", {"inputs": "a", "parameters": {"candidate_labels": labels}}, 422, "Ask embedding")
+    server.refuses("/answer", {"inputs": ["a"] * 1000, "candidate_labels": list(map(str, range(1000)))}, 422, "larger")

@@ -109,6 +109,8 @@ def test_hugging_faces_client_gets_each_task(url, loaded):
     assert [words] == loaded["pretraining"].predict(["a [MASK] day"])[0]["masks"]
     vectors = clients["embedding"].feature_extraction(TEXTS, normalize=False)
     np.testing.assert_array_equal(vectors, loaded["embedding"].embed(TEXTS))
+    judged = {each.label: each.score for each in clients["embedding"].zero_shot_classification(text, TEXTS)}
+    assert judged == loaded["embedding"].classify([text], TEXTS)[0]["labels"]
     assert clients["embedding"].sentence_similarity(text, [text, "a"])[0] == pytest.approx(1)
 
 

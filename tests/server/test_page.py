@@ -86,3 +86,13 @@ def test_the_page_asks_for_the_key_and_shows_a_refusal(page, models):
         page.ask("pretraining", "no mask")
         assert "no [MASK]" in page.texts("#error")[0]
         page.driver.get_log("browser")  # which has the two refusals
+
+
+def test_the_page_takes_candidate_labels(page, server, loaded):
+    page.open(server.url)
+    next(each for each in page.all("option") if each.text == "embedding").click()
+    page.all("#labels")[0].send_keys("soup, <b>day</b>")
+    page.ask("embedding", "a cold day")
+    assert page.texts("td:first-child") == list(
+        loaded["embedding"].classify("a cold day", ["soup", "<b>day</b>"])[0]["labels"]
+    )

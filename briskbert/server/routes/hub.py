@@ -9,15 +9,17 @@ from msgspec import Meta, Struct
 
 from briskbert.base.errors import some_of
 from briskbert.serve.encoded import Overrides
-from briskbert.serve.processors.base import TRUNCATED, Answer, marked
+from briskbert.serve.processors.base import ERROR, TRUNCATED, Answer, marked
+from briskbert.serve.zero_shot import Candidates
 from briskbert.server.call import MOST_CANDIDATES, Call
 from briskbert.server.models import Ability, Served
 from briskbert.server.refusal import Refusal
 from briskbert.server.routes import tei
 from briskbert.server.routes.route import Count, Pair, Route, listed
-from briskbert.server.routes.shared import Cutting, label_scores, similarities_to
+from briskbert.server.routes.shared import Cutting, LabelScore, judged, label_scores, similarities_to
 
 _SHORTEST_WINDOW = 32
+_ZERO_SHOT = "zero-shot-classification"
 
 
 class Named(Struct, forbid_unknown_fields=True):
@@ -35,6 +37,9 @@ class Parameters(Struct, forbid_unknown_fields=True):
     top_k: Count | None = None
     truncation: bool | None = None
     padding: bool | None = None
+    candidate_labels: str | list[str] | None = None
+    hypothesis_template: str | None = None
+    multi_label: bool | None = None
     function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None
     aggregation_strategy: Literal["simple", "first", "average", "max"] | None = None
     ignore_labels: list[str] | None = None
@@ -88,6 +93,19 @@ async def _vectors(call: Call, served: Served, body: HubRequest, asked: Paramete
 async def _classes(call: Call, served: Served, body: HubRequest, asked: Parameters) -> Any:
     """A list for each input even if there is one, as the client takes the first."""
     return await label_scores(call, _inputs(body), asked.function_to_apply, asked.top_k, body)
+
+
+async def _candidates(call: Call, served: Served, body: HubRequest, asked: Parameters) -> Any:
+    candidates = Candidates.of(asked.candidate_labels or (), asked.hypothesis_template, asked.multi_label)
+    found = []
+    for answer in await judged(
+        call, call.requests(_inputs(body)), served.model.zero_shot(candidates), asked.top_k, body
+    ):
+        if ERROR in answer:
+            raise Refusal(422, answer[ERROR])
+        scores = answer["probabilities" if candidates.multi_label else "labels"]
+        found.append([LabelScore(label, score, TRUNCATED in answer) for label, score in scores.items()])
+    return _one_or_all(body, found)
 
 
 async def _entities(call: Call, served: Served, body: HubRequest, asked: Parameters) -> Any:
@@ -175,14 +193,17 @@ _TASKS: dict[str, tuple[Callable[[Call, Served, HubRequest, Parameters], Awaitab
     "token-classification": (_entities, ("ignore_labels",)),
     "question-answering": (_spans, _OF_SPANS),
     "fill-mask": (_masks, ("top_k", "targets")),
+    _ZERO_SHOT: (_candidates, ("candidate_labels", "hypothesis_template", "multi_label", "top_k", *_CUTTING)),
 }
 
 
 async def infer(call: Call, body: HubRequest) -> Any:
     """Vectors, classes, entities, answers or masked words, in the shapes of Hugging Face's inference API."""
-    served, asked = call.choose(Ability.ANSWER, body.model), body.parameters or Parameters()
+    asked = body.parameters or Parameters()
+    has_candidates = asked.candidate_labels is not None
+    served = call.choose(Ability.ZERO_SHOT if has_candidates else Ability.ANSWER, body.model)
     call.limits.check_count(len(listed(body.inputs)))
-    handler, used = _TASKS[served.head.pipeline_tag]
+    handler, used = _TASKS[_ZERO_SHOT if has_candidates else served.head.pipeline_tag]
     for part in body, asked:
         call.ignore(
             part, *(name for name in part.__struct_fields__ if name not in (*used, "model", "inputs", "parameters"))

@@ -13,12 +13,15 @@ from briskbert.serve.encoded import Overrides
 from briskbert.serve.processors.base import TRUNCATED, Answer, sigmoid, softmax
 from briskbert.serve.processors.vectors import VectorProcessor, unit
 from briskbert.serve.ranking import ByVectors, Ranking
+from briskbert.serve.requests import Request
+from briskbert.serve.zero_shot import ZeroShot
 from briskbert.server.call import Call
 from briskbert.server.models import Served
 from briskbert.server.refusal import Refusal
 from briskbert.server.routes.route import ModelName
 from briskbert.spec.heads import CLASSIFIER, REGRESSOR
 
+_BYTES_PER_SCORE = 24
 TOKEN_IDS = (
     "Send texts, and no token ids, as those of another tokenizer would give meaningless answers. In LangChain's "
     "OpenAIEmbeddings, set check_embedding_ctx_length=False."
@@ -126,3 +129,19 @@ async def ranked(call: Call, query: str, passages: Sequence[str], scale: str, cu
     ranking: Ranking = call.served.model.ranking(query, passages)
     questions = [(requests, cutting.overrides(overrides)) for requests, overrides in ranking.questions]
     return ranking.ranked(await call.answers_to(questions, cutting.truncate), scale)
+
+
+async def judged(
+    call: Call, requests: Sequence[Request], zero_shot: ZeroShot, top: int | None, cutting: Cutting
+) -> list[Answer]:
+    """Each text among the candidate labels."""
+    assert call.served
+    if call.served.head == CLASSIFIER:
+        call.limits.check_count(len(requests) * len(zero_shot.candidates.labels), "pairs of a text and a label")
+    if (
+        len(requests) * sum(len(label) + _BYTES_PER_SCORE for label in zero_shot.candidates.labels)
+        > call.limits.max_body_bytes
+    ):
+        raise Refusal(422, "The answer would be larger than a body may be. Send fewer texts or labels.")
+    questions = [(asked, cutting.overrides(overrides)) for asked, overrides in zero_shot.questions(requests)]
+    return zero_shot.answers(requests, await call.answers_to(questions, cutting.truncate), top)
