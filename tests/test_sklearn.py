@@ -15,15 +15,16 @@ from sklearn.preprocessing import FunctionTransformer
 from transformers import pipeline
 
 from briskbert.sklearn import TextClassifier
+from tests.test_foreign_models import publish
 
-TEXTS = ["good soup", "cold bread", "the train"] * 8
+TEXTS = ["the drug", "helps", "zol the zol"] * 8
 
 
 @pytest.fixture
-def estimator(pretrained):
-    return TextClassifier(
-        pretrained, learning_rate=3e-3, epochs=20, batch_size=8, options={"dtype": "float", "no_dropout": True}
-    )
+def estimator():
+    publish("BertModel")
+    options = {"dtype": "float", "no_dropout": True}
+    return TextClassifier("model", learning_rate=3e-3, epochs=15, batch_size=8, options=options)
 
 
 @pytest.mark.parametrize(
@@ -36,10 +37,9 @@ def test_labels_come_back_as_they_were_given(estimator, classes):
     assert estimator.classes_.tolist() == sorted(set(classes)) and estimator.predict([]).shape == (0,)
 
 
-def test_a_pickle_needs_no_folder_and_the_model_opens_in_transformers(estimator, pretrained):
-    shutil.copytree(pretrained / "model", "start")
-    fitted = estimator.set_params(init_from="start").fit(pandas.Series([*TEXTS, None]), [2, 10, 1] * 8 + [1])
-    shutil.rmtree("start")
+def test_a_pickle_needs_no_folder_and_the_model_opens_in_transformers(estimator):
+    fitted = estimator.fit(pandas.Series([*TEXTS, None]), [2, 10, 1] * 8 + [1])
+    shutil.rmtree("model")
     expected = fitted.predict_proba([*TEXTS[:3], np.nan])
     assert not list(Path().iterdir()) and np.allclose(expected.sum(1), 1)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(fitted)).predict_proba([*TEXTS[:3], ""]), expected)
@@ -56,7 +56,7 @@ def test_a_pickle_needs_no_folder_and_the_model_opens_in_transformers(estimator,
 
 def test_in_a_pipeline_a_search_and_cross_validation(estimator):
     frame, labels = pandas.DataFrame({"body": TEXTS, "other": 1}), ["a", "b", "c"] * 8
-    steps = make_pipeline(FunctionTransformer(lambda table: table[["body"]]), estimator.set_params(epochs=40))
+    steps = make_pipeline(FunctionTransformer(lambda table: table[["body"]]), estimator)
     assert cross_val_score(steps, frame, labels, cv=2).tolist() == [1, 1]
     search = GridSearchCV(estimator, {"learning_rate": np.array([1e-9, 3e-3])}, cv=2, scoring="neg_log_loss")
     assert search.fit(TEXTS, labels).best_params_ == {"learning_rate": 3e-3}
