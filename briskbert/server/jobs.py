@@ -21,7 +21,7 @@ def estimated_tokens(request: Request) -> int:
 
 
 class Job:
-    """`future` gets the answers. Cancelling it drops whatever work has not begun."""
+    """`future` gets the answers. The workers never read its state, which the event loop changes at any moment."""
 
     def __init__(self, served: Served, requests: Sequence[Request], overrides: Overrides) -> None:
         self.served, self.requests, self.overrides = served, requests, overrides
@@ -32,11 +32,12 @@ class Job:
         self._unanswered = len(requests)
         # The scheduler's lock guards these.
         self.taken, self.tokens_waiting, self.is_queued = 0, sum(self.estimates), False
+        self.is_withdrawn = False
         self.paused: deque[Group] = deque()  # long texts that are between two passes
 
     @property
     def has_work(self) -> bool:
-        return (self.taken < len(self.requests) or bool(self.paused)) and not self.future.done()
+        return (self.taken < len(self.requests) or bool(self.paused)) and not self.is_withdrawn
 
     @property
     def kind(self) -> tuple[object, ...]:

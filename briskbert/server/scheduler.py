@@ -55,6 +55,7 @@ class Scheduler:
         """Drops the work of one that is no longer wanted, and frees its texts."""
         job.future.cancel()
         with self._lock:
+            job.is_withdrawn = True
             if job.is_queued:
                 job.is_queued = False
                 (self._small if job in self._small else self._large).remove(job)
@@ -89,7 +90,7 @@ class Scheduler:
         job = group.parts[0].job
         with self._lock:
             self._busy -= 1
-            if not outcomes and not job.future.done():
+            if not outcomes and not job.is_withdrawn:
                 job.paused.append(group)
                 self._enqueue(job, self._large)
         if outcomes and not (loop := job.future.get_loop()).is_closed():
@@ -100,8 +101,6 @@ class Scheduler:
         for _ in self._queues:
             queue = self._queues[0]
             self._queues.reverse()
-            while queue and not queue[0].has_work:
-                queue.popleft().is_queued = False
             if queue:
                 return self._group_from(queue)
         return None
@@ -116,7 +115,7 @@ class Scheduler:
                 tokens = self.most_tokens
             kind, room, parts = first.kind, tokens, list[Part]()
             for job in queue:
-                if job.has_work and not job.paused and job.kind == kind:
+                if not job.paused and job.kind == kind:
                     part = job.take(room, at_least_one=not parts)
                     if not part.estimated_tokens:
                         break

@@ -103,3 +103,14 @@ def test_a_fault_fails_only_the_request_that_caused_it(loaded):
         assert before.future.result() + after.future.result() == loaded["embedding"].predict(["a", "b"])
 
     run(loaded["embedding"], scenario)
+
+
+def test_a_client_that_leaves_as_its_turn_begins_harms_no_other(loaded):
+    async def scenario(watched):
+        gone, other = watched.submit(["a"]), watched.submit(["b"])
+        gone.future.cancel()  # The event loop does this at once, and withdraws the job a little later.
+        await watched.take_turns()
+        watched.scheduler.withdraw(gone)
+        assert other.future.result() == loaded["embedding"].predict(["b"])
+
+    run(loaded["embedding"], scenario)
