@@ -159,14 +159,15 @@ def test_sigterm_finishes_the_open_requests(models):
 
 
 def test_a_client_that_stalls_is_cut_off_and_one_that_waits_for_us_is_not(models):
-    script = "import briskbert.server.listener as l, briskbert.cli as c; l.PATIENCE_SECONDS = 0.5; exit(c.main())"
+    script = "import briskbert.server.listener as l, briskbert.cli as c; l.PATIENCE_SECONDS = 2; exit(c.main())"
     command = [sys.executable, "-c", script]
     with serving("--init-from embedding tagging", models, command, PYTHONPATH=str(ROOT)) as server:
+        waiting = server.begin("/answer", MUCH)
+        wait_for(lambda: server.metric("te_queue_size") == 1500)
         silent = socket.create_connection(("127.0.0.1", server.port), timeout=60)
         half_sent = server.begin("/embed", ASKED, sent=3)
         deaf = server.begin("/tokenize", {"model": "tagging", "inputs": "." * 2**18})  # whose answer has 18 MB
-        waiting = server.begin("/answer", MUCH | {"inputs": MUCH["inputs"][:500]})
-        assert silent.recv(1) == half_sent.recv(1) == b"" and len(reply_on(waiting).json) == 500
+        assert silent.recv(1) == half_sent.recv(1) == b"" and len(reply_on(waiting).json) == 1500
         wait_for(lambda: server.metric("te_queue_size") == 0)
         for connection in silent, half_sent, deaf:
             connection.close()
