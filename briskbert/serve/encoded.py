@@ -23,6 +23,11 @@ class Overrides:
     cuts_left: bool | None = None
     options: tuple[tuple[str, Any], ...] = ()  # keys of `FineTuningOptions`, with their values
 
+    @classmethod
+    def for_vectors(cls, prompt: str, length: int | None = None) -> "Overrides":
+        """As arrays, after this prompt and no other."""
+        return cls(raw=True, sequence_length=length, options=(("prompt", prompt), ("prompt_name", None)))
+
     def applied_to(self, processor: Processor) -> Processor:
         settings = processor.settings
         tuning = replace(settings.fine_tuning, **dict(self.options))

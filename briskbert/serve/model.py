@@ -222,7 +222,7 @@ class Model:
         """`own_length` is the model's for this kind of text."""
         given = "sequence_length" in self.options.given
         length = min(own_length, self.spec.max_positional_length) if own_length and not given else None
-        return Overrides(raw=True, sequence_length=length, options=(("prompt", prompt), ("prompt_name", None)))
+        return Overrides.for_vectors(prompt, length)
 
     def _positive_class(self, positive_label: str | None) -> int | None:
         """The class by which a cross-encoder ranks, or None if it has one output."""

@@ -39,11 +39,14 @@ class Call:
     def ignore(self, body: object, *names: str) -> None:
         self.ignored += [name for name in names if getattr(body, name) is not None]
 
-    def requests(self, inputs: Sequence[str | Sequence[str]], may_be_empty: bool = False) -> list[Request]:
-        """From texts or pairs. As in the protocols that we follow, an empty string is refused."""
+    def check_count(self, inputs: Sequence[object]) -> None:
         self.limits.check_count(len(inputs))
         if not inputs:
             raise Refusal(400, "The list of texts is empty. Send at least one.")
+
+    def requests(self, inputs: Sequence[str | Sequence[str]], may_be_empty: bool = False) -> list[Request]:
+        """From texts or pairs. As in the protocols that we follow, an empty string is refused."""
+        self.check_count(inputs)
         requests = [
             Request(str(row), (each,) if isinstance(each, str) else tuple(each)) for row, each in enumerate(inputs)
         ]

@@ -39,6 +39,10 @@ class Limits:
                 422, f"There are {count:,} {what}, over the limit of {self.max_texts:,} (--max-texts). Send fewer."
             )
 
+    def check_answer(self, size: int, remedy: str) -> None:
+        if size > self.max_body_bytes:
+            raise Refusal(422, f"The answer would be larger than a body may be. {remedy}.")
+
     def places_of(self, requests: Sequence[Request]) -> int:
         """In the queue. It refuses texts that are too long."""
         places = characters = 0

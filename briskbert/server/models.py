@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import PurePath
 
@@ -43,6 +43,14 @@ def named_sources(entries: Sequence[str]) -> dict[str, str]:
     return named
 
 
+def _is_accepted(ask: Callable[[], object]) -> bool:
+    try:
+        ask()
+    except InputError:
+        return False
+    return True
+
+
 class Served:
     """A model under its name."""
 
@@ -52,7 +60,8 @@ class Served:
         self.name, self.source, self.model, self.tokenizer = name, source, model, model.tokenizer
         self.head, self.created, self.metrics = model.spec.head, int(time.time()), ModelMetrics(name)
         has = {Ability.EMBED: self.head == EMBEDDER, Ability.CLASSIFY: LABEL in self.head.outputs}
-        has |= {Ability.ANSWER: True, Ability.RANK: self._can_rank(), Ability.ZERO_SHOT: self._judges_candidates()}
+        has |= {Ability.ANSWER: True, Ability.RANK: self._can_rank()}
+        has[Ability.ZERO_SHOT] = _is_accepted(lambda: model.zero_shot(Candidates(("a", "b"))))
         self.abilities = {ability for ability in has if has[ability]}
         # It is asked for this, if several models could do it and the request names none.
         self.main_ability = Ability.EMBED if self.head == EMBEDDER else Ability.CLASSIFY
@@ -64,16 +73,7 @@ class Served:
         is_named = self.model.options.fine_tuning.positive_label is not None
         if self.head == CLASSIFIER and not (is_named or self.model.processor.texts_per_request == 2):
             return False
-        try:
-            return bool(self.model.ranking("query", []))
-        except InputError:
-            return False
-
-    def _judges_candidates(self) -> bool:
-        try:
-            return bool(self.model.zero_shot(Candidates(("a", "b"))))
-        except InputError:
-            return False
+        return _is_accepted(lambda: self.model.ranking("query", []))
 
     def warm_up(self) -> None:
         """The first client then waits for no compiler, and a model that cannot answer is refused at the start."""

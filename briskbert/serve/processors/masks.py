@@ -76,10 +76,8 @@ def _in_words(text: str, masks: list[dict[int, float]], tokenizer: Tokenizer) ->
     listed = list[dict[str, float]]()
     for candidates in masks:
         listed.append({})
-        for (
-            token,
-            probability,
-        ) in candidates.items():  # Of two that read alike, such as `▁the` and `the`, one is listed.
+        # Of two that read alike, such as `▁the` and `the`, the likelier is listed.
+        for token, probability in candidates.items():
             listed[-1].setdefault(tokenizer.text_of(token), probability)
         text = text.replace(tokenizer.mask_token, next(iter(listed[-1])).strip(), 1)
     return {"text": text, "masks": listed}

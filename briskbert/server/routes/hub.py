@@ -166,8 +166,8 @@ async def _masks(call: Call, served: Served, body: HubRequest, asked: Parameters
     targets = tuple(dict.fromkeys(_target(served, word, follows_space) for word in asked.targets or ()))
     mask, top = tokenizer.mask_token, asked.top_k or served.model.processor.usual_top
     # Each candidate repeats its whole text.
-    if top * sum(len(text) * text.count(mask) for each in requests for text in each.texts) > call.limits.max_body_bytes:
-        raise Refusal(422, "The answer would be larger than a body may be. Send fewer masks, or ask /answer.")
+    size = top * sum(len(text) * text.count(mask) for each in requests for text in each.texts)
+    call.limits.check_answer(size, "Send fewer masks, or ask /answer")
     found = []
     for request, answer in zip(requests, await call.answers(requests, Overrides(top, True, targets)), strict=True):
         between, lists = "\t".join(request.texts).split(mask), []

@@ -12,7 +12,7 @@ from briskbert.data.examples import Array
 from briskbert.serve.encoded import Overrides
 from briskbert.serve.processors.base import TRUNCATED, Answer, sigmoid, softmax
 from briskbert.serve.processors.vectors import VectorProcessor, unit
-from briskbert.serve.ranking import ByVectors, Ranking
+from briskbert.serve.ranking import ByVectors
 from briskbert.serve.requests import Request
 from briskbert.serve.zero_shot import ZeroShot
 from briskbert.server.call import Call
@@ -60,7 +60,7 @@ def prompt_of(served: Served, text: str | None, name: str | None) -> str:
 def for_vectors(served: Served, prompt_name: str | None = None, prompt: str | None = None) -> Overrides:
     if prompt_name is None and prompt is None:
         return Overrides(raw=True)
-    return Overrides(raw=True, options=(("prompt", prompt_of(served, prompt, prompt_name)), ("prompt_name", None)))
+    return Overrides.for_vectors(prompt_of(served, prompt, prompt_name))
 
 
 async def vectors_of(
@@ -123,10 +123,10 @@ async def label_scores(
 async def ranked(call: Call, query: str, passages: Sequence[str], scale: str, cutting: Cutting) -> list[Answer]:
     """The best first."""
     assert call.served
-    call.requests(passages, may_be_empty=True)
+    call.check_count(passages)
     if not query.strip():
         raise Refusal(400, "The query is empty. Give a text.")
-    ranking: Ranking = call.served.model.ranking(query, passages)
+    ranking = call.served.model.ranking(query, passages)
     questions = [(requests, cutting.overrides(overrides)) for requests, overrides in ranking.questions]
     return ranking.ranked(await call.answers_to(questions, cutting.truncate), scale)
 
@@ -138,10 +138,7 @@ async def judged(
     assert call.served
     if call.served.head == CLASSIFIER:
         call.limits.check_count(len(requests) * len(zero_shot.candidates.labels), "pairs of a text and a label")
-    if (
-        len(requests) * sum(len(label) + _BYTES_PER_SCORE for label in zero_shot.candidates.labels)
-        > call.limits.max_body_bytes
-    ):
-        raise Refusal(422, "The answer would be larger than a body may be. Send fewer texts or labels.")
+    size = len(requests) * sum(len(label) + _BYTES_PER_SCORE for label in zero_shot.candidates.labels)
+    call.limits.check_answer(size, "Send fewer texts or labels")
     questions = [(asked, cutting.overrides(overrides)) for asked, overrides in zero_shot.questions(requests)]
     return zero_shot.answers(requests, await call.answers_to(questions, cutting.truncate), top)
