@@ -34,7 +34,7 @@ _STORED_OPTIONS = (
     *("task", "sequence_length", "text_columns", "label_column"),
     *("max_query_length", "max_answer_length", "doc_stride", "null_threshold", "split_seed"),
     *("label_threshold", "label_columns", "label_separator", "long_texts"),
-    *("validation_split", "positive_label", "tag_level", "tag_scheme"),
+    *("validation_split", "positive_label", "tag_level", "tag_scheme", "answer_threshold"),
 )
 _OF_WORDS_HEAD = ("no_cls_layer", "projection_bias")
 _EXTRA_FIELDS = ("activation_type", "relu_leak", "attention_bias", *_OF_WORDS_HEAD, "quantization_aware")

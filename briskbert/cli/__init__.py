@@ -18,9 +18,10 @@ COMMANDS = {
     "serve": "answer over HTTP, to OpenAI's, Cohere's and Hugging Face's clients",
     "convert": "write a checkpoint in another format",
     "inspect": "show what a data file, checkpoint or run folder holds",
+    "compare": "say whether one classifier is better than another, and where they differ",
     "plot": "draw the loss, speed and scores of runs",
     "schedule": "write or plot a learning-rate schedule",
-    "sweep": "repeat a run over checkpoints or batch sizes",
+    "sweep": "repeat a run over learning rates, checkpoints or batch sizes",
 }
 
 

@@ -23,8 +23,11 @@ def main(arguments: Sequence[str]) -> None:
     )
     parsed = parser.parse(arguments)
 
-    from briskbert.report.history import read_history
+    from briskbert.report.history import doubt_about_rows, read_history
     from briskbert.report.plots import runs_figure, save_figure
 
-    save_figure(runs_figure([read_history(path) for path in parsed.runs]), parsed.output)
+    runs = [read_history(path) for path in parsed.runs]
+    save_figure(runs_figure(runs), parsed.output)
+    if doubt := doubt_about_rows(runs):
+        print(f"{doubt} `compare` scores classifiers on the same ones.")
     print(f"The plot is in {parsed.output}.")

@@ -23,6 +23,8 @@ _COMMONEST = {
     "--input-files FILE ...": "Tables, CoNLL files, span exports or a corpus.",
     "--validation-files FILE": "Data to score the model on.",
     "--validation-split X": "Or hold this share of the rows out.",
+    "--folds K": "Or score every row by cross-validation, and list wrong labels.",
+    "--target-accuracy X": "Mark answers unsure, so that this share of the others is right.",
     "--run-dir FOLDER": "Where the model, scores and mistakes go.",
     "--resume": "Go on with the run in that folder.",
     "--config PRESET": "A shipped preset, or a JSON or YAML file of options.",

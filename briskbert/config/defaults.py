@@ -29,6 +29,7 @@ DEFAULTS_2020: Values = {
     "projection_serialization_steps": 5,
     "max_matmul_memory": 40000,
     "stochastic_rounding": False,
+    "calibrate": False,
 }
 
 _LOW_LATENCY: Values = {"batch_size": 1, "batches_per_step": 100, "steps_per_log": 1}

@@ -262,6 +262,37 @@ class FineTuningOptions:
         below=1,
         scope=Scope.MULTI_LABEL,
     )
+    answer_threshold: float | None = option(
+        None,
+        "An answer with a lower probability has `unsure: true`. Default: the one that the model stores, if any.",
+        positive=True,
+        below=1,
+        scope=Scope.ONE_CLASS,
+    )
+    target_accuracy: float | None = option(
+        None,
+        "Store the `answer_threshold` above which this share of the answers is right.",
+        positive=True,
+        below=1,
+        scope=Scope.TARGET,
+    )
+    calibrate: bool = option(
+        True, "Make the probabilities true, on rows that the model has not learned.", scope=Scope.CALIBRATION
+    )
+    folds: int | None = option(
+        None,
+        "Score every row by cross-validation in so many folds, list the suspect labels, and then train on all rows.",
+        least=2,
+        below=1000,
+        scope=Scope.FOLDS,
+    )
+    head_start: str | None = option(
+        None,
+        "Whether a new head starts as logistic regression or at random. Default: `data` for under 20,000 single texts, "
+        "unless a preset states the recipe.",
+        choices=("data", "random"),
+        scope=Scope.NEW_HEAD,
+    )
     class_weights: tuple[str, ...] = option(
         (),
         "`balanced` makes rare labels count as much as common ones. Or give entries such as spam=3.",
@@ -276,9 +307,10 @@ class FineTuningOptions:
     )
     pooling: str | None = option(
         None,
-        "How a text's tokens become one vector. Default: the model's way, or the mean.",
+        "How a text's tokens become one vector. Default: the model's way, or the mean for embeddings and for a head "
+        "that starts from the data.",
         choices=("mean", "cls", "max"),
-        scope=Scope.EMBEDDING,
+        scope=Scope.POOLING,
     )
     prompt: str | None = free_option(
         None, "What is put before each text, such as `query: `. Default: the model's.", scope=Scope.PREDICT

@@ -33,6 +33,7 @@ class DataSpec:
     best_score: str | None = None  # if it is not the task's usual one
     task_is_given: bool = False  # by a flag or a preset, and not taken from the starting model
     may_lengthen: bool = False  # whether the length is raised to suit the texts
+    may_hold_out: bool = False  # whether a large table spares some rows without a `validation_split`
     held_out: HeldOut = field(default_factory=HeldOut)  # by earlier runs and, once its files are read, by this one
     resumes_earlier_release: bool = False  # whose run must go on with the examples that it had
     files: tuple[Path, ...] = ()

@@ -1,4 +1,4 @@
-"""Which rows --validation-split holds out: whole groups of copies, with each label in its share.
+"""Which rows --validation-split or a fold holds out: whole groups of copies, with each label in its share.
 
 Groups are taken in the order of a hash of the seed and their text. So the order of the rows does not matter, and most
 held-out rows stay held out when a table grows.
@@ -17,6 +17,7 @@ from briskbert.data.held_out import fingerprint
 
 Strata = Sequence[Collection[Hashable]]  # each row's labels, of which it may have none or several
 
+MANY_ROWS = 5000  # With fewer, a second training costs less than the loss of some rows would.
 _LARGEST_GROUP = 0.2  # of the rows. A text that is on more of them is a topic, and not an example's own.
 _FEWEST_HELD_GROUPS = 10
 _MOST_BANDS = 10
@@ -126,3 +127,19 @@ def _quotas(counts: dict[Hashable, int], share: float) -> Counter[Hashable]:
     neediest = sorted(counts, key=lambda label: (quotas[label] > 0, quotas[label] - share * counts[label]))
     quotas.update(neediest[:spare])
     return quotas
+
+
+def folds_of(groups: Array, strata: Strata, count: int, seed: int) -> Array:
+    """[rows]: each row's fold. The groups are sorted by their rarest label, and dealt out in turn."""
+    keys, counts = groups.tolist(), Counter(label for labels in strata for label in labels)
+    rarest: dict[int, tuple[float, str]] = {}
+    for key, labels in zip(keys, strata, strict=True):
+        rarest[key] = min([rarest.get(key, (math.inf, "")), *((counts[label], repr(label)) for label in labels)])
+    order = sorted(rarest, key=lambda key: (rarest[key], random_key(seed, Stream.SPLIT, key)))
+    fold = {key: place % count for place, key in enumerate(order)}
+    return np.array([fold[key] for key in keys])
+
+
+def spare_share(rows: int, has_target: bool) -> float:
+    """What a large table holds out to calibrate its model. It is a round number, as users may have to repeat it."""
+    return float(f"{min(0.1, (2000 if has_target else 500) / rows):.1g}") if rows >= MANY_ROWS else 0.0

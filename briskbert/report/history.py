@@ -14,12 +14,15 @@ import numpy as np
 
 from briskbert.base.errors import InputError
 from briskbert.base.files import stamped_folders, to_json
+from briskbert.base.ownership import json_object
 from briskbert.base.text import Lines, read_json_object
 from briskbert.data.examples import Array
 from briskbert.model.weights import Weights
 from briskbert.report.report import Report, StepRecord
 
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
+SCORED_ROWS = "scored_rows.json"
+_OF_SCORED_ROWS = "input_files", "validation_files", "validation_split", "split_seed", "seed", "max_examples"
 Series = dict[str, Array]  # by name: [2, points], the steps and the values
 
 
@@ -80,6 +83,7 @@ class History:
     metrics: Series
     validation: Series
     summary: dict[str, Any]  # empty until the run ends
+    config: dict[str, Any]
 
 
 def run_folder(path: Path) -> Path | None:
@@ -92,7 +96,20 @@ def read_history(path: Path) -> History:
     if folder is None:
         raise InputError(f"{path}: not a run folder, as it has no {METRICS}. Give the --run-dir of a run.")
     summary = read_json_object(folder / "summary.json") if (folder / "summary.json").is_file() else {}
-    return History(folder, _series(folder / METRICS), _series(folder / VALIDATION), summary)
+    return History(
+        folder, _series(folder / METRICS), _series(folder / VALIDATION), summary, json_object(folder / "config.json")
+    )
+
+
+def doubt_about_rows(runs: Sequence[History]) -> str | None:
+    """Says so if the runs' scores are not known to be of the same rows."""
+    scored = [run for run in runs if run.validation or run.summary.get("scores", {}).get("examples")]
+    digests = [run.summary.get("scored_rows") for run in scored]
+    if len(set(map(str, filter(None, digests)))) > 1:
+        return "These runs were scored on different rows, so their scores cannot be compared."
+    # A run that has not ended, or one of release 0.1.0, has only its options to go by.
+    sources = {str([run.config.get(key) for key in _OF_SCORED_ROWS]) for run in scored}
+    return None if all(digests) or len(sources) < 2 else "These runs may have been scored on different rows."
 
 
 def _series(path: Path) -> Series:

@@ -21,7 +21,7 @@ from briskbert.base.rounding import divide_up
 from briskbert.base.text import read_head
 from briskbert.config.declare import Schedule
 from briskbert.data.examples import Array
-from briskbert.report.history import History
+from briskbert.report.history import History, doubt_about_rows
 
 _MARK = "A plot by briskbert"  # in the picture's metadata, so that the next plot may replace it
 _POINTS = 200  # of a curve, each the mean over a run of steps
@@ -68,6 +68,10 @@ def runs_figure(runs: Sequence[History]) -> Figure:
     if any("seconds" in run.metrics for run in runs):
         panels.append(_throughput)
     panels += [partial(_score, name) for name in _SCORES if any(_scores_of(run, name).size for run in runs)]
+    if any(_final(run, "reliability", list) for run in runs):
+        panels.append(_reliability)
+    if any(_final(run, "coverage", list) for run in runs):
+        panels.append(_coverage)
     if classes := _final(runs[0], "per_class", dict):
         panels.append(partial(_worst_classes, classes))
     if _final(runs[0], "confused", list):
@@ -89,6 +93,8 @@ def runs_figure(runs: Sequence[History]) -> Figure:
     names = [run.folder.resolve().name for run in runs]
     for text, run, name in zip(legend.get_texts(), runs, names, strict=True):
         text.set(text=printable(name if names.count(name) == 1 else str(run.folder)), parse_math=False)
+    if doubt := doubt_about_rows(runs):
+        figure.supxlabel(doubt, color="firebrick", fontsize=10)
     return figure
 
 
@@ -145,6 +151,27 @@ def _score(name: str, axes: Axes, runs: Sequence[History]) -> None:
 def _final(run: History, name: str, kind: type) -> Any:
     value = run.summary.get("scores", {}).get(name)
     return value if isinstance(value, kind) else kind()
+
+
+def _reliability(axes: Axes, runs: Sequence[History]) -> None:
+    """A dot's area follows its number of answers."""
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8, linestyle="--")
+    for index, run in enumerate(runs):
+        if curve := _final(run, "reliability", list):
+            expected, right, counts = np.array(curve).T
+            axes.plot(expected, right, color=f"C{index}", linewidth=1, label=f"ece {_final(run, 'ece', float):.3f}")
+            axes.scatter(expected, right, 6 + 150 * counts / counts.sum(), f"C{index}", clip_on=False)
+    axes.set(title="Reliability", xlabel="Probability", ylabel="Share that is right", xlim=(0, 1), ylim=(0, 1))
+    axes.legend(fontsize=7, frameon=False, loc="upper left")
+
+
+def _coverage(axes: Axes, runs: Sequence[History]) -> None:
+    for index, run in enumerate(runs):
+        points = [
+            (row["answered"], row["answered_accuracy"]) for row in _final(run, "coverage", list) if row["answered"]
+        ]
+        axes.plot(*zip(*points, strict=True), marker="o", color=f"C{index}", markersize=4, clip_on=False)
+    axes.set(title="Answering only the surest", xlabel="Share answered", ylabel="Accuracy", xlim=(0, 1))
 
 
 def _name_bars(axes: Axes, names: Sequence[str], title: str) -> None:

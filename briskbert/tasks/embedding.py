@@ -164,7 +164,7 @@ class Embeddings(RowsTask):
 
     head = EMBEDDER
     samples = ("triplets/train.tsv", "triplets/dev.tsv")
-    scopes = frozenset({Scope.EMBEDDING, Scope.LABELLED})
+    scopes = frozenset({Scope.EMBEDDING, Scope.POOLING, Scope.LABELLED})
 
     @property
     def objectives(self) -> tuple[Objective, ...]:

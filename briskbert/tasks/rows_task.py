@@ -19,7 +19,7 @@ from briskbert.config.declare import Scope
 from briskbert.data.examples import Array, digest_of
 from briskbert.data.held_out import GROUPED, fingerprint
 from briskbert.data.settings import DataSpec
-from briskbert.data.split import Strata, groups_of, held_out_rows, shuffled_rows, strata_of
+from briskbert.data.split import Strata, groups_of, held_out_rows, shuffled_rows, spare_share, strata_of
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.spec.heads import CLASSIFIER, MULTI_LABEL, TAGGER
 from briskbert.tasks.task import Prepared, Task, Texts, Vocabulary
@@ -73,6 +73,10 @@ class RowsTask(Task):
         assert tokenizer is not None
         task, kept = task._examples(rows, first, tokenizer, skips=needs_label)
         scored = None
+        if first.may_hold_out and (share := spare_share(len(kept.rows), bool(first.fine_tuning.target_accuracy))):
+            log.info("Some rows will calibrate the probabilities. --validation-split 0 trains on all of them instead.")
+            task = dataclasses.replace(task, settings=dataclasses.replace(task.settings, validation_split=share))
+            first = dataclasses.replace(first, validation_split=share)
         if first.validation_split:
             task, kept, scored = task._split(rows, kept, first)
         elif training and self.settings.held_out.fingerprints:

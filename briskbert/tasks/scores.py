@@ -16,7 +16,6 @@ from briskbert.base.printing import aligned, printable
 from briskbert.data.examples import Array
 from briskbert.data.held_out import fingerprint
 from briskbert.serve.processors.base import softmax
-from briskbert.tasks.task import Texts
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +24,8 @@ _MOST_SHOWN = 20
 MOST_RANKED_CLASSES = 1000  # AUC needs every row's logits, and Matthews' correlation a table of every pair of classes
 Interval = tuple[float, float]
 
+BINS = 15  # of probability, as in Guo et al., 2017
+_COVERAGE_THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _FEW_ROWS = 1000
 _MOST_COMPARED = 20_000
 _Z = 1.959964
@@ -103,6 +104,34 @@ def class_scores(labels: Array, outputs: Array, positive: int = 1) -> dict[str, 
     return {name: float(value) for name, value in found.items()}
 
 
+def reliability(probabilities: Array, are_right: Array) -> dict[str, Any]:
+    """The expected calibration error, and its curve: each bin's mean probability, share that is right, and count."""
+    bins = np.minimum((probabilities * BINS).astype(int), BINS - 1)
+    counts, expected, right = (np.bincount(bins, weights, BINS) for weights in (None, probabilities, are_right))
+    curve = [[expected[at] / counts[at], right[at] / counts[at], int(counts[at])] for at in np.flatnonzero(counts)]
+    return {"ece": float(np.abs(expected - right).sum() / max(1, len(bins))), "reliability": np.array(curve).tolist()}
+
+
+def answered(is_sure: Array, are_right: Array) -> Figures:
+    return {"answered": float(is_sure.mean())} | (
+        {"answered_accuracy": float(are_right[is_sure].mean())} if is_sure.any() else {}
+    )
+
+
+def coverage(probabilities: Array, are_right: Array) -> list[Figures]:
+    return [{"threshold": least} | answered(probabilities >= least, are_right) for least in _COVERAGE_THRESHOLDS]
+
+
+def log_coverage(scores: dict[str, Any]) -> None:
+    rows = [
+        (f"{row['threshold']:.2f}", f"{row['answered']:.1%}", f"{row['answered_accuracy']:.1%}")
+        for row in scores.get("coverage", ())
+        if row["answered"]
+    ]
+    for line in aligned([("probability of at least", "answered", "accuracy"), *rows], numbers_from=0) if rows else ():
+        log.info(line)
+
+
 def value_scores(labels: Array, predicted: Array) -> dict[str, float]:
     from scipy import stats
 
@@ -121,8 +150,8 @@ def confusion_lines(table: Sequence[Sequence[int]], names: Sequence[str]) -> lis
     return aligned([["true \\ predicted", *names], *rows], "", 0)
 
 
-def wilson(share: float, rows: float) -> Interval:
-    spread = _Z**2 / rows
+def wilson(share: float, rows: float, z: float = _Z) -> Interval:
+    spread = z**2 / rows
     middle, half = share + spread / 2, math.sqrt(max(0, spread * share * (1 - share)) + spread**2 / 4)
     return max(0.0, min(share, (middle - half) / (1 + spread))), min(1.0, max(share, (middle + half) / (1 + spread)))
 
@@ -153,17 +182,17 @@ def _worth(scores: dict[str, Any], name: str) -> float:
     return len(supports) ** 2 / sum(1 / support for support in supports) if is_mean_over_classes else sum(supports)
 
 
-def intervals(scores: dict[str, Any], texts: Texts) -> dict[str, list[float]]:
-    """Returns 95% intervals by the scores' names, or none for many rows. Copies among the `texts` count once.
+def intervals(scores: dict[str, Any], texts: Sequence[Sequence[str]], always: bool = False) -> dict[str, list[float]]:
+    """Returns 95% intervals by the scores' names, unless the rows are many. Copies among the `texts` count once.
 
     They are in closed form, so that even 4 right answers of 4 get a wide one. A share has Wilson's interval. F1, AUC
     and Matthews' correlation have it too, for as many rows as their rarer classes are worth, which is approximate and
     on the wide side. A correlation has Fisher's, and a squared error the chi-squared one of normal errors.
     """
-    if not texts or not 0 < scores["examples"] <= _MOST_COMPARED:
+    if not texts or not scores["examples"] or (scores["examples"] > _MOST_COMPARED and not always):
         return {}
     different = len(set(map(fingerprint, texts))) / len(texts)
-    if (rows := different * scores["examples"]) >= _FEW_ROWS:
+    if (rows := different * scores["examples"]) >= _FEW_ROWS and not always:
         return {}
     found: dict[str, Interval] = {}
     for name, score in scores.items():

@@ -19,6 +19,7 @@ from briskbert.serve.processors import processor_class
 from briskbert.serve.processors.base import Processor
 from briskbert.spec.heads import Embedding, Head
 from briskbert.spec.model import ModelSpec
+from briskbert.tasks.calibration import Calibration
 
 Texts = Sequence[tuple[str, ...]]  # for each row: a text, a pair, or a question and its context
 Words = Callable[[Sequence[int]], str]  # from ids to their tokens
@@ -33,6 +34,9 @@ class Results:
     files: dict[str, Any] = field(default_factory=dict)  # JSON to write, by file name
     keep: dict[str, Any] = field(default_factory=dict)  # options to store with the model, such as a searched threshold
     mistakes: list[dict[str, Any]] | None = None  # the rows of mistakes.csv
+    suspects: Callable[[], list[dict[str, Any]]] = list  # makes the rows of suspects.csv
+    scored_rows: list[dict[str, Any]] | None = None  # each row's truth and prediction, for `compare`
+    calibration: Calibration | None = None  # for the final model. `keep` is for weights that lack it.
 
 
 class Scorer(ABC):
@@ -155,6 +159,10 @@ class Task(LossSpec):
 
     def starting_values(self, spec: ModelSpec) -> dict[str, Array]:
         """For tensors of the head that start fresh, where the data suggests better ones than the usual."""
+        return {}
+
+    def calibrated_options(self, calibration: Calibration) -> Values:
+        """What the final model keeps, in place of its checkpoints' values."""
         return {}
 
     def stored_options(self) -> Values:

@@ -11,10 +11,12 @@ from briskbert.config.catalog import Values, typed_values
 from briskbert.config.declare import flag
 from briskbert.config.defaults import CHANGED_DEFAULTS, migrated
 from briskbert.config.options import Layer, Options
+from briskbert.data.split import MANY_ROWS
 from briskbert.serve.options import for_answering, head_for, own_options, own_task, stated_length, with_model
-from briskbert.spec.heads import EMBEDDER, SPAN
+from briskbert.spec.heads import EMBEDDER, SPAN, Head
 from briskbert.spec.model import ModelSpec
 from briskbert.training.distillation import SavedTeacher, without_thresholds
+from briskbert.training.recipe import RECIPE_KEYS
 from briskbert.training.task_detection import goes_on_with_its_task
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ _AUTO_KEYS = ("learning_rate", "epochs", "sequence_length")
 # What suits BERT-base: the size of its layers, its rate, and the fewest updates in which it learns a task.
 _BASE_WEIGHTS, _BASE_RATE, _BASE_UPDATES = 85e6, 5e-5, 200
 _MOST_UPDATES, _MOST_EPOCHS = 2000, 20  # A small table gets more epochs up to these.
+_FITTED_SHARE = 0.4  # of those, for a head that starts from the data
 _MANY_LABELS = 64
 
 
@@ -49,7 +52,7 @@ def with_models(
             stated_length(checkpoint) if keeps_length and head_for(task) == EMBEDDER else {}
         ) | values
     if resumed is not None:
-        keys = unset_keys(options, task, True) | CHANGED_DEFAULTS | ({"validation_split"} if teacher else set())
+        keys = unset_keys(options, task, True) | CHANGED_DEFAULTS | RECIPE_KEYS
         layers[Layer.DATA] = {key: resumed[key] for key in keys & resumed.keys()}
     return with_model(options, checkpoint, task, layers)
 
@@ -67,27 +70,36 @@ def unset_keys(options: Options, task: str, has_checkpoint: bool) -> set[str]:
 
 def choices_of_run(folder: Path) -> Values:
     """The values that were chosen for a run, which it keeps when it resumes."""
-    config = migrated(json_object(folder / "config.json"))
-    keys = config.keys() & {*_AUTO_KEYS, *CHANGED_DEFAULTS, "validation_split"}
+    config = {"calibrate": False} | migrated(json_object(folder / "config.json"))  # Release 0.1.0 did not.
+    keys = config.keys() & {*_AUTO_KEYS, *CHANGED_DEFAULTS, *RECIPE_KEYS}
     return typed_values({key: config[key] for key in keys}, str(folder / "config.json"))
 
 
 def auto_hyperparameters(
-    options: Options, keys: set[str], spec: ModelSpec, examples: int, length: int, gently: bool
+    options: Options,
+    keys: set[str],
+    spec: ModelSpec,
+    examples: int,
+    length: int,
+    gently: bool,
+    fitted_on: Head | None = None,
 ) -> Values:
     """The data's layer.
 
     A smaller model takes a higher rate and more updates, the more so with many labels. With two, it would overfit.
 
     `length` is the one that the task chose for its texts. `gently` is for a model that has something to forget.
+    If the head starts from the data, `fitted_on` is the one that the starting model had.
     """
     size = sum(tensor.size for tensor in spec.tensors.values() if tensor.layer is not None)
     smallness, per_epoch = min(15, math.sqrt(_BASE_WEIGHTS / size)), divide_up(examples, options.update_size)
     difficulty = min(1, math.log(max(2, len(spec.labels)), _MANY_LABELS)) if spec.labels else 1
     epochs, rate = options.run.epochs, _BASE_RATE * min(smallness, smallness ** (0.4 + 0.6 * difficulty))
-    if "epochs" in keys and spec.head not in (SPAN, EMBEDDER):
+    if "epochs" in keys and fitted_on == EMBEDDER:  # which leaves the encoder little to learn
+        epochs = 3 if examples < MANY_ROWS else 2
+    elif "epochs" in keys and spec.head not in (SPAN, EMBEDDER):
         wanted = min(_MOST_UPDATES, _BASE_UPDATES * max(1, smallness * difficulty))
-        epochs = max(epochs, min(_MOST_EPOCHS, math.ceil(wanted / per_epoch)))
+        epochs = max(epochs, math.ceil(min(_MOST_EPOCHS, wanted / per_epoch) * (_FITTED_SHARE if fitted_on else 1)))
     updates = options.run.training_steps or max(1, epochs * per_epoch)
     if spec.head == EMBEDDER:  # whose vectors are often good already
         rate /= 2.5

@@ -83,7 +83,7 @@ class SavedTeacher:
                 f"{self.name}: the teacher is a model for {self.spec.head.purpose}, but the task is "
                 f"{options.run.task.lower()}. Choose another --teacher, or leave out --task."
             )
-        values = {key: value for key, value in self.stored_options.items() if key != HELD_OUT}
+        values = {key: value for key, value in self.stored_options.items() if key not in (HELD_OUT, "answer_threshold")}
         values |= teachers_share(options, self.name, self.stored_options) | {"task": self.options.run.task}
         is_given = "validation_split" in options.given
         share = options.fine_tuning.validation_split if is_given else values.get("validation_split")

@@ -18,13 +18,22 @@ from briskbert.data.plan import Plan
 from briskbert.report.console import interval_text
 from briskbert.spec.heads import EMBEDDER, SPAN, TAGGER
 from briskbert.tasks.task import Results
+from briskbert.training.recipe import has_pooling_layer
 from briskbert.training.resume import START, Fingerprint
 from briskbert.training.setup import Job
 
 _ALWAYS = ("sequence_length", "optimizer", "learning_rate", "lr_schedule", "lr_warmup", "weight_decay", "seed")
 _IF_CHANGED = (
     *("dropout_prob", "no_dropout", "quantization_aware", "freeze", "head_lr_scale", "layerwise_lr_decay"),
-    *("class_weights", "long_texts", "teacher_weight", "teacher_temperature"),
+    *(
+        "class_weights",
+        "long_texts",
+        "teacher_weight",
+        "teacher_temperature",
+        "pooling",
+        "head_start",
+        "target_accuracy",
+    ),
 )
 
 
@@ -83,6 +92,8 @@ def _usage(job: Job) -> list[str]:
         reader = "AutoModelForQuestionAnswering"
         theirs = [f"from transformers import {reader}", f'model = {reader}.from_pretrained("FOLDER")']
     lines = ["```python", "import briskbert", 'model = briskbert.load("FOLDER")', ours, "", *theirs, "```\n"]
+    if has_pooling_layer(job.options, job.spec):
+        lines.append("The last layer is not trained. It puts the mean of all tokens where the head reads.\n")
     long_texts = tuning.long_texts or ("cut" if is_pair else "windows")
     if long_texts in ("both", "windows") and Scope.TABLE in job.scopes:
         lines.append(f"briskbert reads long texts with `--long-texts {long_texts}`, which transformers lacks.\n")
@@ -117,8 +128,8 @@ def model_card(job: Job, plan: Plan, step: int, results: Results | None, recorde
     ]
     if job.distillation:
         lines.append(f"- Teacher: {_model_name(job.distillation.teacher.name)}")
-    if results:
-        source = _files(job.evaluation_files, "the same files, held out")
+    if results and results.scores["examples"]:
+        source = _files(job.evaluation_files, f"the same files, {'held out' if job.evaluation else 'cross-validated'}")
         lines.append(f"- Validation: {results.scores['examples']:,} examples from {source}")
     if len(spec.labels) > 1:
         lines.append(f"- Labels: {some_of(list(map(_code, spec.labels)), 50)}")

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,8 @@ from briskbert.config.checks import note_idle_options
 from briskbert.config.declare import Scope
 from briskbert.config.options import Layer, Options
 from briskbert.data.corpus import file_kind
+from briskbert.data.examples import digest_of
+from briskbert.data.held_out import fingerprint
 from briskbert.data.readers.formats import Format, file_format, reading_scopes
 from briskbert.parallel.launchers import Place, place_in_job
 from briskbert.parallel.local import end_with_parent, local_processes
@@ -39,12 +41,13 @@ from briskbert.parallel.world import World, joined_world
 from briskbert.report.console import describe_scores
 from briskbert.report.summary import parameter_table
 from briskbert.report.wandb import import_wandb
-from briskbert.serve.load import runtime_of, starting_checkpoint
+from briskbert.serve.load import CheckedIds, runtime_of, starting_checkpoint
 from briskbert.serve.options import family_of, task_head
 from briskbert.spec.model import ModelSpec
 from briskbert.training.config import choices_of_run, with_models
 from briskbert.training.held_out import split_of_run, write_held_out
 from briskbert.training.inference import compare_with_teacher, run_inference
+from briskbert.training.recipe import has_pooling_layer
 from briskbert.training.resume import check_same_run
 from briskbert.training.run_dir import chosen_folder, claim_results_folder, locked_folder
 from briskbert.training.saver import write_config
@@ -57,19 +60,22 @@ _FEW_REPLICAS = 4  # so many are started on any CPU, for trying a job out
 Work = Callable[[Options, World], dict[str, Any]]
 
 
-def run(options: Options, owns_heap: bool = True) -> dict[str, Any]:
-    """Train or infer as the options say. Returns the content of summary.json, with the `run_dir`."""
-    return in_processes(options, partial(_run_in, owns_heap))
+def run(options: Options, owns_heap: bool = True, rates: Sequence[float] = ()) -> dict[str, Any]:
+    """Train or infer as the options say. Returns the content of summary.json, with the `run_dir`.
+
+    Of several learning `rates`, it trains at the one that does best in trials.
+    """
+    return in_processes(options, partial(_run_in, owns_heap, rates))
 
 
-def _run_in(owns_heap: bool, options: Options, world: World) -> dict[str, Any]:
-    summary, session = run_keeping_session(options, world, owns_heap)
+def _run_in(owns_heap: bool, rates: Sequence[float], options: Options, world: World) -> dict[str, Any]:
+    summary, session = run_keeping_session(options, world, owns_heap, rates)
     session.close()
     return summary
 
 
 def run_keeping_session(
-    options: Options, world: World | None = None, owns_heap: bool = True
+    options: Options, world: World | None = None, owns_heap: bool = True, rates: Sequence[float] = ()
 ) -> tuple[dict[str, Any], Session]:
     """For a caller that goes on using the model, and closes the session itself.
 
@@ -114,12 +120,12 @@ def run_keeping_session(
             figures: dict[str, Any] = {"steps": 0, "scores": {"examples": 0}}
         elif run_spec.plan:
             assert isinstance(session, TrainingSession)
-            figures = Training(job, run_spec.plan, session, folder, resumed).run()
+            figures = Training(job, run_spec.plan, session, folder, resumed, rates).run()
             if job.distillation and figures["finished"]:
                 figures["distillation"] = compare_with_teacher(job, session.weights())
         else:
             figures = run_inference(job, run_spec, session, folder)
-        if job.evaluation and job.task.best_score[0] in figures["scores"]:
+        if figures["scores"]["examples"] and job.task.best_score[0] in figures["scores"]:
             log.info(f"Scores: {describe_scores(figures['scores'])}")
         if figures.get("finished") and not options.checkpoint.no_model_save:
             log.info(f"The model is in {folder / 'model'}.")
@@ -127,10 +133,18 @@ def run_keeping_session(
         summary |= {"peak_memory_gb": max(world.everyone.all_gather(peak_memory_gb())), "run_dir": str(folder)}
         if intervals := summary.get("scores", {}).pop("intervals", None):  # which are no scores themselves
             summary["intervals"] = intervals
+        if summary["scores"]["examples"] and (scored := job.evaluation or job.training):
+            summary["scored_rows"] = _digest_of_rows(job, scored)
         if world.leads:
             write_owned_json(folder, "summary.json", summary)
         on_failure.pop_all()
         return summary, session
+
+
+def _digest_of_rows(job: Job, scored: CheckedIds) -> str:
+    """By which `plot` knows whether two runs' scores can be compared. It is the same for any tokenizer and order."""
+    texts = [] if job.options.random_data else job.task.texts_of(scored.whole)
+    return digest_of(sorted(map(fingerprint, texts))) if texts else scored.digest()
 
 
 def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tuple[Job, RunSpec]:
@@ -146,8 +160,8 @@ def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tupl
                 checkpoint = open_checkpoint(str(saved)) if saved and saved.is_dir() else starting_checkpoint(in_turn)
                 job = dataclasses.replace(set_up(in_turn, checkpoint, chosen), world=world)
                 run_spec = run_spec_of(job)
-                if checkpoint:
-                    checkpoint.release_weights()
+                for opened in filter(None, (checkpoint, job.checkpoint)):
+                    opened.release_weights()
     if world.everyone.size > 1:
         check_same_run(job, run_spec.plan)
     return job, dataclasses.replace(run_spec, weights=world.everyone.broadcast_tensors(run_spec.weights))
@@ -184,8 +198,13 @@ def _describe(job: Job, run_spec: RunSpec, session: Session, resumes: bool) -> N
     formats |= {Format.DELIMITED} if Scope.LABELLED in task.scopes and Format.TEXT in formats else set()
     scopes = {*job.scopes, *session.scopes, *(scope for scope, holds in held.items() if holds)}
     note_idle_options(options, scopes.union(*map(reading_scopes, formats)))
+    layers = (
+        f"{spec.num_layers - 1} layers and one that pools"
+        if has_pooling_layer(options, spec)
+        else f"{spec.num_layers} layers"
+    )
     log.info(
-        f"{spec.family.title} with {spec.num_layers} layers, width {spec.hidden_size}, {spec.attention_heads} heads "
+        f"{spec.family.title} with {layers}, width {spec.hidden_size}, {spec.attention_heads} heads "
         f"and {spec.vocab_length:,} embedding rows, on sequences of up to {options.data.sequence_length} tokens."
     )
     for line in parameter_table(spec, run_spec.trained):

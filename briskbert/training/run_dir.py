@@ -18,12 +18,13 @@ from briskbert.checkpoint.huggingface import MODEL_FILES
 from briskbert.checkpoint.model_config import BRISKBERT_KEY
 from briskbert.checkpoint.store import BEST, LATEST, Store
 from briskbert.config.options import Options
-from briskbert.report.history import METRICS, VALIDATION
+from briskbert.report.history import METRICS, SCORED_ROWS, VALIDATION
 from briskbert.training.held_out import HELD_OUT_FILE
 
-MISTAKES = "mistakes.csv"
+MISTAKES, SUSPECTS = "mistakes.csv", "suspects.csv"
+FINISHED_FOLDS = "folds.safetensors"  # their outputs, until the run has ended
 RESULT_FILES = ("predictions.json", "nbest_predictions.json", "null_odds.json")
-_REPORTS = (*RESULT_FILES, MISTAKES, HELD_OUT_FILE, "summary.json", "trace.json")
+_REPORTS = (*RESULT_FILES, MISTAKES, SUSPECTS, SCORED_ROWS, FINISHED_FOLDS, HELD_OUT_FILE, "summary.json", "trace.json")
 _MODEL_FILES = tuple(f"model/{name}" for name in (*MODEL_FILES, "README.md"))
 # A run rewrites these as it goes, so they are known by what they hold, and not by a checksum.
 _RUNNING_FILES = (METRICS, VALIDATION, LATEST, BEST, ".tensorboard", ".lock")

@@ -24,12 +24,15 @@ from briskbert.config.presets import FORMAT_VERSION
 from briskbert.data.plan import Plan
 from briskbert.model.weights import Weights, as_arrays, as_tensors
 from briskbert.optim.schedules import Schedules
+from briskbert.report.history import SCORED_ROWS
 from briskbert.report.report import Report
 from briskbert.serve.output.delimited import write_csv
+from briskbert.tasks.calibration import Calibration
+from briskbert.tasks.classification.task import SUSPECT_FIELDS
 from briskbert.tasks.task import Results
 from briskbert.training.compat2020 import write_onnx
 from briskbert.training.resume import check_resume_compatible
-from briskbert.training.run_dir import MISTAKES
+from briskbert.training.run_dir import MISTAKES, SUSPECTS
 from briskbert.training.setup import Job
 
 log = logging.getLogger(__name__)
@@ -48,8 +51,17 @@ def model_of(job: Job, weights: Weights, results: Results | None = None) -> Load
     )
 
 
+def _calibrated(job: Job, model: LoadedModel, calibration: Calibration) -> LoadedModel:
+    """Checkpoints stay as training left them, so that it can go on from there."""
+    stored = model.stored_options | {
+        key: value for key, value in job.task.calibrated_options(calibration).items() if value
+    }
+    return dataclasses.replace(model, weights=calibration.folded_into(model.weights), stored_options=stored)
+
+
 def write_final_model(folder: Path, job: Job, weights: Weights, results: Results | None, card: str) -> None:
     model = model_of(job, weights, results)
+    model = _calibrated(job, model, results.calibration) if results and results.calibration else model
     with owned(folder, "model") as scratch:
         huggingface.write(scratch, model)
         write_text(scratch / "README.md", card)
@@ -69,11 +81,22 @@ def write_results(folder: Path, job: Job, results: Results) -> None:
         log.info(f"The predictions are in {target / next(iter(results.files))}.")
     if results.mistakes is not None:
         with owned(folder, MISTAKES) as scratch:
-            write_csv(scratch, results.mistakes)
+            write_csv(scratch, results.mistakes, ["id", "text", "truth", "prediction", "probability"], MISTAKES)
         count = len(results.mistakes)
         these = {0: "There are no mistakes", 1: "The one mistake is"}.get(count, f"The {count:,} mistakes are")
         log.info(f"{these} in {folder / MISTAKES}.")
+    if results.scored_rows is not None:
+        write_owned_json(folder, SCORED_ROWS, {"format_version": 1, "rows": results.scored_rows})
     job.task.announce(results, target)
+
+
+def write_suspects(folder: Path, results: Results) -> None:
+    suspects = results.suspects()
+    with owned(folder, SUSPECTS) as scratch:
+        write_csv(scratch, suspects, ["id", "text", *SUSPECT_FIELDS, "place"], SUSPECTS)
+    log.info(
+        f"{folder / SUSPECTS} lists {len(suspects):,} rows whose labels may be wrong, with the most suspect first."
+    )
 
 
 @dataclass
@@ -91,6 +114,7 @@ class Progress:
     warmup_steps: int | None = None  # under --lr-schedule wsd, whose warm-up stays as it was first planned
     tensorboard: str = ""
     recipe: dict[str, Any] = field(default_factory=dict)
+    rehearsal: dict[str, Any] = field(default_factory=dict)  # what the trial runs before it found
 
 
 class Saver:

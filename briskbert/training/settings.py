@@ -19,6 +19,7 @@ from briskbert.spec.model import ModelSpec
 from briskbert.tasks import TASKS
 from briskbert.tasks.task import Task
 from briskbert.training.compat2020 import scaled_by_stage, tables_on_host
+from briskbert.training.recipe import has_pooling_layer
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,9 @@ def task_of(options: Options, known_labels: tuple[str, ...] = (), checkpoint: Ch
 
 
 def trained_tensors(options: Options, spec: ModelSpec) -> dict[str, TensorSettings]:
-    trained = tensor_settings(spec, options.optim, options.fine_tuning, tables_on_host(options))
+    pooling = spec.num_layers - 1 if has_pooling_layer(options, spec) else -1
+    frozen = [*tables_on_host(options), *(name for name, tensor in spec.tensors.items() if tensor.layer == pooling)]
+    trained = tensor_settings(spec, options.optim, options.fine_tuning, frozen)
     return scaled_by_stage(trained, options, spec)
 
 

@@ -11,6 +11,8 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
+
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import find_files, shipped
 from briskbert.base.machine import memory_gb
@@ -21,22 +23,32 @@ from briskbert.config.declare import Scope
 from briskbert.config.options import Layer, Options
 from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import empty_corpus
-from briskbert.data.examples import Dataset, Shard
+from briskbert.data.examples import Array, Shard
+from briskbert.data.labels.examples import TextExamples
 from briskbert.data.readers.formats import reading_key
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
 from briskbert.data.vocabulary import learn_tokens, learned_tokenizer, share_of_marks
+from briskbert.model.pooling_layer import pooling_layer
 from briskbert.model.weights import Weights, as_arrays, as_tensors, initial_value, initial_weights
 from briskbert.parallel.world import World
 from briskbert.serve.load import CheckedIds, data_spec, given_tokenizer, model_spec, word_table_rows
 from briskbert.serve.options import fit_length, task_head
-from briskbert.spec.heads import EMBEDDER
+from briskbert.spec.heads import EMBEDDER, LABEL
 from briskbert.spec.model import GOOGLE_VOCAB_LENGTH, ModelSpec
 from briskbert.tasks.generated import Generated, Unscored
 from briskbert.tasks.task import LossSpec, Prepared, Scorer, Task
 from briskbert.training.config import auto_hyperparameters, unset_keys, with_models
 from briskbert.training.distillation import Distillation, SavedTeacher, students_embedding, with_teacher
 from briskbert.training.held_out import HELD_OUT_FILE, check_scored_rows, held_out_before, held_out_by_teacher
+from briskbert.training.recipe import (
+    CLASSIFIERS,
+    has_pooling_layer,
+    head_choices,
+    may_hold_rows_out,
+    with_pooling,
+    without_pooling_layer,
+)
 from briskbert.training.settings import task_of
 from briskbert.training.task_detection import check_pretraining_is_meant
 
@@ -53,6 +65,7 @@ class Start:
     teacher: SavedTeacher | None
     tokenizer: Tokenizer | None  # None if it is yet to be learned, or the data needs none
     resumed: Values | None
+    centre: Array | None = None  # of the pooling layer that the checkpoint came with
 
 
 @dataclass
@@ -64,13 +77,21 @@ class Job:
     spec: ModelSpec
     training_files: list[Path]
     evaluation_files: list[Path]
-    training: Dataset | None
+    training: CheckedIds | None
     evaluation: CheckedIds | None  # for validation or inference
     facts: Callable[[], dict[str, str]]  # for `inspect`
     scopes: frozenset[Scope]  # of the options that the task and its files give an effect
     auto_keys: set[str]  # of the hyperparameters that are chosen to suit the data
     distillation: Distillation | None = None
+    centre: Array | None = None
+    starts_from_data: bool = False  # whether the head is yet to be fitted
     world: World = field(default_factory=World)
+
+    @property
+    def table(self) -> TextExamples | None:
+        """The training set, if it is all of a table's labelled rows and nothing else."""
+        whole = self.training and self.training.whole
+        return whole if isinstance(whole, TextExamples) else None
 
     @property
     def loss_spec(self) -> LossSpec:
@@ -111,7 +132,10 @@ def load_start(options: Options, checkpoint: Checkpoint | None, resumed: Values 
     if options.is_2020:
         log.info("This is a 2020 configuration: each option that it leaves out takes its 2020 default.")
     teacher = SavedTeacher(options, _is_of_earlier_release(resumed)) if options.distils else None
+    checkpoint, centre = without_pooling_layer(checkpoint) if checkpoint and options.trains else (checkpoint, None)
     options = with_models(options, checkpoint, teacher, resumed)
+    if centre is not None and LABEL in task_head(options).outputs:
+        options = options.with_values(Layer.CHECKPOINT, pooling="mean")
     if resumed is None:
         check_pretraining_is_meant(options, checkpoint)
     if checkpoint and not options.trains and not options.random_data:
@@ -121,7 +145,7 @@ def load_start(options: Options, checkpoint: Checkpoint | None, resumed: Values 
         tokenizer = checkpoint.tokenizer if checkpoint else None
     else:
         tokenizer = given_tokenizer(options, checkpoint)
-    return Start(options, checkpoint, teacher, tokenizer, resumed)
+    return Start(options, checkpoint, teacher, tokenizer, resumed, centre)
 
 
 def _is_of_earlier_release(resumed: Values | None) -> bool:
@@ -154,7 +178,8 @@ def _read_sets(start: Start, task: Task, files: tuple[list[Path], list[Path]], m
     learn = partial(learned_vocabulary, options, task, checkpoint, files[0] or files[1])
     if not any(files):  # A teacher labels all of the data.
         return Prepared(task, tokenizer or learn(lambda: iter(())), None, None)
-    to_train = replace(task.settings, files=tuple(files[0]), may_lengthen=may_lengthen) if files[0] else None
+    choices = {"may_lengthen": may_lengthen, "may_hold_out": start.resumed is None and may_hold_rows_out(options)}
+    to_train = replace(task.settings, files=tuple(files[0]), **choices) if files[0] else None
     to_score = replace(data_spec(scoring, task.settings.cache), files=tuple(files[1])) if files[1] else None
     return task.read(to_train, to_score, lambda texts: tokenizer or (texts and learn(texts)))
 
@@ -190,19 +215,47 @@ def read_data(start: Start) -> Job:
     }
     scopes = task.scopes | prepared.scopes | {scope for scope, holds in of_model.items() if holds}
     sets = *files, training, evaluation
-    return Job(options, task, checkpoint, tokenizer, spec, *sets, prepared.facts, scopes, auto_keys, distillation)
+    job = Job(
+        options, task, checkpoint, tokenizer, spec, *sets, prepared.facts, scopes, auto_keys, distillation, start.centre
+    )
+    return _with_head(job, start.resumed is not None)
+
+
+def _with_head(job: Job, resumes: bool) -> Job:
+    """With the choices that suit a table's head, which join the data's layer."""
+    options, checkpoint, spec = job.options, job.checkpoint, job.spec
+    if job.table is not None:
+        keeps_head = (
+            checkpoint
+            and not checkpoint.other_head
+            and checkpoint.labels
+            and set(checkpoint.labels) <= set(spec.labels)
+        )
+        is_new = spec.head in CLASSIFIERS and (resumes or not keeps_head)
+        chosen = head_choices(options, spec, job.table, checkpoint) if is_new and not resumes else {}
+        chosen |= {"validation_split": share} if (share := job.task.settings.validation_split) else {}
+        options = options.with_values(Layer.DATA, **chosen)
+        job.scopes |= {Scope.FOLDS, *[Scope.NEW_HEAD] * is_new}
+        job.starts_from_data = is_new and not resumes and options.fine_tuning.head_start == "data"
+    return replace(job, options=options, spec=with_pooling(options, spec))
+
+
+def _encoder_of(job: Job) -> ModelSpec:
+    """Its model without any pooling layer."""
+    return replace(job.spec, num_layers=job.spec.num_layers - has_pooling_layer(job.options, job.spec))
 
 
 def with_hyperparameters(job: Job) -> Job:
     """Adds the data's layer."""
-    options, checkpoint, spec = job.options, job.checkpoint, job.spec
+    options, checkpoint, spec = job.options, job.checkpoint, _encoder_of(job)
     if job.training and job.auto_keys:
         # A model that knows its labels has something to forget. A student has its teacher to relearn them from.
         knows = checkpoint and not (options.distils or checkpoint.other_head) and checkpoint.head == spec.head
         gently = bool(checkpoint and knows and spec.head.has_labels and set(checkpoint.labels) <= set(spec.labels))
         length = job.task.settings.sequence_length
-        chosen = auto_hyperparameters(options, job.auto_keys, spec, len(job.training), length, gently)
-        options = options.with_layers({Layer.DATA: chosen})
+        fitted_on = checkpoint.head if checkpoint and job.starts_from_data else None
+        chosen = auto_hyperparameters(options, job.auto_keys, spec, len(job.training), length, gently, fitted_on)
+        options = options.with_values(Layer.DATA, **chosen)
     return replace(job, options=options)
 
 
@@ -222,7 +275,7 @@ def _checked_sets(options: Options, prepared: Prepared, spec: ModelSpec) -> list
 
 
 def starting_weights(job: Job) -> Weights:
-    options, spec = job.options, job.spec
+    options, spec = job.options, _encoder_of(job)
     if (size := 4 * sum(tensor.size for tensor in spec.tensors.values()) / 2**30) > memory_gb():
         raise InputError(
             f"The model's weights alone take {size:,.0f} GB, and this machine has {memory_gb():,.0f}. "
@@ -244,6 +297,8 @@ def starting_weights(job: Job) -> Weights:
             weights[name] = value
         elif new_labels:
             weights[name][new_labels] = value[new_labels]
+    if has_pooling_layer(options, spec):
+        weights |= pooling_layer(job.spec, np.zeros(spec.hidden_size) if job.centre is None else job.centre)
     if job.tokenizer and not options.random_data:
         silence_spare_rows(weights, len(job.tokenizer))
     return as_tensors(weights, copy=job.checkpoint is not None)  # Training leaves the checkpoint's own as they are.

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import signal
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from datetime import datetime
 from pathlib import Path
@@ -22,12 +23,16 @@ from briskbert.report.profile import Profile
 from briskbert.report.report import Report, Reports, StepRecord
 from briskbert.report.summary import Speed
 from briskbert.report.tensorboard import TensorBoard
+from briskbert.tasks.calibration import Calibration, fewest_rows_for
+from briskbert.tasks.classification.task import TableTask
 from briskbert.tasks.task import Results
 from briskbert.training.compat2020 import periodic_onnx_names, tensor_tags
 from briskbert.training.inference import check_outputs, validate
 from briskbert.training.loop import TrainingLoop
 from briskbert.training.model_card import model_card
+from briskbert.training.rehearsal import Rehearsal
 from briskbert.training.resume import first_fingerprint
+from briskbert.training.run_dir import FINISHED_FOLDS
 from briskbert.training.saver import Progress, Saver, write_config, write_results
 from briskbert.training.settings import console_of, wandb_of
 from briskbert.training.setup import Job
@@ -36,10 +41,24 @@ log = logging.getLogger(__name__)
 
 
 class Training:
-    def __init__(self, job: Job, plan: Plan, session: TrainingSession, folder: Path, resumed_step: int | None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        session: TrainingSession,
+        folder: Path,
+        resumed_step: int | None,
+        rates: Sequence[float] = (),
+    ) -> None:
+        """It runs any trials, which pick the best of the `rates`."""
+        rehearsal = Rehearsal(job, session, folder).run(rates) if resumed_step is None else {}
         self.job, self.options, self.session, self.folder = job, job.options, session, folder
         self.saver = Saver(job, session, folder)
-        self.progress = self._fresh(plan) if resumed_step is None else self.saver.resume(resumed_step, plan)
+        self.progress = self._fresh(plan, rehearsal) if resumed_step is None else self.saver.resume(resumed_step, plan)
+        rehearsed = self.progress.rehearsal.get("calibration")
+        self._rehearsed = Calibration(**rehearsed) if rehearsed else None
+        if isinstance(job.task, TableTask):
+            job.task = dataclasses.replace(job.task, rehearsed=self._rehearsed)
         self.plan = dataclasses.replace(plan, dropout_seed=self.progress.dropout_seed)
         self.schedules = Schedules(job.options.optim, plan.steps, plan.steps_per_epoch, self.progress.warmup_steps)
         if self.schedules.stable_steps is not None:
@@ -52,12 +71,13 @@ class Training:
         self._signal, self._stopped = 0, False  # The signal is the first that asked this process to stop.
         self._validated: tuple[int, Results] | None = None
 
-    def _fresh(self, plan: Plan) -> Progress:
+    def _fresh(self, plan: Plan, rehearsal: dict[str, Any]) -> Progress:
         return Progress(
             step=min(plan.steps, self.options.run.continue_training_from_epoch * plan.steps_per_epoch),
             planned_steps=plan.steps,
             tensorboard=self._tensorboard_name(),
             recipe=first_fingerprint(self.job, self.session.description["dtype"]),
+            rehearsal=rehearsal,
         )
 
     def _tensorboard_name(self) -> str:
@@ -93,6 +113,7 @@ class Training:
             figures |= {} if progress.best_step is None else {"best_step": progress.best_step}
             figures |= {"profile": profile.finish(self.folder / "trace.json")} if profile else {}
             figures["scores"] = results.scores if results else {"examples": 0}
+            figures |= self._findings(results) if finished else {}
             has_model = finished and not self.options.checkpoint.no_model_save
             self.report.finished(figures, self.folder / "model" if has_model else None)
         return figures
@@ -202,11 +223,64 @@ class Training:
         if self.options.validation.keep_best and best is not None and best != step and self.saver.return_to(best):
             kept, results = best, validate(self.job, self.session)
         self._model_step = kept
-        self.saver.save_final_model(step, results, model_card(self.job, self.plan, kept, results, self.progress.recipe))
+        is_validated, rehearsal = results is not None, self.progress.rehearsal
+        if rehearsal and results is None:
+            results = Results(dict(rehearsal.get("scores", {"examples": 0})), calibration=self._rehearsed)
+        card = model_card(self.job, self.plan, kept, results, self.progress.recipe)
+        self.saver.save_final_model(step, results, card)
         begin_activity("other")
-        if results and self.job.world.leads:
+        if self.job.world.leads and rehearsal:
+            (self.folder / FINISHED_FOLDS).unlink(missing_ok=True)
+        if results and is_validated and self.job.world.leads:
             write_results(self.folder, self.job, results)
-        elif not (results or self.options.random_data or self.options.validation.no_validation):
+        elif not (
+            is_validated or "scores" in rehearsal or self.options.random_data or self.options.validation.no_validation
+        ):
             other_way = ", and --validation-split holds rows out" if Scope.LABELLED in self.job.task.scopes else ""
+            other_way += ". --folds 5 scores every row" if Scope.FOLDS in self.job.scopes else ""
             log.info(f"The model was not scored. --validation-files names data to score it on{other_way}.")
         return results
+
+    def _findings(self, results: Results | None) -> dict[str, Any]:
+        """For summary.json: the folds, the rates that were tried, and the calibration, of which the log tells too."""
+        rehearsal, tuning = self.progress.rehearsal, self.options.fine_tuning
+        found = {key: rehearsal[key] for key in ("learning_rates", "learning_rate") if key in rehearsal}
+        found |= (
+            {"cross_validation": {key: rehearsal[key] for key in ("folds", "scores")}} if "folds" in rehearsal else {}
+        )
+        if Scope.CALIBRATION not in self.job.scopes or self.options.random_data:
+            return found
+        calibration = results.calibration if results else None
+        rows = rehearsal.get("rows") or (results.scores["examples"] if results else 0)
+        if calibration and tuning.calibrate:
+            found["calibration"] = {"rows": rows, "temperature": 1 / calibration.scale, "shift": calibration.shift}
+            log.info(
+                f"The probabilities are calibrated on {rows:,} rows, with a temperature of {1 / calibration.scale:.3g}."
+            )
+        elif tuning.calibrate and not self.options.checkpoint.no_model_save:
+            log.info("The probabilities are not calibrated, as no rows were held out. --validation-split does that.")
+        if tuning.target_accuracy and Scope.TARGET in self.job.scopes:
+            threshold = calibration.threshold if calibration else None
+            found["target"] = {"accuracy": tuning.target_accuracy, "answer_threshold": threshold, "rows": rows}
+            _say_whether_reached(
+                tuning.target_accuracy, threshold, rows, results.scores if results else {}, "folds" in rehearsal
+            )
+        return found
+
+
+def _say_whether_reached(
+    target: float, threshold: float | None, rows: int, scores: dict[str, Any], has_folds: bool
+) -> None:
+    if threshold is None:
+        other_way = "" if has_folds else ", or add --folds 5 to use the training rows"
+        log.warning(
+            f"The {rows:,} rows cannot support --target-accuracy {target:g}, so no threshold is stored and no answer is "
+            f"marked unsure. It takes at least {fewest_rows_for(target):,} of the surest answers to be right, and more "
+            f"for each that is wrong. Give more rows, correct their labels or lower the target{other_way}."
+        )
+        return
+    accuracy = f", and {scores['answered_accuracy']:.1%} of those are right" if scores["answered"] else ""
+    log.info(
+        f"For --target-accuracy {target:g}, an answer is unsure below a probability of {threshold:.3f}. "
+        f"The model answers {scores['answered']:.1%} of the scored texts{accuracy}."
+    )

@@ -111,8 +111,8 @@ def _encoded(lines: Iterable[Iterable[str]], delimiter: str) -> bytes:
     return text.getvalue().encode(errors="replace")
 
 
-def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
-    """A run's mistakes, under the same rule for formulas."""
-    names, guard = list(rows[0]) if rows else ["id", "text", "truth", "prediction", "probability"], _Guard(Counter())
+def write_csv(path: Path, rows: Sequence[dict[str, Any]], usual_names: Sequence[str], title: str) -> None:
+    """A report's rows, under the same rule for formulas. A file without rows has the `usual_names`."""
+    names, guard = list(rows[0] if rows else usual_names), _Guard(Counter())
     path.write_bytes(_encoded([map(guard, names), *([guard(row.get(name)) for name in names] for row in rows)], ","))
-    guard.warn("mistakes.csv")
+    guard.warn(title)

@@ -11,7 +11,7 @@ PROCESSORS: dict[heads.Head, tuple[str, tuple[str, ...]]] = {
     heads.MASKED_LM: ("masks:MaskProcessor", ()),
     heads.NO_HEAD: ("masks:MaskProcessor", ()),  # It is never asked, as such a model gives only logits.
     heads.SPAN: ("spans:SpanProcessor", ("doc_stride", "max_query_length", "max_answer_length", "null_threshold")),
-    heads.CLASSIFIER: ("labels:ClassProcessor", ("long_texts",)),
+    heads.CLASSIFIER: ("labels:ClassProcessor", ("long_texts", "answer_threshold")),
     heads.REGRESSOR: ("labels:ValueProcessor", ("long_texts", "value_activation")),
     heads.MULTI_LABEL: ("labels:MultiLabelProcessor", ("long_texts", "label_threshold")),
     heads.TAGGER: ("tags:TagProcessor", ()),

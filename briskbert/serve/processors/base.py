@@ -21,6 +21,7 @@ from briskbert.spec.heads import Embedding
 Answer = dict[str, Any]
 Outputs = Iterable[tuple[Batch, Logits]]  # of all examples of a set, in order
 TRUNCATED = "truncated"  # This key is true in an answer whose text was not read to its end, and absent in the others.
+UNSURE = "unsure"  # Every answer of a classifier that has a threshold says whether it is below that.
 ERROR = "error"  # Under this key, an answer of nulls says why its request could not be answered.
 
 

@@ -15,7 +15,7 @@ from briskbert.data.readers.columns import Wanted, ask_about_partners, text_colu
 from briskbert.data.readers.formats import Reading
 from briskbert.data.readers.table import Table
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.serve.processors.base import Answer, Outputs, Processor, marked, sigmoid, softmax
+from briskbert.serve.processors.base import UNSURE, Answer, Outputs, Processor, marked, sigmoid, softmax
 from briskbert.serve.requests import Request
 
 
@@ -107,7 +107,12 @@ class LabelProcessor(Processor):
 
 
 class ClassProcessor(LabelProcessor):
-    fields = ("label", "probability")
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return "label", "probability", *[UNSURE] * bool(self.settings.fine_tuning.answer_threshold)
+
+    def is_unsure(self, logits: Array) -> bool:
+        return bool(softmax(logits).max() < (self.settings.fine_tuning.answer_threshold or 0))
 
     def activated(self, logits: Array) -> Array:
         return softmax(logits)
@@ -115,7 +120,8 @@ class ClassProcessor(LabelProcessor):
     def answer(self, logits: Array, top: int) -> Answer:
         row = self.activated(logits)
         best = {self.labels[index]: float(row[index]) for index in np.argsort(-row, kind="stable")[:top]}
-        return {"label": next(iter(best)), "probability": float(row.max())} | ({"labels": best} if top > 1 else {})
+        answer = dict(zip(self.fields, (next(iter(best)), float(row.max()), self.is_unsure(logits)), strict=False))
+        return answer | ({"labels": best} if top > 1 else {})
 
 
 class MultiLabelProcessor(LabelProcessor):

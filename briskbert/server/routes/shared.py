@@ -11,6 +11,7 @@ from briskbert.base.errors import some_of
 from briskbert.data.examples import Array
 from briskbert.serve.encoded import Overrides
 from briskbert.serve.processors.base import TRUNCATED, Answer, sigmoid, softmax
+from briskbert.serve.processors.labels import ClassProcessor
 from briskbert.serve.processors.vectors import VectorProcessor, unit
 from briskbert.serve.ranking import ByVectors
 from briskbert.serve.requests import Request
@@ -46,6 +47,7 @@ class LabelScore(Struct, omit_defaults=True):
     label: str
     score: float
     truncated: bool = False
+    unsure: bool = False
 
 
 def prompt_of(served: Served, text: str | None, name: str | None) -> str:
@@ -102,7 +104,7 @@ async def label_scores(
 ) -> list[list[LabelScore]]:
     """The best first. Without a `function`, the scores are the probabilities or the values that `predict` gives."""
     assert call.served
-    served, labels = call.served, call.served.model.spec.labels
+    served, labels, processor = call.served, call.served.model.spec.labels, call.served.model.processor
     answers = await call.answers(call.requests(inputs), cutting.overrides(Overrides(raw=True)), cutting.truncate)
     is_plain = served.head == REGRESSOR and served.model.options.fine_tuning.value_activation == "identity"
     function = function or ("softmax" if served.head == CLASSIFIER else "none" if is_plain else "sigmoid")
@@ -115,7 +117,8 @@ async def label_scores(
         row = scores(answer["logits"])
         order = np.argsort(-row, kind="stable")[:top]
         named = zip(order.tolist(), row[order].tolist(), strict=True)
-        return [LabelScore(labels[index], score, TRUNCATED in answer) for index, score in named]
+        is_unsure = isinstance(processor, ClassProcessor) and processor.is_unsure(answer["logits"])
+        return [LabelScore(labels[index], score, TRUNCATED in answer, is_unsure) for index, score in named]
 
     return [best(answer) for answer in answers]
 

@@ -4,8 +4,9 @@ import dataclasses
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,9 +35,18 @@ from briskbert.data.labels.positive import plain_positive_index, positive_index
 from briskbert.data.readers.cells import is_number
 from briskbert.data.readers.layouts import question
 from briskbert.model.objectives import ClassLoss, Objective, SharesLoss, WeightedClassLoss
+from briskbert.serve.processors.base import softmax
 from briskbert.spec.heads import CLASSIFIER
 from briskbert.tasks import scores
-from briskbert.tasks.classification.task import TableTask, Verdict, describe_counts, surest_first, unseen_label
+from briskbert.tasks.calibration import Calibration, class_scale, sure_threshold
+from briskbert.tasks.classification.task import (
+    SUSPECT_FIELDS,
+    TableTask,
+    Verdict,
+    describe_counts,
+    surest_first,
+    unseen_label,
+)
 from briskbert.tasks.task import Results, Watcher, Words
 
 log = logging.getLogger(__name__)
@@ -44,6 +54,7 @@ log = logging.getLogger(__name__)
 Place = Callable[[int], str]
 _MOST_CLASSES_SHOWN, _MOST_CONFUSIONS_SHOWN, _WIDEST_TABLE = 20, 10, 100
 _UNSEEN = " Train on rows of it too, correct this row, or name it in --missing-labels if it means no label."
+_MOST_KEPT = 400  # logits of a row, if there are too many
 _MOST_CLASSES_IN_A_TABLE = 200  # whose size is their square
 
 
@@ -53,6 +64,11 @@ def _top_classes(labels: Array) -> Array:
         return labels
     has_one = np.count_nonzero(labels == labels.max(1, keepdims=True), 1) == 1
     return np.where(has_one if has_one.any() else labels[:, 0] != IGNORED, labels.argmax(1), IGNORED)
+
+
+def _agreement(labels: Array, predicted: Array) -> Array:
+    """[rows]: 1 where the prediction is right. Of several voters, it is the share that agree with it."""
+    return labels[np.arange(len(labels)), predicted] if labels.ndim == 2 else (labels == predicted).astype(np.float32)
 
 
 @dataclass
@@ -78,7 +94,11 @@ class Classification(TableTask):
     table_score = "accuracy"
     score_names = ("accuracy", "f1", "matthews", "auc", "loss")
     usual_sample = "sentiment"
-    scopes = frozenset({Scope.TABLE, Scope.CLASSES, Scope.LABELS, Scope.LABELLED})
+
+    @property
+    def scopes(self) -> frozenset[Scope]:  # type: ignore[override]
+        in_training = (Scope.POOLING, Scope.CALIBRATION, Scope.TARGET) if self.settings.trains else ()
+        return frozenset({Scope.TABLE, Scope.CLASSES, Scope.ONE_CLASS, Scope.LABELS, Scope.LABELLED, *in_training})
 
     @property
     def objectives(self) -> tuple[Objective, ...]:
@@ -120,7 +140,8 @@ class Classification(TableTask):
 
     def stored_options(self) -> Values:
         given = self._given_positive
-        return super().stored_options() | ({"positive_label": self.labels[self._positive]} if given else {})
+        stored = super().stored_options() | {"answer_threshold": self.settings.fine_tuning.answer_threshold}
+        return stored | ({"positive_label": self.labels[self._positive]} if given else {})
 
     @property
     def watched(self) -> tuple[str, ...]:
@@ -269,30 +290,72 @@ class Classification(TableTask):
         example.labels = {"label": rng.integers(len(self.labels), size=1)}
 
     def kept_of(self, logits: Array) -> Array:
-        """[rows, 2 + classes]: the predicted class, its probability, and the logits unless they are too many."""
-        ranked = logits if len(self.labels) <= scores.MOST_RANKED_CLASSES else logits[:, :0]
-        return np.column_stack([logits.argmax(1), self.processor.activated(logits).max(1), ranked]).astype(np.float32)
+        """[rows, 1 + classes]: the predicted class, and the logits. Of too many it keeps some, by their rank."""
+        kept = logits if len(self.labels) <= scores.MOST_RANKED_CLASSES else -np.sort(-logits, 1)[:, self._ranks[0]]
+        return np.column_stack([logits.argmax(1), kept]).astype(np.float32)
+
+    @cached_property
+    def _ranks(self) -> tuple[Array, Array]:
+        """Those whose logits are kept, ever further apart, and for how many classes each stands."""
+        edges = np.unique(np.geomspace(1, len(self.labels) + 1, _MOST_KEPT).round().astype(int)) - 1
+        return (edges[:-1] + edges[1:] - 1) // 2, np.diff(edges)
+
+    def _top_probabilities(self, logits: Array) -> Array:
+        """[rows], from the logits that were kept."""
+        counts = 1 if len(self.labels) <= scores.MOST_RANKED_CLASSES else self._ranks[1]
+        return np.asarray(1 / (np.exp(logits.astype(np.float64) - logits.max(1, keepdims=True)) * counts).sum(1))
+
+    def calibration(self, labels: Array, outputs: Array) -> Calibration:
+        tuning, predicted, logits = self.settings.fine_tuning, outputs[:, 0].astype(np.int64), outputs[:, 1:]
+        scale = class_scale(logits, _agreement(labels, predicted), self._top_probabilities) if tuning.calibrate else 1.0
+        if tuning.target_accuracy is None:
+            return Calibration(scale, 0.0, tuning.answer_threshold)
+        probabilities, is_right = self._top_probabilities(logits * scale), _top_classes(labels) == predicted
+        return Calibration(scale, 0.0, sure_threshold(probabilities, is_right, tuning.target_accuracy))
+
+    def truths(self, labels: Array) -> dict[int, str]:
+        return {row: self.labels[at] for row, at in enumerate(_top_classes(labels).tolist()) if at != IGNORED}
 
     def judge(self, labels: Array | None, outputs: Array) -> Verdict:
-        names, predicted, probabilities = self.labels, outputs[:, 0].astype(np.int64), outputs[:, 1]
+        names, predicted, logits = self.labels, outputs[:, 0].astype(np.int64), outputs[:, 1:]
         verdict = Verdict([names[index] for index in predicted])
         if labels is None:
             return verdict
-        labels, verdict.mistakes = _top_classes(labels), {}
-        known = labels != IGNORED
-        for row in surest_first(known & (labels != predicted), probabilities):
-            verdict.mistakes[row] = names[labels[row]], names[predicted[row]], float(probabilities[row])
-        labels, predicted, logits = labels[known], predicted[known], outputs[known, 2:]
-        found = scores.class_scores(labels, logits if logits.size else predicted, self._positive)
-        verdict.scores = {"examples": len(labels)} | found
-        verdict.scores |= {"positive_label": names[self._positive]} if len(names) == 2 else {}
-        verdict.scores["labels"] = list(names)
-        if len(names) <= _MOST_CLASSES_IN_A_TABLE:
-            verdict.scores["confusion"] = scores.confusion(labels, predicted, len(names)).tolist()
-        counts = (np.bincount(part, minlength=len(names)) for part in (labels[labels == predicted], predicted, labels))
-        verdict.scores["confused"] = scores.commonest_confusions(labels, predicted)
-        verdict.scores["per_class"] = scores.per_class(names, *counts)
+        truth, has_all = _top_classes(labels), logits.shape[1] == len(names)
+        known, is_right = truth != IGNORED, truth == predicted
+        final, fair = self._calibrations(labels, outputs, self.settings.fine_tuning.answer_threshold)
+        verdict.calibration = final if self.settings.trains else None
+        fair_logits, final_logits = fair.applied(logits), final.applied(logits)
+        # A temperature leaves the order of two classes' rows as it is.
+        ranked = (logits if len(names) == 2 else fair_logits) if has_all else predicted
+        verdict.scores = self._scores(truth[known], predicted[known], ranked[known])
+        verdict.scores |= self._calibrated_loss(labels, fair_logits) if has_all else {}
+        sureness, probabilities = self._top_probabilities(fair_logits), self._top_probabilities(final_logits)
+        verdict.scores |= scores.reliability(sureness[known], _agreement(labels, predicted)[known])
+        verdict.scores["coverage"] = scores.coverage(sureness[known], is_right[known])
+        if final.threshold:
+            is_sure = sureness >= np.ravel(fair.threshold)
+            verdict.scores |= {"answer_threshold": final.threshold} | scores.answered(is_sure[known], is_right[known])
+        verdict.scored = {row: (name, names[predicted[row]]) for row, name in self.truths(labels).items()}
+        wrong = surest_first(known & ~is_right, probabilities)
+        verdict.mistakes = {row: (*verdict.scored[row], float(probabilities[row])) for row in wrong}
+        of_label = softmax(final_logits)[np.arange(len(truth)), truth] if has_all else 1 - probabilities
+        for row in surest_first(known & ~is_right, -of_label):
+            verdict.doubts[row] = dict(zip(SUSPECT_FIELDS, verdict.mistakes[row], strict=True))
         return verdict
+
+    def _scores(self, labels: Array, predicted: Array, ranked: Array) -> dict[str, Any]:
+        names = self.labels
+        found: dict[str, Any] = {"examples": len(labels)} | scores.class_scores(labels, ranked, self._positive)
+        found |= ({"positive_label": names[self._positive]} if len(names) == 2 else {}) | {"labels": list(names)}
+        if len(names) <= _MOST_CLASSES_IN_A_TABLE:
+            found["confusion"] = scores.confusion(labels, predicted, len(names)).tolist()
+        counts = (np.bincount(part, minlength=len(names)) for part in (labels[labels == predicted], predicted, labels))
+        confused = scores.commonest_confusions(labels, predicted)
+        return found | {"confused": confused, "per_class": scores.per_class(names, *counts)}
+
+    def calibrated_options(self, calibration: Calibration) -> Values:
+        return {"answer_threshold": calibration.threshold}
 
     def _spread(self, labels: Array) -> str:
         labels = _top_classes(labels)
@@ -316,6 +379,7 @@ class Classification(TableTask):
             log.info("The commonest confusions:")
             for truth, taken_for, count in confused[:_MOST_CONFUSIONS_SHOWN]:
                 log.info(f"  {count:,} times {self.labels[truth]!r} as {self.labels[taken_for]!r}")
+        scores.log_coverage(results.scores)
         predicted = list(results.files.get("predictions.json", {}).values())
         if len(predicted) > 1 and len(set(predicted)) == 1 and results.scores.get("accuracy") != 1:
             log.warning(

@@ -31,17 +31,24 @@ from briskbert.data.labels.names import (
 from briskbert.data.readers.cells import word_count
 from briskbert.data.readers.layouts import question
 from briskbert.model.objectives import BinaryLoss, BinarySharesLoss, Objective
+from briskbert.serve.processors.base import sigmoid
 from briskbert.spec.heads import MULTI_LABEL
 from briskbert.spec.model import ModelSpec
-from briskbert.tasks.classification.task import TableTask, Verdict, describe_counts, surest_first, unseen_label
-from briskbert.tasks.scores import log_per_class, per_class, precision_recall_f1
+from briskbert.tasks.calibration import Calibration, best_label_threshold, label_scale_and_shift
+from briskbert.tasks.classification.task import (
+    SUSPECT_FIELDS,
+    TableTask,
+    Verdict,
+    describe_counts,
+    surest_first,
+    unseen_label,
+)
+from briskbert.tasks.scores import BINS, log_per_class, per_class, precision_recall_f1, reliability
 from briskbert.tasks.task import Results, Words
 
 log = logging.getLogger(__name__)
 
 _UNSEEN = " Train on rows of it too, correct this row, or name numbers in --label-names."
-# Those nearest to a half come first, and so win a tie.
-_THRESHOLDS = sorted((step / 100 for step in range(1, 100)), key=lambda threshold: abs(threshold - 0.5))
 
 
 def _scores(truth: Array, predicted: Array, names: Sequence[str]) -> dict[str, Any]:
@@ -67,7 +74,11 @@ class MultiLabel(TableTask):
     table_score = "f1"
     score_names = ("f1", "micro_f1", "precision", "recall", "loss")
     usual_sample = "topics"
-    scopes = frozenset({Scope.TABLE, Scope.CLASSES, Scope.MULTI_LABEL, Scope.LABELS, Scope.LABELLED})
+
+    @property
+    def scopes(self) -> frozenset[Scope]:  # type: ignore[override]
+        in_training = (Scope.POOLING, Scope.CALIBRATION) if self.settings.trains else ()
+        return frozenset({Scope.TABLE, Scope.CLASSES, Scope.MULTI_LABEL, Scope.LABELS, Scope.LABELLED, *in_training})
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -198,26 +209,45 @@ class MultiLabel(TableTask):
     def _names(self, applies: Array) -> list[str]:
         return [self.labels[index] for index in np.flatnonzero(applies)]
 
+    def calibration(self, labels: Array, outputs: Array) -> Calibration:
+        """A shift would undo what the weights of labels are for."""
+        tuning = self.settings.fine_tuning
+        found = Calibration(*label_scale_and_shift(outputs, labels, not self.class_weights) if tuning.calibrate else ())
+        judged, is_micro = sigmoid(found.applied(outputs)) * (labels != IGNORED), self.best_score[0] == "micro_f1"
+        threshold = tuning.label_threshold or best_label_threshold(judged, labels >= 0.5, is_micro)
+        return dataclasses.replace(found, threshold=threshold)
+
+    def truths(self, labels: Array) -> dict[int, list[str]]:
+        return {row: self._names(labels[row] >= 0.5) for row in np.flatnonzero((labels != IGNORED).any(1)).tolist()}
+
     def judge(self, labels: Array | None, outputs: Array) -> Verdict:
-        probabilities, threshold = self.processor.activated(outputs), self.settings.fine_tuning.label_threshold
+        tuning = self.settings.fine_tuning
         if labels is None:
-            return Verdict(list(map(self._names, probabilities >= (threshold or 0.5))))
-        known, truth = (labels != IGNORED).any(1), labels >= 0.5
-        judged = np.where(labels == IGNORED, 0, probabilities)  # an answer to what nobody has said counts for nothing
-        if threshold is None and self.settings.trains:
-            aim, scored = "micro_f1" if self.best_score[0] == "micro_f1" else "f1", (truth[known], judged[known])
-            threshold = max(_THRESHOLDS, key=lambda least: _scores(scored[0], scored[1] >= least, self.labels)[aim])
-        threshold = threshold or 0.5
-        predicted, answers = judged >= threshold, probabilities >= threshold
-        scores = {"examples": int(known.sum())} | _scores(truth[known], predicted[known], self.labels)
+            return Verdict(list(map(self._names, sigmoid(outputs) >= (tuning.label_threshold or 0.5))))
+        is_stated, truth = labels != IGNORED, labels >= 0.5  # An answer to what nobody has said counts for nothing.
+        known = is_stated.any(1)
+        final, fair = self._calibrations(labels, outputs, tuning.label_threshold or 0.5)
+        probabilities, fair_logits = sigmoid(final.applied(outputs)), fair.applied(outputs)
+        answers, fair_probabilities = probabilities >= final.threshold, sigmoid(fair_logits)
+        predicted, scored = answers & is_stated, (fair_probabilities >= fair.threshold) & is_stated
+        verdict = Verdict(list(map(self._names, answers)), keep={"label_threshold": final.plain_threshold()})
+        verdict.calibration = final if self.settings.trains else None
+        verdict.scores = {"examples": int(known.sum())} | _scores(truth[known], scored[known], self.labels)
+        verdict.scores |= {"label_threshold": final.threshold} | self._calibrated_loss(labels, fair_logits)
+        matters = is_stated & (fair_probabilities >= 1 / BINS)  # The many near 0 would hide the others' error.
+        verdict.scores |= reliability(fair_probabilities[matters], labels[matters])
+        verdict.scored = {row: (names, self._names(scored[row])) for row, names in self.truths(labels).items()}
         # A row's probability is that of its surest wrong answer.
         sureness = np.where(truth != predicted, np.where(predicted, probabilities, 1 - probabilities), 0).max(1)
-        mistakes = {
+        verdict.mistakes = {
             row: (self._names(truth[row]), self._names(predicted[row]), float(sureness[row]))
-            for row in surest_first(known & (truth != predicted).any(1), sureness)
+            for row in surest_first((truth != predicted).any(1), sureness)
         }
-        kept = {"label_threshold": threshold}
-        return Verdict(list(map(self._names, answers)), scores | kept, mistakes, kept)
+        verdict.doubts = {row: dict(zip(SUSPECT_FIELDS, wrong, strict=True)) for row, wrong in verdict.mistakes.items()}
+        return verdict
+
+    def calibrated_options(self, calibration: Calibration) -> Values:
+        return {"label_threshold": calibration.threshold}
 
     def _spread(self, labels: Array) -> str:
         return describe_counts(self.labels, np.count_nonzero(labels >= 0.5, 0).tolist(), len(labels))

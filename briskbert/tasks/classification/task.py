@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 
 from briskbert.base.errors import InputError, did_you_mean, some_of
 from briskbert.config.catalog import Values
 from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import warn_of_unknown_ids
-from briskbert.data.examples import Array, Batch, Dataset, Logits
+from briskbert.data.examples import IGNORED, Array, Batch, Dataset, Logits
 from briskbert.data.labels.examples import LabelCells, TableRows, TextExamples, encode_texts
 from briskbert.data.labels.glue import LAYOUTS, GlueLayout
 from briskbert.data.labels.layouts import read_labels
@@ -29,13 +30,16 @@ from briskbert.data.readers.exports import annotated
 from briskbert.data.readers.table import Table, read_table
 from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.model.objectives import Losses
+from briskbert.model.objectives import Losses, LossStats
+from briskbert.ops.plain import Ops
 from briskbert.serve.processors import processor_class
 from briskbert.serve.processors.labels import LabelProcessor
+from briskbert.tasks.calibration import Calibration, cross_fitted
 from briskbert.tasks.rows_task import RowsTask
 from briskbert.tasks.task import Results, Scorer, Texts
 
 log = logging.getLogger(__name__)
+SUSPECT_FIELDS = "label", "predicted_label", "probability"
 
 
 @dataclass
@@ -44,6 +48,9 @@ class Verdict:
     scores: dict[str, Any] = field(default_factory=dict)
     mistakes: dict[int, tuple[Any, Any, float]] | None = None  # by row: its truth, prediction and probability
     keep: dict[str, Any] = field(default_factory=dict)
+    scored: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # by labelled row: its truth and prediction
+    doubts: dict[int, dict[str, Any]] = field(default_factory=dict)  # by row, the most suspect label first
+    calibration: Calibration | None = None
 
 
 def surest_first(is_wrong: Array, probabilities: Array) -> list[int]:
@@ -78,25 +85,11 @@ class RowScorer(Scorer):
             self._outputs.append(self.task.kept_of(rows))
         self._waiting, self._rows_done = [pending[whole:]], rows_done
 
+    def outputs(self) -> Array:
+        return np.concatenate(self._outputs)
+
     def finish(self, stats: Losses) -> Results:
-        dataset, source = self.dataset, self.dataset.source
-        assert source is not None
-        labels = dataset.labels[dataset.rows] if dataset.labels is not None and stats["label"].count else None
-        verdict, ids = self.task.judge(labels, np.concatenate(self._outputs)), source.identities()
-        predictions = {ids[row]: prediction for row, prediction in zip(dataset.rows, verdict.predictions, strict=True)}
-        results = Results({"examples": len(predictions)}, {"predictions.json": predictions}, verdict.keep)
-        if labels is not None:
-            unlabelled = len(predictions) - verdict.scores["examples"]
-            results.scores |= ({"unlabelled": unlabelled} if unlabelled else {}) | verdict.scores
-            results.scores["loss"] = stats["label"].mean_loss
-        if verdict.mistakes is not None:
-            results.mistakes = [
-                {"id": ids[row]}
-                | dict(zip(("text", "text_pair"), source.texts[row], strict=False))
-                | dict(zip(("truth", "prediction", "probability"), mistake, strict=True))
-                for row, mistake in zip(dataset.rows[list(verdict.mistakes)], verdict.mistakes.values(), strict=True)
-            ]
-        return results
+        return self.task.results(self.dataset, self.outputs(), stats.get("label"))
 
 
 @dataclass(frozen=True)
@@ -108,6 +101,7 @@ class TableTask(RowsTask):
     found_labels: tuple[str, ...] = ()
     is_soft: bool = False  # whether the labels are shares of votes
     class_weights: tuple[float, ...] = ()
+    rehearsed: Calibration | None = None  # if trial runs have chosen it, so that the scored rows need not
 
     layouts: ClassVar[str] = "REGRESSION"  # its key among the layouts of labels
     usual_sample: ClassVar[str]
@@ -141,8 +135,64 @@ class TableTask(RowsTask):
         return logits
 
     @abstractmethod
+    def truths(self, labels: Array) -> dict[int, Any]:
+        """By row, for those that have a label: a class, a list of labels, or a value."""
+
+    @abstractmethod
     def judge(self, labels: Array | None, outputs: Array) -> Verdict:
         """`labels` is None if no row has one."""
+
+    def results(self, dataset: TextExamples, outputs: Array, loss: LossStats | None) -> Results:
+        source = dataset.source
+        assert source is not None
+        labels = dataset.labels[dataset.rows] if dataset.labels is not None and loss and loss.count else None
+        verdict, ids, rows = self.judge(labels, outputs), source.identities(), dataset.rows.tolist()
+
+        def record(at: int, **fields: Any) -> dict[str, Any]:
+            return (
+                {"id": ids[rows[at]]} | dict(zip(("text", "text_pair"), source.texts[rows[at]], strict=False)) | fields
+            )
+
+        predictions = {ids[row]: prediction for row, prediction in zip(rows, verdict.predictions, strict=True)}
+        results = Results({"examples": len(predictions)}, {"predictions.json": predictions}, verdict.keep)
+        if labels is None or loss is None:
+            return results
+        unlabelled = len(predictions) - verdict.scores["examples"]
+        results.scores |= ({"unlabelled": unlabelled} if unlabelled else {}) | verdict.scores
+        results.scores.setdefault("loss", loss.mean_loss)
+        results.calibration = verdict.calibration
+        results.scored_rows = [record(at, truth=truth, prediction=ours) for at, (truth, ours) in verdict.scored.items()]
+        results.suspects = lambda: [
+            record(at, **doubt, place=source.place(rows[at])) for at, doubt in verdict.doubts.items()
+        ]
+        if verdict.mistakes is not None:
+            results.mistakes = [
+                record(at, truth=truth, prediction=ours, probability=probability)
+                for at, (truth, ours, probability) in verdict.mistakes.items()
+            ]
+        return results
+
+    def calibration(self, labels: Array, outputs: Array) -> Calibration | None:
+        """The one that suits these rows, if the task has any."""
+        return None
+
+    def _calibrations(self, labels: Array, outputs: Array, threshold: float | None) -> tuple[Calibration, Calibration]:
+        """The model's, and the one under which each row is scored. A model that is only run has its `threshold`."""
+        if self.settings.trains and not self.rehearsed:
+            is_labelled = (labels != IGNORED).reshape(len(labels), -1).any(1)
+            return cross_fitted(
+                lambda rows: self.calibration(labels[rows], outputs[rows]) or Calibration(), is_labelled
+            )
+        settled = self.rehearsed or Calibration(threshold=threshold)
+        return settled, settled
+
+    def _calibrated_loss(self, labels: Array, logits: Array) -> dict[str, float]:
+        """It takes the place of the loss of the plain logits."""
+        if not (self.settings.trains and self.settings.fine_tuning.calibrate):
+            return {}
+        objective, flat = self.objectives[0], labels.reshape(-1)
+        loss, _ = objective.measure(Ops(), torch.from_numpy(logits), torch.from_numpy(flat), None)  # type: ignore[arg-type]
+        return {"loss": float(loss) / max(1, np.count_nonzero(objective.counted(flat)))}
 
     @abstractmethod
     def _spread(self, labels: Array) -> str:

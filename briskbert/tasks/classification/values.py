@@ -13,10 +13,11 @@ from briskbert.data.labels.names import check_last_row, parse_numbers
 from briskbert.model.objectives import SquaredError
 from briskbert.spec.heads import REGRESSOR
 from briskbert.tasks import scores
-from briskbert.tasks.classification.task import TableTask, Verdict
+from briskbert.tasks.classification.task import TableTask, Verdict, surest_first
 from briskbert.tasks.task import Words
 
 log = logging.getLogger(__name__)
+_SUSPECT = 2  # times the usual error
 
 
 class Regression(TableTask):
@@ -28,7 +29,7 @@ class Regression(TableTask):
 
     @property
     def scopes(self) -> frozenset[Scope]:  # type: ignore[override]
-        return frozenset({Scope.TABLE, Scope.LABELLED, *[Scope.VALUES] * (not self.settings.trains)})
+        return frozenset({Scope.TABLE, Scope.LABELLED, Scope.POOLING if self.settings.trains else Scope.VALUES})
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -51,12 +52,20 @@ class Regression(TableTask):
     def label_at_random(self, example: Example, vocab_length: int, rng: np.random.Generator) -> None:
         example.labels = {"label": rng.random(1, np.float32)}
 
+    def truths(self, labels: Array) -> dict[int, float]:
+        """Each is the shortest number that rounds to its float32, which is how the file has it."""
+        return {row: float(str(labels[row])) for row in np.flatnonzero(~np.isnan(labels)).tolist()}
+
     def judge(self, labels: Array | None, outputs: Array) -> Verdict:
         values = self.processor.activated(outputs)[:, 0]
         verdict = Verdict(values.tolist())
         if labels is not None:
             known = ~np.isnan(labels)
             verdict.scores = {"examples": int(known.sum())} | scores.value_scores(labels[known], values[known])
+            verdict.scored = {row: (truth, float(values[row])) for row, truth in self.truths(labels).items()}
+            errors = np.where(known, np.abs(labels - values), 0)
+            for row in surest_first(errors > _SUSPECT * np.sqrt(verdict.scores["mse"]), errors):
+                verdict.doubts[row] = dict(zip(("label", "predicted_label"), verdict.scored[row], strict=True))
         return verdict
 
     def _spread(self, labels: Array) -> str:
