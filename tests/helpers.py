@@ -104,6 +104,11 @@ class Cli:
         return messages[0]
 
 
+def of_answers(scores):
+    """Without those of the probabilities, which a run takes under temperatures that their rows did not choose."""
+    return {name: score for name, score in scores.items() if name not in ("loss", "ece", "reliability", "coverage")}
+
+
 def run_for_fixture(flags, run_dir):
     """A quiet run on the CPU for a fixture that outlives a test. Its cache and its logs go beside the run folder."""
     places = f"--run-dir {run_dir} --cache-dir {run_dir.parent}/cache --log-dir {run_dir.parent}/logs"

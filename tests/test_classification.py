@@ -11,7 +11,7 @@ from sklearn import metrics
 import briskbert
 from briskbert.config.presets import shipped_presets
 from briskbert.tasks import scores
-from tests.helpers import SAMPLES, SHAPE, Outcome, in_new_process, in_transformers, write
+from tests.helpers import SAMPLES, SHAPE, Outcome, in_new_process, in_transformers, of_answers, write
 
 NOUNS = ["river", "town", "train", "boat", "water", "school", "market", "island"]
 LABELS = {"warm": "Summer", "cold": "winter", "small": "spring"}
@@ -61,7 +61,8 @@ def test_a_table_is_learned_and_the_model_serves_everywhere(cli, monkeypatch):
         and "true \\ predicted" in run.log
     )
     assert run.json("predictions.json")["warm-boat"] == "Summer"
-    assert cli(f"--no-training --init-from {run.folder} --validation-files a.csv").scores == run.scores
+    again = cli(f"--no-training --init-from {run.folder} --validation-files a.csv")
+    assert of_answers(again.scores) == of_answers(run.scores)
 
     model, tokenizer = (
         in_transformers(run.folder / "model"),
@@ -115,7 +116,7 @@ def test_the_best_weights_are_kept_and_training_stops_early(cli, pretrained):
     assert {path.name for path in (run.folder / "checkpoints").iterdir()} == {f"step-{best}", f"step-{best + 30}"}
     for model in run.folder, run.folder / "best":
         scores = cli(f"--inference --init-from {model} --input-files opposite.csv").scores
-        assert scores == run.scores | {"loss": pytest.approx(run.scores["loss"])}  # its batches are of another size
+        assert of_answers(scores) == of_answers(run.scores)
 
 
 def test_the_moving_auc_forgets_old_examples(cli, pretrained):

@@ -56,7 +56,10 @@ def test_the_report_and_the_mistakes(cli, train):
 
 @pytest.mark.parametrize(("flag", "weights"), [("balanced", [5 / 3, 5 / 3, 5 / 9]), ("Bad=4 good=.5", [4, 1, 0.5])])
 def test_class_weights(train, flag, weights):
-    run = train(f"--training-steps 1 --learning-rate 0 --no-dropout --micro-batch-tokens 30 --class-weights {flag}")
+    run = train(
+        "--training-steps 1 --learning-rate 0 --no-dropout --micro-batch-tokens 30 --calibrate false "
+        f"--class-weights {flag}"
+    )
     inputs = transformers.AutoTokenizer.from_pretrained(run.folder / "model")(
         list(FRAME["text"]), padding=True, return_tensors="pt"
     )
@@ -109,8 +112,8 @@ def test_long_texts(cli, train, way):
 def test_settings_are_chosen_without_a_preset_and_a_stored_run_keeps_its_own(cli, train, pretrained):
     pandas.concat([FRAME, pandas.DataFrame({"text": ["the river " * 70], "label": "bad"})]).to_csv("a.csv", index=False)
     run = train("--no-model-save")
-    assert "--learning-rate 0.0003 --epochs 20 --sequence-length 256" in run.log and "are cut" not in run.log
-    assert [run.json("config.json")[key] for key in ("learning_rate", "epochs", "sequence_length")] == [0.0003, 20, 256]
+    assert "--learning-rate 0.0003 --epochs 8 --sequence-length 256" in run.log and "are cut" not in run.log
+    assert [run.json("config.json")[key] for key in ("learning_rate", "epochs", "sequence_length")] == [0.0003, 8, 256]
     assert train("--config glue --no-model-save").json("config.json")["learning_rate"] == 2e-5
     train(
         "--learning-rate 5e-5 --epochs 3 --sequence-length 128 --steps-per-save 2 --run-dir old"

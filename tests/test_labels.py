@@ -538,7 +538,7 @@ def test_shares_of_votes_are_learned_with_the_loss_of_transformers(cli, pretrain
     write("b.csv", sheet("label", ["a", "b", "c"], TEXTS[9:]))
     run = cli(
         f"--task {task} --init-from {pretrained} --input-files a.csv --validation-files b.csv --training-steps 1 "
-        "--learning-rate 0 --no-dropout --dtype float"
+        "--learning-rate 0 --no-dropout --dtype float --calibrate false"
     )
     inputs = transformers.AutoTokenizer.from_pretrained(run.folder / "model")(
         TEXTS[:4], padding=True, return_tensors="pt"

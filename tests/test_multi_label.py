@@ -92,23 +92,24 @@ def test_a_doubtful_cell_is_refused(cli, pretrained, content, words):
 
 @pytest.mark.parametrize("weights", ["", "--class-weights balanced"])
 def test_the_bias_starts_at_the_labels_odds(train, weights):
-    run = train(f"--learning-rate 0 {weights}")
+    run = train(f"--learning-rate 0 --head-start random --calibrate false {weights}")
     bias = safetensors.numpy.load(run.weights)["classifier.bias"]
     assert 1 / (1 + np.exp(-bias)) == pytest.approx([0.5] * 3 if weights else TRUTH.mean(0), abs=0.01)
 
 
 def test_the_threshold_is_searched_stored_and_used(cli, train):
     files = f"--input-files {SAMPLES}/topics/train.tsv"
-    run = train(f"{files} --validation-files {SAMPLES}/topics/train.tsv --training-steps 12 --learning-rate 5e-3")
+    recipe = "--training-steps 12 --learning-rate 5e-3 --calibrate false"
+    run = train(f"{files} --validation-files {SAMPLES}/topics/train.tsv {recipe}")
     answers = briskbert.load(run.folder, dtype="FLOAT").predict(TEXTS)
     probabilities = np.array([[answer["probabilities"][name] for name in NAMES] for answer in answers])
     predicted = probabilities >= run.scores["label_threshold"]
     assert [sorted(answer["labels"]) for answer in answers] == [np.array(NAMES)[row].tolist() for row in predicted]
     best = max(metrics.f1_score(TRUTH, probabilities >= step / 100, average="macro") for step in range(1, 100))
-    assert run.scores["f1"] == pytest.approx(best) == metrics.f1_score(TRUTH, predicted, average="macro")
-    assert run.scores["micro_f1"] == pytest.approx(metrics.f1_score(TRUTH, predicted, average="micro"))
+    scored = cli(f"--init-from {run.folder} --no-training {files} --dtype float").scores
+    assert scored["f1"] == pytest.approx(best) == metrics.f1_score(TRUTH, predicted, average="macro")
+    assert scored["micro_f1"] == pytest.approx(metrics.f1_score(TRUTH, predicted, average="micro"))
     assert len(pandas.read_csv(run.folder / "mistakes.csv")) == (predicted != TRUTH).any(1).sum()
-    assert cli(f"--init-from {run.folder} --no-training {files} --dtype float").scores == run.scores
     theirs = transformers.pipeline("text-classification", str(run.folder / "model"), top_k=None)(TEXTS[:1])[0]
     assert {entry["label"]: entry["score"] for entry in theirs} == pytest.approx(answers[0]["probabilities"], abs=1e-5)
     assert cli(f"predict --init-from {run.folder} --label-threshold 0.999 soup").lines[0]["labels"] == []

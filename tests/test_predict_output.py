@@ -110,7 +110,7 @@ def test_only_a_cell_that_could_run_gets_an_apostrophe_and_offsets_fit_it_as_wri
     found = [(row["text"], entity) for row in rows for entity in json.loads(row["entities"])]
     assert all(text[entity["start"] : entity["end"]] == entity["text"] for text, entity in found)
     assert sum(text.startswith("'") for text, _ in found) > 5
-    write_csv(Path("mistakes.csv"), [{"text": text} for text in texts])
+    write_csv(Path("mistakes.csv"), [{"text": text} for text in texts], ["text"], "mistakes.csv")
     assert [row["text"] for row in read_csv("mistakes.csv")] == written
 
 

@@ -44,7 +44,7 @@ def test_new_labels_are_added_and_the_old_rows_are_kept(cli, pretrained, task):
     first = cli(f"--task {task} --init-from {pretrained} --input-files {week1} --training-steps 2 --lr-warmup 0")
     for flags in "", f"--task {task}":
         command = f"{flags} --init-from {first.folder} --input-files {week2} --validation-files {week1} --epochs 1"
-        second = cli(f"{command} --learning-rate 0")
+        second = cli(f"{command} --learning-rate 0 --calibrate false")
         before, after = head_rows(first), head_rows(second)
         assert list(after)[: len(before)] == list(before) and all(after[name].equal(before[name]) for name in before)
         assert after.keys() - before.keys() in ({"alarm"}, {"B-alarm", "I-alarm"})

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 LATEST, BEST = "latest_checkpointed_iteration.txt", "best_checkpointed_iteration.txt"
 _STATE, OPTIMIZER_FILE = "training_state.json", "optimizer.safetensors"
-_FILES = (*MODEL_FILES, _STATE, OPTIMIZER_FILE, MARK)
+PLAIN_HEAD_FILE = "uncalibrated.safetensors"  # the classifier from which training goes on, if the model's is calibrated
+_FILES = (*MODEL_FILES, _STATE, OPTIMIZER_FILE, PLAIN_HEAD_FILE, MARK)
 
 
 def _state_checksum(state: Any) -> int:

@@ -56,7 +56,8 @@ def main(arguments: Sequence[str]) -> None:
     options = options_from(parsed)
     start(options)
     if len(rates) > 1:
-        return _sweep_rates(parsed, options, rates)
+        _sweep_rates(parsed, options, rates)
+        return
     if parsed.mode == "latency":
         if min(parsed.batch_sizes) < 1:
             raise InputError("--batch-sizes must be at least 1.")

@@ -65,4 +65,5 @@ def migrated(config: Values) -> Values:
         return config
     task = config.get("task", "PRETRAINING")
     earlier = _EARLIER.get(task, {}) | ({} if task in _WITHOUT_LONG_TEXTS else {"long_texts": "cut"})
+    earlier |= {"calibrate": False}
     return config | {key: value for key, value in earlier.items() if config.get(key) is None}

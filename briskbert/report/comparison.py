@@ -42,9 +42,7 @@ class Measure:
         seen, as_large = abs(self.score(run) - self.score(0)), 0
         for _ in range(_SWAPS // _SWAPS_AT_ONCE):
             moved = rng.integers(2, size=(_SWAPS_AT_ONCE, changes.shape[0])) @ changes
-            as_large += np.count_nonzero(
-                abs(self.of_sums(sums[0] + moved) - self.of_sums(sums[1] - moved)) >= seen * (1 - 1e-9)
-            )
+            as_large += sum(abs(self.of_sums(sums[0] + moved) - self.of_sums(sums[1] - moved)) >= seen * (1 - 1e-9))
         return (1 + int(as_large)) / (1 + _SWAPS)
 
 

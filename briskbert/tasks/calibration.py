@@ -11,6 +11,7 @@ from briskbert.data.examples import Array, Arrays
 from briskbert.serve.processors.base import sigmoid
 from briskbert.tasks.scores import wilson
 
+CALIBRATED = "classifier.weight", "classifier.bias"
 _PARTS = 5
 _MOST_ROWS = 5000  # More would hardly change a fit of two numbers.
 _ONE_SIDED_Z = 1.644854  # 95%
@@ -30,16 +31,10 @@ class Calibration:
     def applied(self, logits: Array) -> Array:
         return np.asarray(logits * self.scale + self.shift, np.float32)
 
-    def folded_into(self, weights: Arrays) -> Arrays:
-        matrix, bias = weights["classifier.weight"] * np.float32(self.scale), self.applied(weights["classifier.bias"])
-        return weights | {"classifier.weight": matrix, "classifier.bias": bias}
-
-    def plain_threshold(self) -> float:
-        """The one that gives the same labels from weights which are not calibrated."""
-        if (self.scale, self.shift) == (1, 0):
-            return float(self.threshold)
-        logit = (math.log(self.threshold / (1 - self.threshold)) - self.shift) / self.scale
-        return float(sigmoid(np.clip(logit, -30, 30)))
+    def head(self, weights: Arrays) -> Arrays:
+        """The classifier's tensors that give the calibrated logits."""
+        matrix, bias = CALIBRATED
+        return {matrix: weights[matrix] * np.float32(self.scale), bias: self.applied(weights[bias])}
 
 
 def cross_fitted(fit: Callable[[Array], Calibration], is_labelled: Array) -> tuple[Calibration, Calibration]:

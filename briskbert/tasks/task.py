@@ -36,7 +36,7 @@ class Results:
     mistakes: list[dict[str, Any]] | None = None  # the rows of mistakes.csv
     suspects: Callable[[], list[dict[str, Any]]] = list  # makes the rows of suspects.csv
     scored_rows: list[dict[str, Any]] | None = None  # each row's truth and prediction, for `compare`
-    calibration: Calibration | None = None  # for the final model. `keep` is for weights that lack it.
+    calibration: Calibration | None = None  # which is folded into the saved weights
 
 
 class Scorer(ABC):
@@ -162,7 +162,7 @@ class Task(LossSpec):
         return {}
 
     def calibrated_options(self, calibration: Calibration) -> Values:
-        """What the final model keeps, in place of its checkpoints' values."""
+        """What a model keeps of it beside its weights."""
         return {}
 
     def stored_options(self) -> Values:

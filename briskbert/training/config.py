@@ -70,7 +70,7 @@ def unset_keys(options: Options, task: str, has_checkpoint: bool) -> set[str]:
 
 def choices_of_run(folder: Path) -> Values:
     """The values that were chosen for a run, which it keeps when it resumes."""
-    config = {"calibrate": False} | migrated(json_object(folder / "config.json"))  # Release 0.1.0 did not.
+    config = migrated(json_object(folder / "config.json"))
     keys = config.keys() & {*_AUTO_KEYS, *CHANGED_DEFAULTS, *RECIPE_KEYS}
     return typed_values({key: config[key] for key in keys}, str(folder / "config.json"))
 

@@ -74,7 +74,7 @@ class Rehearsal:
             results = tried.get(job.options.optim.learning_rate) or self._trial(job.options, folds, is_whole)
             found |= self._conclude(results, folds, is_whole) if folds else {}
         self._restart(np.ones(len(job.training or ()), bool))
-        return self.everyone.broadcast(found)  # type: ignore[no-any-return]
+        return dict(self.everyone.broadcast(found))
 
     @cached_property
     def _groups(self) -> Array:
@@ -181,7 +181,7 @@ class Rehearsal:
         held = dataclasses.replace(table, rows=table.rows[np.sort(rows)])
         outputs, (loss, labels) = (
             np.concatenate([part[0] for part in parts])[rows.argsort()],
-            sum(part[1] for part in parts),
+            np.sum([part[1] for part in parts], 0),
         )
         if not is_whole:
             return Results({"examples": len(rows)}, calibration=job.task.calibration(table.labels[held.rows], outputs))

@@ -26,7 +26,6 @@ from briskbert.base.native import chosen_instruction_set, has_engine
 from briskbert.base.ownership import mark, write_owned_json
 from briskbert.base.process import keep_freed_pages
 from briskbert.base.version import __version__
-from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.store import Store
 from briskbert.config.checks import note_idle_options
 from briskbert.config.declare import Scope
@@ -50,7 +49,7 @@ from briskbert.training.inference import compare_with_teacher, run_inference
 from briskbert.training.recipe import has_pooling_layer
 from briskbert.training.resume import check_same_run
 from briskbert.training.run_dir import chosen_folder, claim_results_folder, locked_folder
-from briskbert.training.saver import write_config
+from briskbert.training.saver import open_step, write_config
 from briskbert.training.settings import run_spec_from, trained_tensors, training_plan
 from briskbert.training.setup import Job, set_up, starting_weights
 from briskbert.training.trainer import Training
@@ -157,7 +156,7 @@ def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tupl
             if is_first == (world.leads or world.local_index == 0):
                 in_turn = options if is_first else options.replace(overwrite_cache=False)
                 # Another machine need not see the run folder: it sets up as for a fresh run, and is sent the rest.
-                checkpoint = open_checkpoint(str(saved)) if saved and saved.is_dir() else starting_checkpoint(in_turn)
+                checkpoint = open_step(saved) if saved and saved.is_dir() else starting_checkpoint(in_turn)
                 job = dataclasses.replace(set_up(in_turn, checkpoint, chosen), world=world)
                 run_spec = run_spec_of(job)
                 for opened in filter(None, (checkpoint, job.checkpoint)):

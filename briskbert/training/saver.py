@@ -15,10 +15,10 @@ from briskbert.base.ownership import owned, write_owned_json
 from briskbert.base.randomness import random_key
 from briskbert.base.timeline import begin_activity
 from briskbert.checkpoint import huggingface
-from briskbert.checkpoint.checkpoint import LoadedModel
+from briskbert.checkpoint.checkpoint import Checkpoint, LoadedModel
 from briskbert.checkpoint.detect import open_checkpoint
-from briskbert.checkpoint.store import OPTIMIZER_FILE, Store
-from briskbert.checkpoint.tensor_files import save_safetensors
+from briskbert.checkpoint.store import OPTIMIZER_FILE, PLAIN_HEAD_FILE, Store
+from briskbert.checkpoint.tensor_files import load_tensors, save_safetensors
 from briskbert.config.options import Options
 from briskbert.config.presets import FORMAT_VERSION
 from briskbert.data.plan import Plan
@@ -27,7 +27,7 @@ from briskbert.optim.schedules import Schedules
 from briskbert.report.history import SCORED_ROWS
 from briskbert.report.report import Report
 from briskbert.serve.output.delimited import write_csv
-from briskbert.tasks.calibration import Calibration
+from briskbert.tasks.calibration import CALIBRATED
 from briskbert.tasks.classification.task import SUSPECT_FIELDS
 from briskbert.tasks.task import Results
 from briskbert.training.compat2020 import write_onnx
@@ -43,25 +43,26 @@ def write_config(folder: Path, options: Options) -> None:
 
 
 def model_of(job: Job, weights: Weights, results: Results | None = None) -> LoadedModel:
-    """With the options that later use of it needs."""
+    """Calibrated as the results say, and with the options that later use of it needs."""
     stored = {"task": job.options.run.task} | job.task.stored_options() | (results.keep if results else {})
+    arrays = as_arrays(weights)
+    if results and results.calibration:
+        stored |= job.task.calibrated_options(results.calibration)
+        arrays |= results.calibration.head(arrays)
     stored = {key: value for key, value in stored.items() if value not in (None, ())}
-    return LoadedModel(
-        job.spec, as_arrays(weights), job.tokenizer, stored, job.checkpoint.stated if job.checkpoint else {}
-    )
+    return LoadedModel(job.spec, arrays, job.tokenizer, stored, job.checkpoint.stated if job.checkpoint else {})
 
 
-def _calibrated(job: Job, model: LoadedModel, calibration: Calibration) -> LoadedModel:
-    """Checkpoints stay as training left them, so that it can go on from there."""
-    stored = model.stored_options | {
-        key: value for key, value in job.task.calibrated_options(calibration).items() if value
-    }
-    return dataclasses.replace(model, weights=calibration.folded_into(model.weights), stored_options=stored)
+def open_step(folder: Path) -> Checkpoint:
+    """A run's checkpoint, with the weights that training had."""
+    checkpoint = open_checkpoint(str(folder))
+    if (folder / PLAIN_HEAD_FILE).is_file():
+        checkpoint.weights |= load_tensors(folder / PLAIN_HEAD_FILE)
+    return checkpoint
 
 
 def write_final_model(folder: Path, job: Job, weights: Weights, results: Results | None, card: str) -> None:
     model = model_of(job, weights, results)
-    model = _calibrated(job, model, results.calibration) if results and results.calibration else model
     with owned(folder, "model") as scratch:
         huggingface.write(scratch, model)
         write_text(scratch / "README.md", card)
@@ -181,7 +182,7 @@ class Saver:
         everyone = self.everyone
         if everyone.broadcast(everyone.leads and self.store.damage(step)):
             return False
-        weights = as_tensors(open_checkpoint(str(self.store.path(step))).weights) if everyone.leads else {}
+        weights = as_tensors(open_step(self.store.path(step)).weights) if everyone.leads else {}
         self.session.restore(everyone.broadcast_tensors(weights))
         return True
 
@@ -197,6 +198,8 @@ class Saver:
         def write(folder: Path) -> None:
             huggingface.write(folder, model_of(self.job, weights, results))
             save_safetensors(state.tensors, folder / OPTIMIZER_FILE, safetensors.torch.save_file)  # which has bf16
+            if results and results.calibration:
+                save_safetensors(as_arrays({name: weights[name] for name in CALIBRATED}), folder / PLAIN_HEAD_FILE)
 
         if self.everyone.leads:
             report.saved(progress.step, weights)  # first, so that no checkpoint is ahead of the reports on disk

@@ -178,8 +178,12 @@ def _read_sets(start: Start, task: Task, files: tuple[list[Path], list[Path]], m
     learn = partial(learned_vocabulary, options, task, checkpoint, files[0] or files[1])
     if not any(files):  # A teacher labels all of the data.
         return Prepared(task, tokenizer or learn(lambda: iter(())), None, None)
-    choices = {"may_lengthen": may_lengthen, "may_hold_out": start.resumed is None and may_hold_rows_out(options)}
-    to_train = replace(task.settings, files=tuple(files[0]), **choices) if files[0] else None
+    may_hold_out = start.resumed is None and may_hold_rows_out(options)
+    to_train = (
+        replace(task.settings, files=tuple(files[0]), may_lengthen=may_lengthen, may_hold_out=may_hold_out)
+        if files[0]
+        else None
+    )
     to_score = replace(data_spec(scoring, task.settings.cache), files=tuple(files[1])) if files[1] else None
     return task.read(to_train, to_score, lambda texts: tokenizer or (texts and learn(texts)))
 
@@ -234,6 +238,7 @@ def _with_head(job: Job, resumes: bool) -> Job:
         is_new = spec.head in CLASSIFIERS and (resumes or not keeps_head)
         chosen = head_choices(options, spec, job.table, checkpoint) if is_new and not resumes else {}
         chosen |= {"validation_split": share} if (share := job.task.settings.validation_split) else {}
+        chosen |= {"calibrate": False} if options.optim.fq_tune_only and spec.quantization_aware else {}
         options = options.with_values(Layer.DATA, **chosen)
         job.scopes |= {Scope.FOLDS, *[Scope.NEW_HEAD] * is_new}
         job.starts_from_data = is_new and not resumes and options.fine_tuning.head_start == "data"

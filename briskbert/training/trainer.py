@@ -23,10 +23,11 @@ from briskbert.report.profile import Profile
 from briskbert.report.report import Report, Reports, StepRecord
 from briskbert.report.summary import Speed
 from briskbert.report.tensorboard import TensorBoard
-from briskbert.tasks.calibration import Calibration, fewest_rows_for
+from briskbert.tasks.calibration import Calibration
 from briskbert.tasks.classification.task import TableTask
 from briskbert.tasks.task import Results
 from briskbert.training.compat2020 import periodic_onnx_names, tensor_tags
+from briskbert.training.findings import report_findings
 from briskbert.training.inference import check_outputs, validate
 from briskbert.training.loop import TrainingLoop
 from briskbert.training.model_card import model_card
@@ -113,7 +114,7 @@ class Training:
             figures |= {} if progress.best_step is None else {"best_step": progress.best_step}
             figures |= {"profile": profile.finish(self.folder / "trace.json")} if profile else {}
             figures["scores"] = results.scores if results else {"examples": 0}
-            figures |= self._findings(results) if finished else {}
+            figures |= report_findings(job, progress.rehearsal, results) if finished else {}
             has_model = finished and not self.options.checkpoint.no_model_save
             self.report.finished(figures, self.folder / "model" if has_model else None)
         return figures
@@ -211,6 +212,8 @@ class Training:
 
     def _save(self) -> None:
         results = self._validated[1] if self._validated and self._validated[0] == self.progress.step else None
+        if results is None and self.progress.step == self.plan.steps:
+            results = Results({}, calibration=self._rehearsed)
         self.saver.save(self.progress, results, self.report, self.schedules.stable_steps)
 
     def _finish(self) -> Results | None:
@@ -240,47 +243,3 @@ class Training:
             other_way += ". --folds 5 scores every row" if Scope.FOLDS in self.job.scopes else ""
             log.info(f"The model was not scored. --validation-files names data to score it on{other_way}.")
         return results
-
-    def _findings(self, results: Results | None) -> dict[str, Any]:
-        """For summary.json: the folds, the rates that were tried, and the calibration, of which the log tells too."""
-        rehearsal, tuning = self.progress.rehearsal, self.options.fine_tuning
-        found = {key: rehearsal[key] for key in ("learning_rates", "learning_rate") if key in rehearsal}
-        found |= (
-            {"cross_validation": {key: rehearsal[key] for key in ("folds", "scores")}} if "folds" in rehearsal else {}
-        )
-        if Scope.CALIBRATION not in self.job.scopes or self.options.random_data:
-            return found
-        calibration = results.calibration if results else None
-        rows = rehearsal.get("rows") or (results.scores["examples"] if results else 0)
-        if calibration and tuning.calibrate:
-            found["calibration"] = {"rows": rows, "temperature": 1 / calibration.scale, "shift": calibration.shift}
-            log.info(
-                f"The probabilities are calibrated on {rows:,} rows, with a temperature of {1 / calibration.scale:.3g}."
-            )
-        elif tuning.calibrate and not self.options.checkpoint.no_model_save:
-            log.info("The probabilities are not calibrated, as no rows were held out. --validation-split does that.")
-        if tuning.target_accuracy and Scope.TARGET in self.job.scopes:
-            threshold = calibration.threshold if calibration else None
-            found["target"] = {"accuracy": tuning.target_accuracy, "answer_threshold": threshold, "rows": rows}
-            _say_whether_reached(
-                tuning.target_accuracy, threshold, rows, results.scores if results else {}, "folds" in rehearsal
-            )
-        return found
-
-
-def _say_whether_reached(
-    target: float, threshold: float | None, rows: int, scores: dict[str, Any], has_folds: bool
-) -> None:
-    if threshold is None:
-        other_way = "" if has_folds else ", or add --folds 5 to use the training rows"
-        log.warning(
-            f"The {rows:,} rows cannot support --target-accuracy {target:g}, so no threshold is stored and no answer is "
-            f"marked unsure. It takes at least {fewest_rows_for(target):,} of the surest answers to be right, and more "
-            f"for each that is wrong. Give more rows, correct their labels or lower the target{other_way}."
-        )
-        return
-    accuracy = f", and {scores['answered_accuracy']:.1%} of those are right" if scores["answered"] else ""
-    log.info(
-        f"For --target-accuracy {target:g}, an answer is unsure below a probability of {threshold:.3f}. "
-        f"The model answers {scores['answered']:.1%} of the scored texts{accuracy}."
-    )

@@ -35,7 +35,8 @@ def assert_same_run(ours, theirs):
 
 def command_for(pretrained, flags):
     # A larger epsilon, so that Adam does not blow up the rounding noise of gradients that are truly 0.
-    return f"--init-from {pretrained} --sequence-length 48 --no-dropout --dtype float --adam-eps 1e-4 {flags}"
+    shared = "--sequence-length 48 --no-dropout --dtype float --adam-eps 1e-4 --head-start random --calibrate false"
+    return f"--init-from {pretrained} {shared} {flags}"
 
 
 def assert_like_pytorch(cli, command):

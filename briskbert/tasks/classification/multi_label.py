@@ -230,7 +230,7 @@ class MultiLabel(TableTask):
         probabilities, fair_logits = sigmoid(final.applied(outputs)), fair.applied(outputs)
         answers, fair_probabilities = probabilities >= final.threshold, sigmoid(fair_logits)
         predicted, scored = answers & is_stated, (fair_probabilities >= fair.threshold) & is_stated
-        verdict = Verdict(list(map(self._names, answers)), keep={"label_threshold": final.plain_threshold()})
+        verdict = Verdict(list(map(self._names, answers)))
         verdict.calibration = final if self.settings.trains else None
         verdict.scores = {"examples": int(known.sum())} | _scores(truth[known], scored[known], self.labels)
         verdict.scores |= {"label_threshold": final.threshold} | self._calibrated_loss(labels, fair_logits)

@@ -47,7 +47,6 @@ class Verdict:
     predictions: list[Any]  # each row's entry in predictions.json
     scores: dict[str, Any] = field(default_factory=dict)
     mistakes: dict[int, tuple[Any, Any, float]] | None = None  # by row: its truth, prediction and probability
-    keep: dict[str, Any] = field(default_factory=dict)
     scored: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # by labelled row: its truth and prediction
     doubts: dict[int, dict[str, Any]] = field(default_factory=dict)  # by row, the most suspect label first
     calibration: Calibration | None = None
@@ -154,7 +153,7 @@ class TableTask(RowsTask):
             )
 
         predictions = {ids[row]: prediction for row, prediction in zip(rows, verdict.predictions, strict=True)}
-        results = Results({"examples": len(predictions)}, {"predictions.json": predictions}, verdict.keep)
+        results = Results({"examples": len(predictions)}, {"predictions.json": predictions})
         if labels is None or loss is None:
             return results
         unlabelled = len(predictions) - verdict.scores["examples"]
@@ -192,7 +191,7 @@ class TableTask(RowsTask):
             return {}
         objective, flat = self.objectives[0], labels.reshape(-1)
         loss, _ = objective.measure(Ops(), torch.from_numpy(logits), torch.from_numpy(flat), None)  # type: ignore[arg-type]
-        return {"loss": float(loss) / max(1, np.count_nonzero(objective.counted(flat)))}
+        return {"loss": float(loss) / max(1, int(objective.counted(flat).sum()))}
 
     @abstractmethod
     def _spread(self, labels: Array) -> str:
