@@ -21,8 +21,7 @@ from benchmarks.common import MINILM, isolated, run_in
 from briskbert.data.examples import Array
 
 Rows = list[tuple[str, str]]  # texts and labels
-DRAWS = int(os.environ.get("BENCH_DRAWS", 3))
-RANDOM_HEAD = "--head-start", "random", "--calibrate", "false"  # the recipe of release 0.1.0
+DRAWS = 3
 
 
 @dataclass

@@ -17,6 +17,7 @@ T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[1]
 BASE = "google-bert/bert-base-uncased"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RANDOM_HEAD = "--head-start", "random", "--calibrate", "false"  # which is how transformers fine-tunes
 
 
 def worker() -> ProcessPoolExecutor:

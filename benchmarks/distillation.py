@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import pandas
 
-from benchmarks.common import BASE, MINILM, ROOT, isolated, print_table, run_in, worker
+from benchmarks.common import BASE, MINILM, RANDOM_HEAD, ROOT, isolated, print_table, run_in, worker
 from benchmarks.latency_engines import ENGINES, Request, feed_of, write_onnx_runtime_models
 from briskbert.base.files import atomic
 
@@ -36,7 +36,7 @@ def _train(data: Path, name: str, *flags: object) -> dict[str, Any]:
     summary = RUNS / name / "run/summary.json"
     if not summary.exists():
         common = "--task", "classification", "--validation-files", data / "test.csv", "--threads", 1, "--resume"
-        run_in(RUNS / name, *common, *flags)
+        run_in(RUNS / name, *common, *RANDOM_HEAD, *flags)  # as a student's is
     return dict(json.loads(summary.read_text()))
 
 

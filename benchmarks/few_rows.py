@@ -5,7 +5,6 @@ from pathlib import Path
 
 from benchmarks.classifiers import (
     DRAWS,
-    RANDOM_HEAD,
     Answers,
     Rows,
     banking,
@@ -16,26 +15,25 @@ from benchmarks.classifiers import (
     ours,
     setfit,
 )
-from benchmarks.common import print_table
+from benchmarks.common import RANDOM_HEAD, print_table
 
-# Each with its number of draws. One of SetFit's takes longer than all of the others together.
-CONTENDERS: dict[str, tuple[Callable[[Rows, Sequence[str]], Answers], int]] = {
-    "briskbert": (ours, DRAWS),
-    "With a random head": (lambda rows, texts: ours(rows, texts, *RANDOM_HEAD), DRAWS),
-    "Logistic regression": (logistic_regression, DRAWS),
-    "SetFit": (setfit, 1),
+CONTENDERS: dict[str, Callable[[Rows, Sequence[str]], Answers]] = {
+    "briskbert": ours,
+    "With a random head": lambda rows, texts: ours(rows, texts, *RANDOM_HEAD),
+    "Logistic regression": logistic_regression,
 }
 
 
 def _table(data: Path) -> Iterator[list[str]]:
     rows, test = banking(data, "train"), banking(data, "test")
+    texts = [text for text, _ in test]
     for per_class in 5, 10:
-        found: dict[str, list[Answers]] = {name: [] for name in CONTENDERS}
-        for seed in range(DRAWS):
-            for name, (contender, draws) in CONTENDERS.items():
-                if seed < draws:
-                    found[name].append(contender(draw(rows, per_class, seed), [text for text, _ in test]))
-        yield from ([str(per_class), name, *figures(answers, test)] for name, answers in found.items())
+        draws = [draw(rows, per_class, seed) for seed in range(DRAWS)]
+        turns = [[contender(some, texts) for contender in CONTENDERS.values()] for some in draws]
+        for name, found in zip(CONTENDERS, zip(*turns, strict=True), strict=True):
+            yield [str(per_class), name, *figures(found, test)]
+    # This one run takes about as long as all of the others together.
+    yield ["5", "SetFit, on the first draw", *figures([setfit(draw(rows, 5, 0), texts)], test)]
 
 
 def main() -> None:

@@ -70,7 +70,7 @@ def _ours(values: dict[str, Any], dtype: str) -> float:
 def _rows(data: Path) -> Iterator[list[str]]:
     for name, (model, task, file, batch, examples) in CASES.items():
         values = {"init_from": model, "task": task, "input_files": str(data / file), "batch_size": batch}
-        values |= {"max_examples": examples, "epochs": 1}
+        values |= {"max_examples": examples, "epochs": 1, "head_start": "random", "calibrate": False}
         turns = [(isolated(hugging_face, values), _ours(values, "auto"), _ours(values, "int8")) for _ in range(TURNS)]
         peer, *ours = zip(*turns, strict=True)
         row = [name, f"{batch}", f"{examples:,}", f"{statistics.median(peer):,.0f}"]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.classifiers import RANDOM_HEAD, Answers, Rows, banking, data_folder, figures, ours
-from benchmarks.common import print_table
+from benchmarks.classifiers import Answers, Rows, banking, data_folder, figures, ours
+from benchmarks.common import RANDOM_HEAD, print_table
 
 RECIPES = {"briskbert": (), "With a random head": RANDOM_HEAD}
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.common import ROOT, briskbert, print_table, run_in
+from benchmarks.common import RANDOM_HEAD, ROOT, briskbert, print_table, run_in
 from briskbert.data.examples import Array
 from briskbert.report.history import read_history
 from briskbert.report.plots import save_figure
@@ -49,7 +49,7 @@ def _curve(folder: Path) -> tuple[Array, Array]:
 def _accuracy(data: Path, folder: Path) -> float:
     banking = data / "intents/banking77"
     files = "--input-files", banking / "train.csv", "--validation-files", banking / "test.csv"
-    flags = "--task", "classification", "--init-from", folder / "run", *files, "--threads", 1
+    flags = "--task", "classification", "--init-from", folder / "run", *files, "--threads", 1, *RANDOM_HEAD
     return statistics.mean(briskbert(*flags, "--seed", seed)["scores"]["accuracy"] for seed in SEEDS)
 
 

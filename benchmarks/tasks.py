@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.common import MINILM, briskbert, isolated, print_table
+from benchmarks.common import MINILM, RANDOM_HEAD, briskbert, isolated, print_table
 
 BATCH, EMOTION_ROWS = 32, 12_000
 RECIPES = {"tagging": (3, 3e-4), "multi_label": (1, 3e-4), "embedding": (1, 2e-5)}  # epochs, and the rate
@@ -184,6 +184,7 @@ def _table(data: Path) -> Iterator[list[str]]:
                 data / dev,
             ),
             *("--epochs", epochs, "--learning-rate", rate, "--batch-size", BATCH, "--max-examples", EMOTION_ROWS),
+            *RANDOM_HEAD,
         )
         ours, seconds = summary["scores"][score], summary["train_seconds"]
         yield [

@@ -13,7 +13,7 @@ from briskbert.config.defaults import CHANGED_DEFAULTS, migrated
 from briskbert.config.options import Layer, Options
 from briskbert.data.split import MANY_ROWS
 from briskbert.serve.options import for_answering, head_for, own_options, own_task, stated_length, with_model
-from briskbert.spec.heads import EMBEDDER, SPAN, Head
+from briskbert.spec.heads import CLASSIFIER, EMBEDDER, SPAN, Head
 from briskbert.spec.model import ModelSpec
 from briskbert.training.distillation import SavedTeacher, without_thresholds
 from briskbert.training.recipe import RECIPE_KEYS
@@ -27,7 +27,7 @@ _AUTO_KEYS = ("learning_rate", "epochs", "sequence_length")
 _BASE_WEIGHTS, _BASE_RATE, _BASE_UPDATES = 85e6, 5e-5, 200
 _MOST_UPDATES, _MOST_EPOCHS = 2000, 20  # A small table gets more epochs up to these.
 _FITTED_SHARE = 0.4  # of those, for a head that starts from the data
-_MANY_LABELS = 64
+_MANY_LABELS, _MANY_CLASSES = 64, 16
 
 
 def with_models(
@@ -96,7 +96,8 @@ def auto_hyperparameters(
     difficulty = min(1, math.log(max(2, len(spec.labels)), _MANY_LABELS)) if spec.labels else 1
     epochs, rate = options.run.epochs, _BASE_RATE * min(smallness, smallness ** (0.4 + 0.6 * difficulty))
     if "epochs" in keys and fitted_on == EMBEDDER:  # which leaves the encoder little to learn
-        epochs = 3 if examples < MANY_ROWS else 2
+        has_many_classes = spec.head == CLASSIFIER and len(spec.labels) >= _MANY_CLASSES
+        epochs = 2 if has_many_classes or examples >= MANY_ROWS else 3
     elif "epochs" in keys and spec.head not in (SPAN, EMBEDDER):
         wanted = min(_MOST_UPDATES, _BASE_UPDATES * max(1, smallness * difficulty))
         epochs = max(epochs, math.ceil(min(_MOST_EPOCHS, wanted / per_epoch) * (_FITTED_SHARE if fitted_on else 1)))

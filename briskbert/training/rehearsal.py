@@ -45,7 +45,8 @@ log = logging.getLogger(__name__)
 
 USUAL_FOLDS = 5
 _FEWEST_VALIDATING = 50  # rows, below which the training rows calibrate better
-_ENOUGH_HELD = 75  # rows, for a calibration alone
+# A calibration alone runs a further fold while it has fewer rows than this. It is less keen on a third.
+_WANTED_ROWS = 150, 150, 75, 75, 75
 
 
 class Rehearsal:
@@ -168,7 +169,7 @@ class Rehearsal:
         table = job.table
         assert table is not None and table.labels is not None and isinstance(job.task, TableTask)
         folds = self._folds(count)
-        run = [fold for fold in range(count) if is_whole or np.count_nonzero(folds < fold) < _ENOUGH_HELD]
+        run = [fold for fold in range(count) if is_whole or np.count_nonzero(folds < fold) < _WANTED_ROWS[fold]]
         if not is_whole:
             log.info(
                 "Rows that a trial run has not learned will calibrate the probabilities. --calibrate false skips it."
