@@ -29,8 +29,9 @@ def _table(data: Path) -> Iterator[list[str]]:
     texts = [text for text, _ in test]
     for per_class in 5, 10:
         draws = [draw(rows, per_class, seed) for seed in range(DRAWS)]
-        turns = [[contender(some, texts) for contender in CONTENDERS.values()] for some in draws]
-        for name, found in zip(CONTENDERS, zip(*turns, strict=True), strict=True):
+        contenders = {name: each for name, each in CONTENDERS.items() if per_class == 5 or "random" not in name}
+        turns = [[contender(some, texts) for contender in contenders.values()] for some in draws]
+        for name, found in zip(contenders, zip(*turns, strict=True), strict=True):
             yield [str(per_class), name, *figures(found, test)]
     # This one run takes about as long as all of the others together.
     yield ["5", "SetFit, on the first draw", *figures([setfit(draw(rows, 5, 0), texts)], test)]

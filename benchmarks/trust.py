@@ -57,8 +57,7 @@ def _wrong_labels(rows: Rows) -> Iterator[list[str]]:
 
 def _table(data: Path) -> Iterator[list[str]]:
     rows, test = banking(data, "train"), banking(data, "test")
-    yield from _strangers(rows, test, 8)
-    yield from _strangers(rows, test, 20)
+    yield from _strangers(rows, test, 10)
     yield from _target(rows, test)
     yield from _wrong_labels(rows)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.helpers import SHARED, TASK_NAMES, TINY, Cli, run_for_fixture
+from tests.topics import QUICK, encoder
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -96,3 +97,10 @@ def log_reaches_caplog():
     logger = logging.getLogger("briskbert")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def topics(cli, tmp_path):
+    """Trains a classifier from the tiny encoder of tests/topics.py."""
+    start = encoder(tmp_path / "encoder")
+    return lambda flags, task="classification": cli(f"--task {task} --init-from {start} {QUICK} {flags}")

@@ -35,6 +35,7 @@ from tests.helpers import (
 from tests.runs import RUNS, flags_of
 from tests.server.running import serving
 from tests.server.test_answers import random_inputs
+from tests.topics import tickets
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TOLERANCES = {"float": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
@@ -182,3 +183,11 @@ def test_the_server_answers_on_a_gpu_as_on_the_cpu(models):
         assert server("/answer", model="pretraining", inputs="a [MASK]")[0]["masks"]
         for texts, vectors in zip(asked, answers, strict=True):
             np.testing.assert_allclose(vectors, on_cpu.embed(texts), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_folds_and_a_head_from_the_data_score_as_on_the_cpu(topics, dtype):
+    tickets("a.csv", 300)
+    on_gpu = topics(f"--input-files a.csv --folds 3 --device cuda --dtype {dtype}")
+    on_cpu = topics("--input-files a.csv --folds 3 --device cpu")
+    assert on_gpu.scores["loss"] == pytest.approx(on_cpu.scores["loss"], abs=0.02)

@@ -17,6 +17,7 @@ _EXCLUSIVE = (
     ("ls_schedule_by_step", "ls_schedule_by_epoch"),
     ("generated_data", "synthetic_data"),
     ("label_column", "label_columns"),
+    ("target_accuracy", "answer_threshold"),
 )
 
 

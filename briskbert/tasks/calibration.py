@@ -40,12 +40,11 @@ class Calibration:
 def cross_fitted(fit: Callable[[Array], Calibration], is_labelled: Array) -> tuple[Calibration, Calibration]:
     """The calibration from all labelled rows, and for each row one in whose choice it had no part.
 
-    `fit` takes the indices of some rows. A threshold that it cannot find is infinite in the second.
+    `fit` takes the indices of some rows.
     """
     rows, parts = np.flatnonzero(is_labelled), (np.cumsum(is_labelled) - 1) % _PARTS
     others = [astuple(fit(rows[parts[rows] != part])) for part in range(_PARTS)]
-    columns = np.nan_to_num(np.array(others, float), nan=np.inf, posinf=np.inf)[parts]
-    return fit(rows), Calibration(*columns.T[:, :, None])
+    return fit(rows), Calibration(*np.array(others, float)[parts].T[:, :, None])
 
 
 def _some_of(*arrays: Array) -> list[Array]:

@@ -25,7 +25,7 @@ def report_findings(job: Job, rehearsal: dict[str, Any], results: Results | None
         found["calibration"] = {"rows": rows, "temperature": temperature, "shift": calibration.shift}
         log.info(f"The probabilities are calibrated on {rows:,} rows, with a temperature of {temperature:.3g}.")
     elif tuning.calibrate and not job.options.checkpoint.no_model_save:
-        log.info("The probabilities are not calibrated, as no rows were held out. --validation-split does that.")
+        log.info("The probabilities are not calibrated, as no row was kept from the model. Give --validation-files.")
     if (target := tuning.target_accuracy) and Scope.TARGET in job.scopes:
         threshold = calibration.threshold if calibration else None
         found["target"] = {"accuracy": target, "answer_threshold": threshold, "rows": rows}
@@ -37,9 +37,9 @@ def report_findings(job: Job, rehearsal: dict[str, Any], results: Results | None
 
 
 def _tell_of_threshold(target: float, threshold: float, scores: dict[str, Any]) -> None:
-    accuracy = f", and {scores['answered_accuracy']:.1%} of those are right" if scores["answered"] else ""
+    accuracy = f", and {scores['answered_accuracy']:.1%} of those are right" if "answered_accuracy" in scores else ""
     log.info(
-        f"For --target-accuracy {target:g}, an answer is unsure below a probability of {threshold:.3f}. "
+        f"To reach an accuracy of {100 * target:g}%, an answer is unsure below a probability of {threshold:.3f}. "
         f"The model answers {scores['answered']:.1%} of the scored texts{accuracy}."
     )
 

@@ -1,6 +1,7 @@
 """The rows that earlier runs held out, which a resumed run, a student and a later scoring keep to."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 from briskbert.base.files import user_path
@@ -16,11 +17,14 @@ log = logging.getLogger(__name__)
 
 # Runs of release 0.1.0 lack it. It is not in the model, as a fingerprint lets anyone confirm a guess at a text.
 HELD_OUT_FILE = "held_out.json"
+_LEARNED = "learned"
 
 
-def write_held_out(folder: Path, held_out: HeldOut) -> None:
-    listed = [f"{fingerprint:016x}" for fingerprint in sorted(held_out.fingerprints)]
-    write_owned_json(folder, HELD_OUT_FILE, {"format_version": 1, "fingerprints": listed})
+def write_held_out(folder: Path, held_out: HeldOut, learned: Collection[int]) -> None:
+    """`learned` are the fingerprints of a table's rows that the model will have trained on, in any run."""
+    lists = {"fingerprints": held_out.fingerprints} | ({_LEARNED: learned} if learned else {})
+    listed = {key: [f"{fingerprint:016x}" for fingerprint in sorted(each)] for key, each in lists.items()}
+    write_owned_json(folder, HELD_OUT_FILE, {"format_version": 1} | listed)
 
 
 def _run_file(model: str, name: str) -> Values:
@@ -32,12 +36,17 @@ def _run_file(model: str, name: str) -> Values:
     return json_object(run / name) if run and is_its_own else {}
 
 
-def _fingerprints(model: str) -> frozenset[int]:
+def _fingerprints(model: str, key: str = "fingerprints") -> frozenset[int]:
     try:
-        return frozenset(int(entry, 16) for entry in _run_file(model, HELD_OUT_FILE).get("fingerprints", ()))
+        return frozenset(int(entry, 16) for entry in _run_file(model, HELD_OUT_FILE).get(key, ()))
     except (TypeError, ValueError):
         log.warning(f"{model}: its run's {HELD_OUT_FILE} is damaged, and is not used.")
         return frozenset()
+
+
+def learned_by(checkpoint: Checkpoint | None) -> frozenset[int]:
+    """The rows of tables that it has trained on, if its run folder says."""
+    return _fingerprints(checkpoint.source, _LEARNED) if checkpoint else frozenset()
 
 
 def _digest(stored: Values) -> str | None:

@@ -20,6 +20,7 @@ RECIPE_KEYS = {"head_start", "pooling", "calibrate", "validation_split"}  # whic
 _STATE_A_RECIPE = {"learning_rate", "epochs", "training_steps", "lr_schedule_by_step", "lr_schedule_by_epoch"}
 # From so many examples on, a random head soon learns to read the first token, and that model answers more quickly.
 _MANY_EXAMPLES = 20_000
+_MOST_LABELS = 2000  # The fit holds every example's logits at once.
 
 
 def _follows_a_recipe(options: Options) -> bool:
@@ -59,6 +60,7 @@ def with_pooling(options: Options, spec: ModelSpec) -> ModelSpec:
 def head_choices(options: Options, spec: ModelSpec, table: TextExamples, checkpoint: Checkpoint | None) -> Values:
     """For a new head. A pair's class is not in the mean of its tokens until the encoder has learned the task."""
     suits = checkpoint and not (table.paired or _follows_a_recipe(options)) and len(table) < _MANY_EXAMPLES
+    suits = suits and len(spec.labels) <= _MOST_LABELS
     start = options.fine_tuning.head_start or (suits and not runs_on_ipus(options, spec) and "data") or "random"
     return {"head_start": start} | ({"pooling": "mean"} if start == "data" else {})
 
@@ -75,8 +77,15 @@ def wants_unseen_rows(options: Options) -> bool:
     return head in CLASSIFIERS and not options.distils and bool(has_target or (tuning.calibrate and makes_a_model))
 
 
-def may_hold_rows_out(options: Options) -> bool:
-    """A large table spares some rows for that, unless the user or a preset has said what to train on."""
+def is_our_classifier(checkpoint: Checkpoint | None) -> bool:
+    return checkpoint is not None and checkpoint.head in CLASSIFIERS and "task" in checkpoint.stored_options
+
+
+def may_hold_rows_out(options: Options, checkpoint: Checkpoint | None) -> bool:
+    """A large table spares some rows for that, unless the user or a preset has said what to train on.
+
+    A classifier that trains further may have learned those rows, so it has trials on its new ones.
+    """
     is_settled = "validation_split" in options.given or options.fine_tuning.folds or _follows_a_recipe(options)
     has_its_own = options.for_validation().data.validation_files or options.validation.no_validation
-    return wants_unseen_rows(options) and not (is_settled or has_its_own)
+    return wants_unseen_rows(options) and not (is_settled or has_its_own or is_our_classifier(checkpoint))

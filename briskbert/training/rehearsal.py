@@ -4,6 +4,7 @@ The trials give the scores of --folds, pick a sweep's learning rate, and calibra
 They use the run's own session, which goes back to its first state after each.
 """
 
+import copy
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -20,8 +21,10 @@ from briskbert.base.errors import InputError, some_of
 from briskbert.base.log import Progress
 from briskbert.base.ownership import foreign_files, owned
 from briskbert.checkpoint.tensor_files import load_tensors, save_safetensors
+from briskbert.config.declare import Scope
 from briskbert.config.options import Options
 from briskbert.data.examples import Array, Arrays, Dataset, digest_of
+from briskbert.data.held_out import fingerprint
 from briskbert.data.split import MANY_ROWS, folds_of, groups_of, strata_of
 from briskbert.model.objectives import LossStats
 from briskbert.optim.schedules import Schedules
@@ -34,7 +37,7 @@ from briskbert.tasks.task import Results
 from briskbert.training.head_start import HeadStart
 from briskbert.training.inference import validate
 from briskbert.training.loop import TrainingLoop, evaluate
-from briskbert.training.recipe import runs_on_ipus, wants_unseen_rows
+from briskbert.training.recipe import is_our_classifier, runs_on_ipus, wants_unseen_rows
 from briskbert.training.resume import first_fingerprint
 from briskbert.training.run_dir import FINISHED_FOLDS
 from briskbert.training.saver import write_results, write_suspects
@@ -62,6 +65,8 @@ class Rehearsal:
         It returns what the trials found, as a checkpoint keeps it.
         """
         job, (folds, is_whole) = self.job, self._plan(bool(rates))
+        if job.evaluation and job.learned:
+            _warn_of_learned_rows(job)
         if not (folds or rates or job.starts_from_data):
             return {}
         self._remember_start(bool(folds or rates))
@@ -82,43 +87,62 @@ class Rehearsal:
         assert self.job.table is not None
         return groups_of(self.job.task.texts_of(self.job.table), 1 / USUAL_FOLDS)
 
+    @cached_property
+    def _is_new(self) -> Array:
+        """[rows] bool: whether the starting model has yet to learn it. Only such a row can test a trial."""
+        job = self.job
+        assert job.table is not None
+        texts = job.task.texts_of(job.table) if job.learned else []
+        learned = self.everyone.broadcast([row for row, each in enumerate(texts) if fingerprint(each) in job.learned])
+        return ~np.isin(np.arange(len(job.table.rows)), learned)
+
     def _folds(self, count: int) -> Array:
-        """Each row's."""
-        table, tuning = self.job.table, self.job.options.fine_tuning
+        """Each row's, or `count` for one that is in none."""
+        job, table, seed = self.job, self.job.table, self.job.options.fine_tuning.split_seed
         assert table is not None and table.labels is not None
-        seed = self.job.options.run.seed if tuning.split_seed is None else tuning.split_seed
-        return folds_of(self._groups, strata_of(table.labels[table.rows], 1 / count), count, seed)
+        seed = job.options.run.seed if seed is None or Scope.SPLIT not in job.scopes else seed
+        folds, strata = np.full(len(table.rows), count), strata_of(table.labels[table.rows[self._is_new]], 1 / count)
+        folds[self._is_new] = folds_of(self._groups[self._is_new], strata, count, seed)
+        return folds
 
     def _plan(self, sweeps: bool) -> tuple[int, bool]:
         """How many folds the rows are dealt into, and whether all of them are run."""
-        job, options, tuning = self.job, self.job.options, self.job.options.fine_tuning
+        job, tuning = self.job, self.job.options.fine_tuning
         if job.table is None:
             if sweeps and not job.evaluation:
                 raise InputError("This task picks a --learning-rate by its validation data. Give --validation-files.")
             return 0, False
-        different = len(np.unique(self._groups)) if tuning.folds or len(job.table.rows) < MANY_ROWS else MANY_ROWS
-        if different < (tuning.folds or 2 * sweeps):
-            raise InputError(
-                f"{some_of(job.training_files, 3)}: its {different:,} different texts are too few for "
-                f"{tuning.folds or 2:,} folds. Give more rows, or lower --folds."
-            )
-        if tuning.folds or sweeps:
-            return tuning.folds or min(USUAL_FOLDS, different), True
-        has_target, is_small = (
+        is_asked, has_target = (
+            bool(tuning.folds or sweeps),
             bool(tuning.target_accuracy and job.spec.head == CLASSIFIER),
-            len(job.table.rows) < MANY_ROWS,
         )
+        is_new = self._is_new  # which the processes must agree on before any of them needs it alone
+        if not (is_asked or self._needs_trials(has_target)):
+            return 0, False
+        different, fewest = len(np.unique(self._groups[is_new])), tuning.folds or 2
+        if learned := np.count_nonzero(~is_new):
+            log.info(f"The starting model has learned {learned:,} of the rows, so only the others can test it.")
+        elif (is_asked or has_target) and is_our_classifier(job.checkpoint) and not job.learned:
+            log.warning("The starting model has no record of its rows. If it learned these, the scores are flattered.")
+        if different < fewest and is_asked:
+            raise InputError(
+                f"{some_of(job.training_files, 3)}: {different:,} different texts that the model has not learned are "
+                f"too few for {fewest:,} folds. Give more rows, or lower --folds."
+            )
+        return (
+            (0, False) if different < fewest else (tuning.folds or min(USUAL_FOLDS, different), is_asked or has_target)
+        )
+
+    def _needs_trials(self, has_target: bool) -> bool:
+        """To calibrate, or to choose a threshold."""
+        job, options = self.job, self.job.options
+        assert job.table is not None
+        is_small = len(job.table.rows) < MANY_ROWS
         if job.evaluation:  # A trial cannot stop early as the run may.
             needed = len(job.evaluation) < _FEWEST_VALIDATING and is_small and not options.validation.early_stopping
         else:
-            needed = is_small or has_target
-        if not (needed and wants_unseen_rows(options) and different > 1):
-            return 0, False
-        return (
-            (min(USUAL_FOLDS, different), has_target)
-            if has_target or not runs_on_ipus(options, job.spec)
-            else (0, False)
-        )
+            needed = is_small or has_target or is_our_classifier(job.checkpoint)
+        return needed and wants_unseen_rows(options) and (has_target or not runs_on_ipus(options, job.spec))
 
     def _remember_start(self, has_trials: bool) -> None:
         job, weights = self.job, self.session.weights()
@@ -145,7 +169,7 @@ class Rehearsal:
     def _restart(self, is_learned: Array) -> None:
         """For training on some of the examples."""
         head = self._head.weights(np.flatnonzero(is_learned)) if self._head else {}
-        self.session.restore(self.everyone.broadcast_tensors(self._weights | head), self._state)
+        self.session.restore(self.everyone.broadcast_tensors(self._weights | head), copy.copy(self._state))
 
     def _train(self, options: Options, dataset: Dataset, title: str) -> None:
         plan = training_plan(options, len(dataset))
@@ -194,8 +218,8 @@ class Rehearsal:
         """The outputs for the held rows, and their summed loss and its count. A stopped job does not repeat a fold."""
         job, table = self.job, self.job.table
         assert job.training is not None and table is not None and isinstance(job.task, TableTask)
-        fingerprint = first_fingerprint(dataclasses.replace(job, options=options), self.session.description["dtype"])
-        key = digest_of(fingerprint, options.run.epochs, options.run.training_steps, is_held)
+        recipe = first_fingerprint(dataclasses.replace(job, options=options), self.session.description["dtype"])
+        key = digest_of(recipe, options.run.epochs, options.run.training_steps, is_held)
         names = f"{key}/outputs", f"{key}/loss"
         if known := self.everyone.all_gather_arrays(
             {name: self._finished[name] for name in names if name in self._finished}
@@ -235,6 +259,12 @@ class Rehearsal:
             if not self.job.evaluation:
                 write_results(self.folder, self.job, results)
         return found | {"folds": folds, "scores": results.scores}
+
+
+def _warn_of_learned_rows(job: Job) -> None:
+    assert job.evaluation is not None
+    if count := sum(fingerprint(texts) in job.learned for texts in job.task.texts_of(job.evaluation.whole)):
+        log.warning(f"The starting model has learned {count:,} of the validation texts, which flatters the scores.")
 
 
 class _Outputs(RowScorer):

@@ -110,7 +110,11 @@ def run_keeping_session(
             if world.leads:
                 folder = folder or stack.enter_context(locked_folder(options))
                 if job.training and resumed is None and job.spec.head.task != "PRETRAINING":
-                    write_held_out(folder, job.task.settings.held_out)
+                    write_held_out(
+                        folder,
+                        job.task.settings.held_out,
+                        job.learned.union(map(fingerprint, job.task.texts_of(job.table) if job.table else ())),
+                    )
         folder = Path(world.starting.broadcast(str(folder)))
         if options.popart.compile_only and Scope.IPU in session.scopes:
             write_config(folder, job.options)

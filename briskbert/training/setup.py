@@ -40,7 +40,13 @@ from briskbert.tasks.generated import Generated, Unscored
 from briskbert.tasks.task import LossSpec, Prepared, Scorer, Task
 from briskbert.training.config import auto_hyperparameters, unset_keys, with_models
 from briskbert.training.distillation import Distillation, SavedTeacher, students_embedding, with_teacher
-from briskbert.training.held_out import HELD_OUT_FILE, check_scored_rows, held_out_before, held_out_by_teacher
+from briskbert.training.held_out import (
+    HELD_OUT_FILE,
+    check_scored_rows,
+    held_out_before,
+    held_out_by_teacher,
+    learned_by,
+)
 from briskbert.training.recipe import (
     CLASSIFIERS,
     has_pooling_layer,
@@ -85,6 +91,7 @@ class Job:
     distillation: Distillation | None = None
     centre: Array | None = None
     starts_from_data: bool = False  # whether the head is yet to be fitted
+    learned: frozenset[int] = frozenset()  # the fingerprints of the rows that the head has trained on before
     world: World = field(default_factory=World)
 
     @property
@@ -178,7 +185,7 @@ def _read_sets(start: Start, task: Task, files: tuple[list[Path], list[Path]], m
     learn = partial(learned_vocabulary, options, task, checkpoint, files[0] or files[1])
     if not any(files):  # A teacher labels all of the data.
         return Prepared(task, tokenizer or learn(lambda: iter(())), None, None)
-    may_hold_out = start.resumed is None and may_hold_rows_out(options)
+    may_hold_out = start.resumed is None and may_hold_rows_out(options, checkpoint)
     to_train = (
         replace(task.settings, files=tuple(files[0]), may_lengthen=may_lengthen, may_hold_out=may_hold_out)
         if files[0]
@@ -241,6 +248,8 @@ def _with_head(job: Job, resumes: bool) -> Job:
         chosen |= {"calibrate": False} if options.optim.fq_tune_only and spec.quantization_aware else {}
         options = options.with_values(Layer.DATA, **chosen)
         job.scopes |= {Scope.FOLDS, *[Scope.NEW_HEAD] * is_new}
+        job.scopes |= {Scope.SPLIT} if options.fine_tuning.folds else set()
+        job.learned = learned_by(checkpoint) if keeps_head and not resumes else frozenset()
         job.starts_from_data = is_new and not resumes and options.fine_tuning.head_start == "data"
     return replace(job, options=options, spec=with_pooling(options, spec))
 

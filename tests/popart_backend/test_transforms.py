@@ -184,3 +184,11 @@ def test_the_weights_are_saved_when_reading_the_state_kills_the_worker(cli, monk
     monkeypatch.setenv("STAND_IN_DIES_INSTEAD", "1")
     run = cli(f"{TINY} {ON_IPU} --task classification --training-steps 5 --steps-per-validation 2", status=1)
     assert "worker died" in run.log.splitlines()[-1] and Store(run.folder).newest_whole() == 2
+
+
+@pytest.mark.slow
+def test_folds_and_a_head_from_the_data_equal_pytorchs(cli, pretrained):
+    flags = f"--task classification {SHORT} --folds 2 --head-start data --calibrate true"
+    ours, theirs = (cli(f"{command_for(pretrained, flags)} {where}") for where in (ON_IPU, "--backend pytorch"))
+    assert ours.losses == pytest.approx(theirs.losses, rel=1e-3)
+    assert ours.scores["loss"] == pytest.approx(theirs.scores["loss"], rel=1e-3)

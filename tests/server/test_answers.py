@@ -240,3 +240,15 @@ def test_candidate_labels(server, loaded):
     assert [(each["label"], each["score"]) for each in found] == list(expected[1]["labels"].items())
     server.refuses("/models/tagging", {"inputs": "a", "parameters": {"candidate_labels": labels}}, 422, "Ask embedding")
     server.refuses("/answer", {"inputs": ["a"] * 1000, "candidate_labels": list(map(str, range(1000)))}, 422, "larger")
+
+
+def test_every_route_of_a_classifier_marks_an_unsure_answer(models):
+    model = models / "classification"
+    low, _, high = sorted(answer["probability"] for answer in briskbert.load(model).predict(TEXTS))
+    expected = briskbert.load(model, answer_threshold=(low + high) / 2).predict(TEXTS)
+    with serving(f"--init-from {model} --answer-threshold {(low + high) / 2}") as server:
+        own = server("/answer", inputs=TEXTS)
+        theirs = server("/predict", inputs=[[text] for text in TEXTS])
+    unsure = [answer["unsure"] for answer in expected]
+    assert [answer["unsure"] for answer in own] == ["unsure" in scores[0] for scores in theirs] == unsure
+    assert any(unsure) and not all(unsure)

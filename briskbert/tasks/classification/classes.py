@@ -334,8 +334,13 @@ class Classification(TableTask):
         verdict.scores |= scores.reliability(sureness[known], _agreement(labels, predicted)[known])
         verdict.scores["coverage"] = scores.coverage(sureness[known], is_right[known])
         if final.threshold:
-            is_sure = sureness >= np.ravel(fair.threshold)
-            verdict.scores |= {"answer_threshold": final.threshold} | scores.answered(is_sure[known], is_right[known])
+            found = scores.answered(probabilities[known] >= final.threshold, is_right[known])
+            chose_it = (
+                final is not fair and self.settings.fine_tuning.target_accuracy
+            )  # which would flatter the accuracy
+            verdict.scores |= {"answer_threshold": final.threshold} | (
+                {"answered": found["answered"]} if chose_it else found
+            )
         verdict.scored = {row: (name, names[predicted[row]]) for row, name in self.truths(labels).items()}
         wrong = surest_first(known & ~is_right, probabilities)
         verdict.mistakes = {row: (*verdict.scored[row], float(probabilities[row])) for row in wrong}
