@@ -87,6 +87,8 @@ def test_the_commands_of_a_page(cli, fine_tuned, users_files, page):
     for command in commands(page):
         asks = "--question" in command or "dev.json" in command
         command = re.sub(r"(?<= )RUN\b", str(fine_tuned["squad" if asks else "classification"]), command)
+        command = command.replace("--folds 5", "--folds 2")  # The stand-in has two different texts.
+        command += f" {SHORT}" * command.startswith("sweep")
         if command.startswith("-"):
             shutil.rmtree("run", ignore_errors=True)
             layers = " --num-layers 12" * ("ipu_" in command) + " --num-layers 24" * (
