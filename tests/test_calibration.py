@@ -75,7 +75,9 @@ def test_the_threshold_of_labels_is_the_best_one(average):
 
 def test_no_row_is_scored_under_a_choice_that_it_had_a_part_in():
     is_labelled = np.arange(23) % 4 > 0
-    final, fair = cross_fitted(lambda rows: Calibration(sum(2**row for row in rows.tolist())), is_labelled)
+    final, fair = cross_fitted(
+        lambda rows: Calibration(sum(2**row for row in rows.tolist())), np.arange(23), is_labelled
+    )
     assert final.scale == sum(2**row for row in np.flatnonzero(is_labelled).tolist())
     assert not any(int(fair.scale[row, 0]) >> row & 1 for row in range(23))
 
@@ -162,8 +164,9 @@ def test_a_model_that_is_always_right_is_still_unsure_of_a_stranger(topics):
 
 def test_too_few_rows_store_no_threshold(topics):
     test = tickets("a.csv", 30, leaning=1)
+    pandas.concat([test] * 8).to_csv("a.csv", index=False)  # Copies are no further evidence.
     run = topics("--input-files a.csv --target-accuracy 0.95")
-    assert "WARNING The 30 scored rows cannot support --target-accuracy 0.95" in run.log
+    assert "WARNING The 30 different rows that test the model cannot support --target-accuracy 0.95" in run.log
     assert "unsure" not in answers_to(test, run.folder)
 
 

@@ -84,7 +84,10 @@ def test_an_older_model_is_wrong_on_a_class_that_it_lacks(cli, topics):
     test.assign(label=test.label.str.upper()).to_csv("c.csv", sep=";", index=False)
     topics("--input-files a.csv --run-dir old"), topics("--input-files b.csv --run-dir new")
     cli.refuses("compare old new", "old", "--input-files")
-    out = cli("compare old new --input-files c.csv").out
+    assert "new has learned 60 of the 60" in cli("compare old new --input-files b.csv").log
+    compared = cli("compare old new --input-files c.csv")
+    assert "old lacks the class of 10 of the 30" in compared.log
+    out = compared.out
     assert re.search(r"old +0.6667", out) and re.search(r"new +1.0000", out) and "changed for 10 rows" in out
 
 

@@ -100,15 +100,16 @@ def test_too_few_rows_for_the_folds_are_refused(cli, pretrained):
 
 
 def test_a_model_that_trains_further_is_tested_only_on_rows_that_are_new_to_it(cli, topics):
-    tickets("a.csv", 60), tickets("b.csv", 30, 1), tickets("c.csv", 21, 2)
+    tickets("a.csv", 60), tickets("b.csv", 60, 1), tickets("c.csv", 21, 2)
     first = topics("--input-files a.csv")
     second = cli(f"--init-from {first.folder} --input-files a.csv b.csv {QUICK}")
     third = cli(f"--init-from {second.folder} --input-files a.csv b.csv c.csv --folds 3 {QUICK}")
-    assert second.json("summary.json")["calibration"]["rows"] == 30
-    assert list(third.json("predictions.json")) == list(map(str, range(90, 111))) and "learned 90 of" in third.log
+    assert second.json("summary.json")["calibration"]["rows"] == 60
+    assert list(third.json("predictions.json")) == list(map(str, range(120, 141))) and "learned 120 of" in third.log
+    assert "calibration" not in third.json("summary.json")
     again = f"--init-from {first.folder} --input-files a.csv {QUICK}"
     assert "calibration" not in cli(again).json("summary.json")
-    cli.refuses(f"{again} --folds 2", "has not learned")
+    cli.refuses(f"{again} --folds 2", "has learned every row")
     assert "has learned 6 of the validation" in cli(f"{again} --validation-split 0.1").log
 
 

@@ -79,6 +79,16 @@ def test_names_that_mislead_are_left_out(topics):
     assert "logistic regression on 12 examples, with" in run.log
 
 
+@pytest.mark.parametrize("files", ["a.csv b.csv", "b.csv"])
+def test_an_added_class_is_learned_and_spares_the_others(cli, topics, files):
+    tickets("a.csv", 60, leaning=0.9, labels=TOPICS[:2])
+    tickets("b.csv", 36, 1, 0.9)[2::3].to_csv("b.csv", index=False)
+    first, test = topics("--input-files a.csv"), tickets("c.csv", 90, 2, 0.9)
+    run = cli(f"--init-from {first.folder} --input-files {files} {QUICK}")
+    found = probabilities(run.folder, test.text)[np.arange(90), np.arange(90) % 3].reshape(-1, 3)
+    assert (found.mean(0) > 0.75).all() and "Trial" not in run.log
+
+
 def test_several_labels_start_from_the_data_too(topics):
     for name, seed in ("a.csv", 0), ("b.csv", 1):
         frame = tickets(name, 90, seed)

@@ -155,7 +155,12 @@ def _answer(options: Options, asked: argparse.Namespace, files: list[Path], outp
     model.check_ready()
     zero_shot = model.zero_shot(candidates) if candidates else None
     reader = model.reader(zero_shot)
-    note_idle(sorted(options.flagged & {*ANSWER_KEYS} - {*PROCESSORS[model.spec.head][1]}))
+    note_idle(
+        sorted(
+            options.flagged & {*ANSWER_KEYS} - {*PROCESSORS[model.spec.head][1]}
+            | (options.flagged & {"answer_threshold"} if zero_shot else set())
+        )
+    )
     if "positive_label" in options.flagged and not (zero_shot and model.spec.head == CLASSIFIER):
         log.warning("No effect here: --positive-label (for an NLI model's entailment, with --candidate-labels).")
     rows = AnswerRows(asked.one_row_per == "entity", asked.redact)
@@ -194,6 +199,8 @@ def _candidates(asked: argparse.Namespace, encoding: str | None) -> Candidates |
     if not (given := asked.candidate_labels):
         return None
     labels: str | list[str] = list(map(well_formed, given)) if len(given) > 1 else well_formed(given[0])
+    if len(given) > 1 and (files := [label for label in given if label.lower().endswith(".txt")]):
+        raise InputError(f"--candidate-labels takes names or one file, but has {files[0]} beside others. Keep either.")
     if isinstance(labels, str) and labels.lower().endswith(".txt"):
         labels = [line.strip() for line in read_document(user_path(labels), encoding).splitlines() if line.strip()]
     template = asked.hypothesis_template and well_formed(asked.hypothesis_template)

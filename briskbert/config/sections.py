@@ -288,8 +288,8 @@ class FineTuningOptions:
     )
     head_start: str | None = option(
         None,
-        "Whether a new head starts as logistic regression or at random. Default: `data` for under 20,000 single texts, "
-        "unless a preset states the recipe.",
+        "Whether a new head, or a new label, starts as logistic regression or at random. Default: `data` for under "
+        "20,000 single texts, unless a preset states the recipe.",
         choices=("data", "random"),
         scope=Scope.NEW_HEAD,
     )

@@ -179,6 +179,10 @@ def _name_bars(axes: Axes, names: Sequence[str], title: str) -> None:
     axes.set(title=title, ylim=(len(names) - 0.5, -0.5))
 
 
+def _whose(runs: Sequence[History]) -> str:
+    return " (first run)" if len(runs) > 1 else ""
+
+
 def _short(name: str) -> str:
     return printable(name if len(name) <= 26 else f"{name[:25]}…")
 
@@ -191,7 +195,9 @@ def _worst_classes(classes: dict[str, dict[str, float]], axes: Axes, runs: Seque
         axes.plot([classes[name][score] for name in names], range(len(names)), marker, color="C0", ms=4, label=score)
     axes.set_xlim(-0.02, 1.02)
     axes.legend(fontsize=7, ncols=3, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.1))
-    _name_bars(axes, list(map(_short, names)), "Lowest F1" if len(classes) > len(names) else "By class")
+    _name_bars(
+        axes, list(map(_short, names)), ("Lowest F1" if len(classes) > len(names) else "By class") + _whose(runs)
+    )
 
 
 def _confusions(axes: Axes, runs: Sequence[History]) -> None:
@@ -200,7 +206,7 @@ def _confusions(axes: Axes, runs: Sequence[History]) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.margins(x=0.12)
     names = [f"{_short(labels[truth])}\nas {_short(labels[taken_for])}" for truth, taken_for, _ in confused]
-    _name_bars(axes, names, "Commonest confusions")
+    _name_bars(axes, names, "Commonest confusions" + _whose(runs))
 
 
 def _latency(axes: Axes, runs: Sequence[History]) -> None:

@@ -87,9 +87,14 @@ class ByLikeness(ZeroShot):
 
     def __init__(self, candidates: Candidates) -> None:
         if candidates.multi_label or len(candidates.labels) < 2:
+            asked = (
+                "judge each by itself (multi_label)"
+                if candidates.multi_label
+                else f"judge {candidates.labels[0]!r} alone"
+            )
             raise InputError(
-                "An embedding model can only say which of several labels is nearest. Give two or more, of which one "
-                "applies, or choose an NLI model."
+                f"An embedding model can only say which of several labels is nearest, and cannot {asked}. Give two or "
+                "more, of which one applies, or choose an NLI model."
             )
         super().__init__(candidates)
         self._label_vectors: Array | None = None

@@ -27,6 +27,7 @@ class Calibration:
     scale: Any = 1.0  # of the logits, which is one over their temperature
     shift: Any = 0.0
     threshold: Any = None  # The least probability of a label that applies, or of a class that is sure.
+    rows: Any = 0  # on which it was fitted
 
     def applied(self, logits: Array) -> Array:
         return np.asarray(logits * self.scale + self.shift, np.float32)
@@ -37,12 +38,20 @@ class Calibration:
         return {matrix: weights[matrix] * np.float32(self.scale), bias: self.applied(weights[bias])}
 
 
-def cross_fitted(fit: Callable[[Array], Calibration], is_labelled: Array) -> tuple[Calibration, Calibration]:
+def first_copies(keys: Array, is_labelled: Array) -> Array:
+    """The indices of the labelled rows, with one for each text. Its copies are no further evidence."""
+    rows = np.flatnonzero(is_labelled)
+    return np.sort(rows[np.unique(keys[rows], return_index=True)[1]])
+
+
+def cross_fitted(
+    fit: Callable[[Array], Calibration], keys: Array, is_labelled: Array
+) -> tuple[Calibration, Calibration]:
     """The calibration from all labelled rows, and for each row one in whose choice it had no part.
 
-    `fit` takes the indices of some rows.
+    `fit` takes the indices of some rows, and `keys` are the fingerprints of their texts.
     """
-    rows, parts = np.flatnonzero(is_labelled), (np.cumsum(is_labelled) - 1) % _PARTS
+    rows, parts = first_copies(keys, is_labelled), np.unique(keys, return_inverse=True)[1] % _PARTS
     others = [astuple(fit(rows[parts[rows] != part])) for part in range(_PARTS)]
     return fit(rows), Calibration(*np.array(others, float)[parts].T[:, :, None])
 

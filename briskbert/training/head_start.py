@@ -22,6 +22,7 @@ from briskbert.model.weights import Weights, as_tensors
 from briskbert.ops.plain import Ops
 from briskbert.serve.load import CheckedIds, runtime_of
 from briskbert.spec.heads import EMBEDDER, LABEL, TANH, VECTOR, Dense, Embedding
+from briskbert.spec.model import ModelSpec
 from briskbert.training.recipe import has_pooling_layer
 from briskbert.training.setup import Job
 
@@ -46,38 +47,25 @@ def label_words(name: str) -> str | None:
 
 def _named_examples(job: Job) -> list[Example]:
     """An example of each label whose name is words."""
-    assert job.table is not None and job.table.labels is not None and job.tokenizer is not None
-    texts = {at: words for at, name in enumerate(job.spec.labels) if (words := label_words(name))}
-    if job.table.paired or not texts:
-        return []
-    like = job.table.labels
-    examples = [
-        job.tokenizer.template.frame(np.array(ids[: job.table.room], int))
-        for ids in job.tokenizer.encode(list(texts.values()))
-    ]
-    for at, example in zip(texts, examples, strict=True):
-        example.labels["label"] = (np.arange(like.shape[1]) == at if like.ndim == 2 else np.array([at])).astype(
-            like.dtype
-        )
+    table, tokenizer, examples = job.table, job.tokenizer, []
+    assert table is not None and table.labels is not None and tokenizer is not None
+    for at, name in enumerate(() if table.paired else job.spec.labels):
+        if words := label_words(name):
+            example = tokenizer.template.frame(np.array(tokenizer.encode([words])[0][: table.room], int))
+            label = np.arange(len(job.spec.labels)) == at if table.labels.ndim == 2 else np.array([at])
+            example.labels["label"] = label.astype(table.labels.dtype)
+            examples.append(example)
     return examples
 
 
-def _vectors(job: Job, weights: Weights, dataset: Dataset) -> tuple[Array, Array]:
-    """What the encoder makes of each example [examples, hidden size], and their labels [examples, width]."""
-    layers = job.spec.num_layers - has_pooling_layer(job.options, job.spec)
-    embedding = Embedding((job.options.fine_tuning.pooling or job.spec.classifier_pooling,))
-    spec = dataclasses.replace(job.spec, head=EMBEDDER, labels=(), num_layers=layers, embedding=embedding)
+def _vectors(job: Job, weights: Weights, dataset: Dataset, layers: int, pooling: str) -> tuple[Array, Array]:
+    """What so many layers make of each example [examples, hidden size], and their labels [examples, width]."""
+    spec = dataclasses.replace(job.spec, head=EMBEDDER, labels=(), num_layers=layers, embedding=Embedding((pooling,)))
     dtype = "AUTO" if job.options.hardware.dtype == "INT8" else job.options.hardware.dtype
-    runtime = runtime_of(
-        job.options.replace(inference=True, backend="pytorch", dtype=dtype, threads=torch.get_num_threads())
-    )
+    options = job.options.replace(inference=True, backend="pytorch", dtype=dtype, threads=torch.get_num_threads())
+    run_spec = RunSpec(runtime_of(options), runtime_of(options), spec, {name: weights[name] for name in spec.tensors})
     vectors, labels = [], []
-    with (
-        closing(
-            compile_session(RunSpec(runtime, runtime, spec, {name: weights[name] for name in spec.tensors}))
-        ) as session,
-        closing(Progress(log, 0)) as progress,
-    ):
+    with closing(compile_session(run_spec)) as session, closing(Progress(log, 0)) as progress:
         for batch, logits in in_batches(session.infer, dataset, _EXAMPLES_AT_ONCE):
             vectors.append(logits[VECTOR.name])
             labels.append(batch.labels["label"].reshape(len(batch.examples), -1))
@@ -92,22 +80,32 @@ def _loss(objective: Objective, logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class HeadStart:
+    """It fits a new head, or the rows that a trained one has gained for new labels."""
+
     def __init__(self, job: Job, weights: Weights, folds: Array) -> None:
         """`folds` has a number below 4 for each example, which is the same for copies."""
         assert job.training is not None
-        self._objective, self._classes, count = job.task.objectives[0], len(job.spec.labels), len(job.training)
-        names = CheckedIds.of(Listed(_named_examples(job)), job.spec, job.tokenizer, job.options)
-        vectors, labels = _vectors(job, weights, Concatenated([job.training, names]))
-        self._below, features = _layers_below(job, weights, vectors, count)
-        self._mean = features[:count].mean(0)
+        spec, count, self._objective = job.spec, len(job.training), job.task.objectives[0]
+        names = CheckedIds.of(Listed(_named_examples(job)), spec, job.tokenizer, job.options)
+        pools = has_pooling_layer(job.options, spec) and not job.keeps_head  # whose centre is yet to be found
+        reading = (spec.num_layers - 1, "mean") if pools else (spec.num_layers, spec.classifier_pooling)
+        vectors, labels = _vectors(job, weights, Concatenated([job.training, names]), *reading)
+        self._below, vectors = ({}, vectors) if job.keeps_head else _layers_below(spec, vectors, count, pools)
+        features = Encoder(Ops(), spec, weights | self._below).apply_steps(
+            spec.steps(LABEL)[:-1], torch.from_numpy(vectors)
+        )
+        known = job.checkpoint.labels if job.checkpoint and job.keeps_head else ()
+        is_new = torch.from_numpy(~np.isin(spec.labels, known))
+        self._matrix, self._bias = weights["classifier.weight"] * ~is_new[:, None], weights["classifier.bias"].clone()
+        # A new label gets no bias. If the rows are all its own, a bias would give it every other text too.
+        self._free = torch.cat([is_new.expand(features.shape[1], -1), is_new[None] & (not known)])
+        self._mean = features[:count].mean(0) * (not known)
         self._length = float((features[:count] - self._mean).norm(dim=1).mean()) or 1.0
         self._features, self._labels = (features - self._mean) / self._length, torch.from_numpy(labels)
-        self._bias = torch.from_numpy(
-            job.task.starting_values(job.spec).get("classifier.bias", np.zeros(self._classes, np.float32))
-        )
         self._freedom, self._names = self._choose(folds, np.arange(count, len(vectors)))
         named = f" and the names of {len(self._names):,} labels" if len(self._names) else ""
-        log.info(f"The head starts as logistic regression on {count:,} examples{named}, with C = {self._freedom:.3g}.")
+        subject = "The new labels start" if known else "The head starts"
+        log.info(f"{subject} as logistic regression on {count:,} examples{named}, with C = {self._freedom:.3g}.")
 
     def _choose(self, folds: Array, names: Array) -> tuple[float, Array]:
         """The penalty, and the names if they help, by the loss on examples that a fit has not seen."""
@@ -134,14 +132,15 @@ class HeadStart:
         return best / _LOOSENESS, names
 
     def _logits(self, fit: Tensor, features: Tensor) -> Tensor:
-        return torch.addmm(self._bias + fit[-1], features, fit[:-1])
+        fit = fit * self._free
+        return torch.addmm(self._bias + fit[-1], features, fit[:-1] + self._length * self._matrix.T)
 
     def _fit(self, examples: Array, freedom: float, start: Tensor | None = None) -> Tensor:
         """[features + 1, labels], whose last row is the bias. That has the penalty too, as a label may have no rows."""
         from scipy.optimize import minimize
 
         features, labels = self._features[examples], self._labels[examples]
-        start = torch.zeros(features.shape[1] + 1, self._classes) if start is None else start
+        start = torch.zeros(self._free.shape) if start is None else start
 
         def loss(point: Array) -> tuple[float, Array]:
             fit = torch.from_numpy(point).float().view_as(start).requires_grad_()
@@ -157,24 +156,22 @@ class HeadStart:
         fit = self._fit(np.append(examples, self._names), self._freedom)
         matrix = (fit[:-1].T / self._length).contiguous()
         return self._below | {
-            "classifier.weight": matrix,
+            "classifier.weight": self._matrix + matrix,
             "classifier.bias": self._bias + fit[-1] - matrix @ self._mean,
         }
 
 
-def _layers_below(job: Job, weights: Weights, vectors: Array, count: int) -> tuple[Weights, Tensor]:
-    """Weights that pass the vectors on to the classifier nearly as they are, and what it then gets."""
-    spec, steps = job.spec, job.spec.steps(LABEL)[:-1]
+def _layers_below(spec: ModelSpec, vectors: Array, count: int, pools: bool) -> tuple[Weights, Array]:
+    """Weights that pass the first `count` vectors on to the classifier nearly as they are, and what the head reads."""
     below: Arrays = {}
-    if has_pooling_layer(job.options, spec):
+    if pools:
         centre = vectors[:count].mean(0) * spec.attention_bias
         below, vectors = pooling_layer(spec, centre), vectors - centre
         vectors = torch.layer_norm(torch.from_numpy(vectors), [spec.hidden_size], eps=1e-12).numpy()
-    dense = next(step for step in steps if isinstance(step, Dense))
+    dense = next(step for step in spec.steps(LABEL) if isinstance(step, Dense))
     centre = vectors[:count].mean(0)
     gain = _SPREAD / (float((vectors[:count] - centre).std()) or 1.0)
     below[f"{dense.name}.weight"] = gain * np.eye(spec.hidden_size, dtype=np.float32)
     if dense.bias:  # The other activations are linear only above zero.
         below[f"{dense.name}.bias"] = 2 * _SPREAD * (dense.activation != TANH) - gain * centre
-    tensors = as_tensors(below)
-    return tensors, Encoder(Ops(), spec, weights | tensors).apply_steps(steps, torch.from_numpy(vectors))
+    return as_tensors(below), vectors

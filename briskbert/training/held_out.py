@@ -44,9 +44,9 @@ def _fingerprints(model: str, key: str = "fingerprints") -> frozenset[int]:
         return frozenset()
 
 
-def learned_by(checkpoint: Checkpoint | None) -> frozenset[int]:
+def learned_by(model: str) -> frozenset[int]:
     """The rows of tables that it has trained on, if its run folder says."""
-    return _fingerprints(checkpoint.source, _LEARNED) if checkpoint else frozenset()
+    return _fingerprints(model, _LEARNED)
 
 
 def _digest(stored: Values) -> str | None:

@@ -5,7 +5,6 @@ import dataclasses
 from briskbert.backends import choose_backend
 from briskbert.base.errors import InputError
 from briskbert.checkpoint.checkpoint import Checkpoint
-from briskbert.config.catalog import Values
 from briskbert.config.options import Layer, Options
 from briskbert.data.examples import Array
 from briskbert.data.labels.examples import TextExamples
@@ -57,12 +56,11 @@ def with_pooling(options: Options, spec: ModelSpec) -> ModelSpec:
     return dataclasses.replace(spec, num_layers=spec.num_layers + has_pooling_layer(options, spec))
 
 
-def head_choices(options: Options, spec: ModelSpec, table: TextExamples, checkpoint: Checkpoint | None) -> Values:
-    """For a new head. A pair's class is not in the mean of its tokens until the encoder has learned the task."""
-    suits = checkpoint and not (table.paired or _follows_a_recipe(options)) and len(table) < _MANY_EXAMPLES
-    suits = suits and len(spec.labels) <= _MOST_LABELS
-    start = options.fine_tuning.head_start or (suits and not runs_on_ipus(options, spec) and "data") or "random"
-    return {"head_start": start} | ({"pooling": "mean"} if start == "data" else {})
+def head_start(options: Options, spec: ModelSpec, table: TextExamples, checkpoint: Checkpoint | None) -> str:
+    """For new labels. A pair's class is not in the mean of its tokens until the encoder has learned the task."""
+    is_small = len(table) < _MANY_EXAMPLES and len(spec.labels) <= _MOST_LABELS
+    suits = checkpoint and is_small and not (table.paired or _follows_a_recipe(options) or runs_on_ipus(options, spec))
+    return options.fine_tuning.head_start or ("data" if suits else "random")
 
 
 def runs_on_ipus(options: Options, spec: ModelSpec) -> bool:

@@ -37,7 +37,7 @@ from briskbert.tasks.task import Results
 from briskbert.training.head_start import HeadStart
 from briskbert.training.inference import validate
 from briskbert.training.loop import TrainingLoop, evaluate
-from briskbert.training.recipe import is_our_classifier, runs_on_ipus, wants_unseen_rows
+from briskbert.training.recipe import CLASSIFIERS, is_our_classifier, runs_on_ipus, wants_unseen_rows
 from briskbert.training.resume import first_fingerprint
 from briskbert.training.run_dir import FINISHED_FOLDS
 from briskbert.training.saver import write_results, write_suspects
@@ -47,6 +47,7 @@ from briskbert.training.setup import Job
 log = logging.getLogger(__name__)
 
 USUAL_FOLDS = 5
+_MOST_LABELS = 0.8  # of a model's
 _FEWEST_VALIDATING = 50  # rows, below which the training rows calibrate better
 # A calibration alone runs a further fold while it has fewer rows than this. It is less keen on a third.
 _WANTED_ROWS = 150, 150, 75, 75, 75
@@ -96,14 +97,24 @@ class Rehearsal:
         learned = self.everyone.broadcast([row for row, each in enumerate(texts) if fingerprint(each) in job.learned])
         return ~np.isin(np.arange(len(job.table.rows)), learned)
 
-    def _folds(self, count: int) -> Array:
+    def _folds(self, count: int, is_dealt: Array) -> Array:
         """Each row's, or `count` for one that is in none."""
         job, table, seed = self.job, self.job.table, self.job.options.fine_tuning.split_seed
         assert table is not None and table.labels is not None
         seed = job.options.run.seed if seed is None or Scope.SPLIT not in job.scopes else seed
-        folds, strata = np.full(len(table.rows), count), strata_of(table.labels[table.rows[self._is_new]], 1 / count)
-        folds[self._is_new] = folds_of(self._groups[self._is_new], strata, count, seed)
+        folds, strata = np.full(len(table.rows), count), strata_of(table.labels[table.rows[is_dealt]], 1 / count)
+        folds[is_dealt] = folds_of(self._groups[is_dealt], strata, count, seed)
         return folds
+
+    @cached_property
+    def _can_calibrate(self) -> bool:
+        """New rows that are few, or only of some labels, would spoil the probabilities of all the others."""
+        table, is_new = self.job.table, self._is_new
+        assert table is not None and table.labels is not None
+        if not self.job.keeps_head or self.job.spec.head not in CLASSIFIERS:
+            return True
+        labels = {label for its in strata_of(table.labels[table.rows[is_new]], 1) for label in its}
+        return is_new.sum() >= _FEWEST_VALIDATING and len(labels) >= _MOST_LABELS * len(self.job.spec.labels)
 
     def _plan(self, sweeps: bool) -> tuple[int, bool]:
         """How many folds the rows are dealt into, and whether all of them are run."""
@@ -120,10 +131,15 @@ class Rehearsal:
         if not (is_asked or self._needs_trials(has_target)):
             return 0, False
         different, fewest = len(np.unique(self._groups[is_new])), tuning.folds or 2
-        if learned := np.count_nonzero(~is_new):
+        if (learned := np.count_nonzero(~is_new)) and different:
             log.info(f"The starting model has learned {learned:,} of the rows, so only the others can test it.")
-        elif (is_asked or has_target) and is_our_classifier(job.checkpoint) and not job.learned:
+        if (is_asked or has_target) and is_our_classifier(job.checkpoint) and not job.learned:
             log.warning("The starting model has no record of its rows. If it learned these, the scores are flattered.")
+        if learned and not different and is_asked:
+            raise InputError(
+                f"{some_of(job.training_files, 3)}: the model has learned every row, so none can test it. "
+                "Start from the model that it came from, or give --validation-files instead."
+            )
         if different < fewest and is_asked:
             raise InputError(
                 f"{some_of(job.training_files, 3)}: {different:,} different texts that the model has not learned are "
@@ -142,7 +158,8 @@ class Rehearsal:
             needed = len(job.evaluation) < _FEWEST_VALIDATING and is_small and not options.validation.early_stopping
         else:
             needed = is_small or has_target or is_our_classifier(job.checkpoint)
-        return needed and wants_unseen_rows(options) and (has_target or not runs_on_ipus(options, job.spec))
+        needed = needed and wants_unseen_rows(options) and self._can_calibrate
+        return needed and (has_target or not runs_on_ipus(options, job.spec))
 
     def _remember_start(self, has_trials: bool) -> None:
         job, weights = self.job, self.session.weights()
@@ -154,7 +171,7 @@ class Rehearsal:
         self._head = None
         with job.world.starting.refusing_together():
             if self.everyone.leads and job.starts_from_data:
-                self._head = HeadStart(job, self._weights, self._by_example(self._folds(4)))
+                self._head = HeadStart(job, self._weights, self._by_example(self._folds(4, np.ones_like(self._is_new))))
             if (
                 self.everyone.leads
                 and (self.folder / FINISHED_FOLDS).is_file()
@@ -192,7 +209,7 @@ class Rehearsal:
             return validate(job, self.session)
         table = job.table
         assert table is not None and table.labels is not None and isinstance(job.task, TableTask)
-        folds = self._folds(count)
+        folds = self._folds(count, self._is_new)
         run = [fold for fold in range(count) if is_whole or np.count_nonzero(folds < fold) < _WANTED_ROWS[fold]]
         if not is_whole:
             log.info(
@@ -209,7 +226,7 @@ class Rehearsal:
             np.sum([part[1] for part in parts], 0),
         )
         if not is_whole:
-            return Results({"examples": len(rows)}, calibration=job.task.calibration(table.labels[held.rows], outputs))
+            return Results({"examples": len(rows)}, calibration=job.task.calibration(held, outputs))
         results = job.task.results(held, outputs, LossStats(loss, 0, int(labels)))
         results.scores["intervals"] = intervals(results.scores, job.task.texts_of(held), always=True)
         return results
@@ -249,8 +266,10 @@ class Rehearsal:
         return best
 
     def _conclude(self, results: Results, folds: int, is_whole: bool) -> dict[str, Any]:
-        found: dict[str, Any] = {"rows": results.scores["examples"]}
-        found |= {"calibration": dataclasses.asdict(results.calibration)} if results.calibration else {}
+        calibration = results.calibration if self._can_calibrate else None
+        for name in () if calibration else ("answer_threshold", "answered"):  # which the model then does not get
+            results.scores.pop(name, None)
+        found = {"calibration": dataclasses.asdict(calibration)} if calibration else {}
         if not is_whole:
             return found
         log.info(f"Cross-validation in {folds} folds: {describe_scores(results.scores)}")

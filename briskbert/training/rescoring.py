@@ -1,6 +1,7 @@
 """Several models' answers for one labelled table, of which some may not know every label."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from briskbert.base.errors import InputError
 from briskbert.base.files import find_files
 from briskbert.config.options import Options
+from briskbert.data.held_out import fingerprint
 from briskbert.data.labels.examples import TextExamples
 from briskbert.data.labels.names import label_key
 from briskbert.serve.encoded import Overrides
@@ -17,7 +19,10 @@ from briskbert.serve.processors.base import ERROR
 from briskbert.serve.requests import Request
 from briskbert.spec.heads import CLASSIFIER, LABEL, MULTI_LABEL
 from briskbert.tasks.classification.task import TableTask
+from briskbert.training.held_out import learned_by
 from briskbert.training.settings import task_of
+
+log = logging.getLogger(__name__)
 
 
 def rescored(options: Options, names: Sequence[str]) -> list[list[dict[str, Any]]]:
@@ -33,7 +38,21 @@ def rescored(options: Options, names: Sequence[str]) -> list[list[dict[str, Any]
             purposes = f"it is for {model.spec.head.purpose}, and {names[0]} for {models[0].spec.head.purpose}"
             raise InputError(f"{name}: {purposes}. Compare models of one task.")
     rows = _labelled_rows(models)
+    for name, model in zip(names, models, strict=True):
+        _warn_of_unfair_rows(name, model, rows)
     return [_answered(model, rows) for model in models]
+
+
+def _warn_of_unfair_rows(name: str, model: Model, rows: Sequence[dict[str, Any]]) -> None:
+    learned, known = learned_by(name), set(map(label_key, model.spec.labels))
+    if count := sum(fingerprint(_texts(row)) in learned for row in rows):
+        log.warning(f"{name} has learned {count:,} of the {len(rows):,} rows, which flatters its score.")
+    if count := sum(isinstance(row["truth"], str) and label_key(row["truth"]) not in known for row in rows):
+        log.warning(f"{name} lacks the class of {count:,} of the {len(rows):,} rows, so it is wrong on those.")
+
+
+def _texts(row: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(row[key] for key in ("text", "text_pair") if key in row)
 
 
 def _labelled_rows(models: Sequence[Model]) -> list[dict[str, Any]]:
@@ -61,7 +80,7 @@ def _labelled_rows(models: Sequence[Model]) -> list[dict[str, Any]]:
 
 
 def _answered(model: Model, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    requests = [Request(row["id"], tuple(row[key] for key in ("text", "text_pair") if key in row)) for row in rows]
+    requests = [Request(row["id"], _texts(row)) for row in rows]
     found = []
     for row, answer in zip(rows, model.answers(requests, Overrides()), strict=True):
         if ERROR in answer:

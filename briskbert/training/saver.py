@@ -95,9 +95,7 @@ def write_suspects(folder: Path, results: Results) -> None:
     suspects = results.suspects()
     with owned(folder, SUSPECTS) as scratch:
         write_csv(scratch, suspects, ["id", "text", *SUSPECT_FIELDS, "place"], SUSPECTS)
-    log.info(
-        f"{folder / SUSPECTS} lists {len(suspects):,} rows whose labels may be wrong, with the most suspect first."
-    )
+    log.info(f"The rows whose labels may be wrong ({len(suspects):,}) are in {folder / SUSPECTS}.")
 
 
 @dataclass

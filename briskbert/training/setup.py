@@ -50,7 +50,7 @@ from briskbert.training.held_out import (
 from briskbert.training.recipe import (
     CLASSIFIERS,
     has_pooling_layer,
-    head_choices,
+    head_start,
     may_hold_rows_out,
     with_pooling,
     without_pooling_layer,
@@ -90,7 +90,8 @@ class Job:
     auto_keys: set[str]  # of the hyperparameters that are chosen to suit the data
     distillation: Distillation | None = None
     centre: Array | None = None
-    starts_from_data: bool = False  # whether the head is yet to be fitted
+    keeps_head: bool = False  # whether the checkpoint has a head for these labels, or for some of them
+    starts_from_data: bool = False  # whether the head, or its part for new labels, is yet to be fitted
     learned: frozenset[int] = frozenset()  # the fingerprints of the rows that the head has trained on before
     world: World = field(default_factory=World)
 
@@ -236,21 +237,20 @@ def _with_head(job: Job, resumes: bool) -> Job:
     """With the choices that suit a table's head, which join the data's layer."""
     options, checkpoint, spec = job.options, job.checkpoint, job.spec
     if job.table is not None:
-        keeps_head = (
-            checkpoint
-            and not checkpoint.other_head
-            and checkpoint.labels
-            and set(checkpoint.labels) <= set(spec.labels)
+        known = set(checkpoint.labels if checkpoint and not checkpoint.other_head else ())
+        job.keeps_head = bool(known) and known <= set(spec.labels)
+        has_new_labels = spec.head in CLASSIFIERS and (not job.keeps_head or known != set(spec.labels))
+        chosen = (
+            {"head_start": head_start(options, spec, job.table, checkpoint)} if has_new_labels and not resumes else {}
         )
-        is_new = spec.head in CLASSIFIERS and (resumes or not keeps_head)
-        chosen = head_choices(options, spec, job.table, checkpoint) if is_new and not resumes else {}
+        job.starts_from_data = chosen.get("head_start") == "data"
+        chosen |= {"pooling": "mean"} if job.starts_from_data and not job.keeps_head else {}
         chosen |= {"validation_split": share} if (share := job.task.settings.validation_split) else {}
         chosen |= {"calibrate": False} if options.optim.fq_tune_only and spec.quantization_aware else {}
         options = options.with_values(Layer.DATA, **chosen)
-        job.scopes |= {Scope.FOLDS, *[Scope.NEW_HEAD] * is_new}
-        job.scopes |= {Scope.SPLIT} if options.fine_tuning.folds else set()
-        job.learned = learned_by(checkpoint) if keeps_head and not resumes else frozenset()
-        job.starts_from_data = is_new and not resumes and options.fine_tuning.head_start == "data"
+        held = {Scope.FOLDS: True, Scope.NEW_HEAD: has_new_labels or resumes, Scope.SPLIT: options.fine_tuning.folds}
+        job.scopes |= {scope for scope, holds in held.items() if holds}
+        job.learned = learned_by(checkpoint.source) if checkpoint and job.keeps_head and not resumes else frozenset()
     return replace(job, options=options, spec=with_pooling(options, spec))
 
 

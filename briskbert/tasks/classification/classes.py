@@ -305,26 +305,24 @@ class Classification(TableTask):
         counts = 1 if len(self.labels) <= scores.MOST_RANKED_CLASSES else self._ranks[1]
         return np.asarray(1 / (np.exp(logits.astype(np.float64) - logits.max(1, keepdims=True)) * counts).sum(1))
 
-    def calibration(self, labels: Array, outputs: Array) -> Calibration:
+    def _calibration(self, labels: Array, outputs: Array) -> Calibration:
         tuning, predicted, logits = self.settings.fine_tuning, outputs[:, 0].astype(np.int64), outputs[:, 1:]
         scale = class_scale(logits, _agreement(labels, predicted), self._top_probabilities) if tuning.calibrate else 1.0
         if tuning.target_accuracy is None:
-            return Calibration(scale, 0.0, tuning.answer_threshold)
+            return Calibration(scale, 0.0, tuning.answer_threshold, len(labels))
         probabilities, is_right = self._top_probabilities(logits * scale), _top_classes(labels) == predicted
-        return Calibration(scale, 0.0, sure_threshold(probabilities, is_right, tuning.target_accuracy))
+        return Calibration(scale, 0.0, sure_threshold(probabilities, is_right, tuning.target_accuracy), len(labels))
 
     def truths(self, labels: Array) -> dict[int, str]:
         return {row: self.labels[at] for row, at in enumerate(_top_classes(labels).tolist()) if at != IGNORED}
 
-    def judge(self, labels: Array | None, outputs: Array) -> Verdict:
+    def judge(self, labels: Array | None, outputs: Array, final: Calibration, fair: Calibration) -> Verdict:
         names, predicted, logits = self.labels, outputs[:, 0].astype(np.int64), outputs[:, 1:]
         verdict = Verdict([names[index] for index in predicted])
         if labels is None:
             return verdict
         truth, has_all = _top_classes(labels), logits.shape[1] == len(names)
         known, is_right = truth != IGNORED, truth == predicted
-        final, fair = self._calibrations(labels, outputs, self.settings.fine_tuning.answer_threshold)
-        verdict.calibration = final if self.settings.trains else None
         fair_logits, final_logits = fair.applied(logits), final.applied(logits)
         # A temperature leaves the order of two classes' rows as it is.
         ranked = (logits if len(names) == 2 else fair_logits) if has_all else predicted

@@ -209,29 +209,26 @@ class MultiLabel(TableTask):
     def _names(self, applies: Array) -> list[str]:
         return [self.labels[index] for index in np.flatnonzero(applies)]
 
-    def calibration(self, labels: Array, outputs: Array) -> Calibration:
+    def _calibration(self, labels: Array, outputs: Array) -> Calibration:
         """A shift would undo what the weights of labels are for."""
         tuning = self.settings.fine_tuning
         found = Calibration(*label_scale_and_shift(outputs, labels, not self.class_weights) if tuning.calibrate else ())
         judged, is_micro = sigmoid(found.applied(outputs)) * (labels != IGNORED), self.best_score[0] == "micro_f1"
         threshold = tuning.label_threshold or best_label_threshold(judged, labels >= 0.5, is_micro)
-        return dataclasses.replace(found, threshold=threshold)
+        return dataclasses.replace(found, threshold=threshold, rows=len(labels))
 
     def truths(self, labels: Array) -> dict[int, list[str]]:
         return {row: self._names(labels[row] >= 0.5) for row in np.flatnonzero((labels != IGNORED).any(1)).tolist()}
 
-    def judge(self, labels: Array | None, outputs: Array) -> Verdict:
-        tuning = self.settings.fine_tuning
+    def judge(self, labels: Array | None, outputs: Array, final: Calibration, fair: Calibration) -> Verdict:
         if labels is None:
-            return Verdict(list(map(self._names, sigmoid(outputs) >= (tuning.label_threshold or 0.5))))
+            return Verdict(list(map(self._names, sigmoid(outputs) >= final.threshold)))
         is_stated, truth = labels != IGNORED, labels >= 0.5  # An answer to what nobody has said counts for nothing.
         known = is_stated.any(1)
-        final, fair = self._calibrations(labels, outputs, tuning.label_threshold or 0.5)
         probabilities, fair_logits = sigmoid(final.applied(outputs)), fair.applied(outputs)
         answers, fair_probabilities = probabilities >= final.threshold, sigmoid(fair_logits)
         predicted, scored = answers & is_stated, (fair_probabilities >= fair.threshold) & is_stated
         verdict = Verdict(list(map(self._names, answers)))
-        verdict.calibration = final if self.settings.trains else None
         verdict.scores = {"examples": int(known.sum())} | _scores(truth[known], scored[known], self.labels)
         verdict.scores |= {"label_threshold": final.threshold} | self._calibrated_loss(labels, fair_logits)
         matters = is_stated & (fair_probabilities >= 1 / BINS)  # The many near 0 would hide the others' error.

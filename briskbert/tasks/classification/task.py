@@ -16,6 +16,8 @@ import torch
 
 from briskbert.base.errors import InputError, did_you_mean, some_of
 from briskbert.config.catalog import Values
+from briskbert.config.declare import Scope
+from briskbert.data import held_out
 from briskbert.data.cache import Facts, fingerprint
 from briskbert.data.corpus import warn_of_unknown_ids
 from briskbert.data.examples import IGNORED, Array, Batch, Dataset, Logits
@@ -34,7 +36,7 @@ from briskbert.model.objectives import Losses, LossStats
 from briskbert.ops.plain import Ops
 from briskbert.serve.processors import processor_class
 from briskbert.serve.processors.labels import LabelProcessor
-from briskbert.tasks.calibration import Calibration, cross_fitted
+from briskbert.tasks.calibration import Calibration, cross_fitted, first_copies
 from briskbert.tasks.rows_task import RowsTask
 from briskbert.tasks.task import Results, Scorer, Texts
 
@@ -49,7 +51,6 @@ class Verdict:
     mistakes: dict[int, tuple[Any, Any, float]] | None = None  # by row: its truth, prediction and probability
     scored: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # by labelled row: its truth and prediction
     doubts: dict[int, dict[str, Any]] = field(default_factory=dict)  # by row, the most suspect label first
-    calibration: Calibration | None = None
 
 
 def surest_first(is_wrong: Array, probabilities: Array) -> list[int]:
@@ -138,14 +139,15 @@ class TableTask(RowsTask):
         """By row, for those that have a label: a class, a list of labels, or a value."""
 
     @abstractmethod
-    def judge(self, labels: Array | None, outputs: Array) -> Verdict:
-        """`labels` is None if no row has one."""
+    def judge(self, labels: Array | None, outputs: Array, final: Calibration, fair: Calibration) -> Verdict:
+        """`labels` is None if no row has one. The model gets the `final` calibration, and its scores the `fair`."""
 
     def results(self, dataset: TextExamples, outputs: Array, loss: LossStats | None) -> Results:
         source = dataset.source
         assert source is not None
         labels = dataset.labels[dataset.rows] if dataset.labels is not None and loss and loss.count else None
-        verdict, ids, rows = self.judge(labels, outputs), source.identities(), dataset.rows.tolist()
+        final, fair = self._calibrations(dataset, labels, outputs)
+        verdict, ids, rows = self.judge(labels, outputs, final, fair), source.identities(), dataset.rows.tolist()
 
         def record(at: int, **fields: Any) -> dict[str, Any]:
             return (
@@ -159,7 +161,7 @@ class TableTask(RowsTask):
         unlabelled = len(predictions) - verdict.scores["examples"]
         results.scores |= ({"unlabelled": unlabelled} if unlabelled else {}) | verdict.scores
         results.scores.setdefault("loss", loss.mean_loss)
-        results.calibration = verdict.calibration
+        results.calibration = final if Scope.CALIBRATION in self.scopes else None
         results.scored_rows = [record(at, truth=truth, prediction=ours) for at, (truth, ours) in verdict.scored.items()]
         results.suspects = lambda: [
             record(at, **doubt, place=source.place(rows[at])) for at, doubt in verdict.doubts.items()
@@ -171,17 +173,29 @@ class TableTask(RowsTask):
             ]
         return results
 
-    def calibration(self, labels: Array, outputs: Array) -> Calibration | None:
-        """The one that suits these rows, if the task has any."""
-        return None
+    def _calibration(self, labels: Array, outputs: Array) -> Calibration:
+        """The one that suits these rows."""
+        return Calibration()
 
-    def _calibrations(self, labels: Array, outputs: Array, threshold: float | None) -> tuple[Calibration, Calibration]:
-        """The model's, and the one under which each row is scored. A model that is only run has its `threshold`."""
-        if self.settings.trains and not self.rehearsed:
+    def calibration(self, dataset: TextExamples, outputs: Array) -> Calibration:
+        """For a trial, whose rows all have labels and are not scored."""
+        assert dataset.labels is not None
+        rows = first_copies(self._keys(dataset), np.ones(len(outputs), bool))
+        return self._calibration(dataset.labels[dataset.rows[rows]], outputs[rows])
+
+    def _keys(self, dataset: TextExamples) -> Array:
+        return np.fromiter(map(held_out.fingerprint, self.texts_of(dataset)), np.uint64)
+
+    def _calibrations(
+        self, dataset: TextExamples, labels: Array | None, outputs: Array
+    ) -> tuple[Calibration, Calibration]:
+        tuning = self.settings.fine_tuning
+        if self.settings.trains and Scope.CALIBRATION in self.scopes and labels is not None and not self.rehearsed:
             is_labelled = (labels != IGNORED).reshape(len(labels), -1).any(1)
             return cross_fitted(
-                lambda rows: self.calibration(labels[rows], outputs[rows]) or Calibration(), is_labelled
+                lambda rows: self._calibration(labels[rows], outputs[rows]), self._keys(dataset), is_labelled
             )
+        threshold = (tuning.label_threshold or 0.5) if Scope.MULTI_LABEL in self.scopes else tuning.answer_threshold
         settled = self.rehearsed or Calibration(threshold=threshold)
         return settled, settled
 

@@ -13,6 +13,7 @@ from briskbert.data.labels.names import check_last_row, parse_numbers
 from briskbert.model.objectives import SquaredError
 from briskbert.spec.heads import REGRESSOR
 from briskbert.tasks import scores
+from briskbert.tasks.calibration import Calibration
 from briskbert.tasks.classification.task import TableTask, Verdict, surest_first
 from briskbert.tasks.task import Words
 
@@ -45,7 +46,8 @@ class Regression(TableTask):
         labelled = ~np.isnan(values)
         if training and labelled.any() and (largest := np.abs(values[labelled]).max()) > 100:
             log.warning(
-                f"The labels reach {largest:g}, but the model's output starts near 0. It learns faster on scaled ones."
+                f"The labels reach {largest:g}, but the model's output starts near 0. It may not get there: "
+                "divide them by their usual size."
             )
         return self, values
 
@@ -56,7 +58,7 @@ class Regression(TableTask):
         """Each is the shortest number that rounds to its float32, which is how the file has it."""
         return {row: float(str(labels[row])) for row in np.flatnonzero(~np.isnan(labels)).tolist()}
 
-    def judge(self, labels: Array | None, outputs: Array) -> Verdict:
+    def judge(self, labels: Array | None, outputs: Array, final: Calibration, fair: Calibration) -> Verdict:
         values = self.processor.activated(outputs)[:, 0]
         verdict = Verdict(values.tolist())
         if labels is not None:
