@@ -121,7 +121,10 @@ def test_the_best_weights_are_kept_and_training_stops_early(cli, pretrained):
 
 def test_the_moving_auc_forgets_old_examples(cli, pretrained):
     table(labels={"warm": "a", "cold": "b"})
-    short, long = (fine_tune(cli, pretrained, f"--auc-window {size}").metrics[-1]["window_auc"] for size in (16, 1024))
+    short, long = (
+        fine_tune(cli, pretrained, f"--auc-window {size} --calibrate false").metrics[-1]["window_auc"]
+        for size in (16, 1024)
+    )
     assert short == 1 > long > 0.5
 
 

@@ -47,6 +47,7 @@ def test_several_labels_and_values_are_scored_as_scikit_learn_scores_them():
     assert (mse.score(0), mse.p_value(1)) == pytest.approx((errors[0].mean(), test.pvalue), abs=0.015)
 
 
+@pytest.mark.slow
 def test_runs_are_compared_on_the_rows_that_they_share(cli, topics):
     tickets("a.csv", 60), (test := tickets("b.csv", 90, 1))[::-1][:70].to_csv("c.csv", index=False)
     old = topics(f"--input-files a.csv --validation-files b.csv {POOR} --run-dir old")

@@ -164,7 +164,8 @@ def test_memory_stays_level_over_20000_requests():
 
 def test_quantisation_aware_training_serves_in_the_engine_and_in_onnx_runtime(cli, pretrained):
     tuned = cli(
-        f"{REVIEWS} --init-from {pretrained} --epochs 30 --learning-rate 3e-3 --quantization-aware --lr-fq 0.05"
+        f"{REVIEWS} --init-from {pretrained} --epochs 30 --learning-rate 3e-3 --quantization-aware --lr-fq 0.05 "
+        "--calibrate false"
     )
     scales = load_file(tuned.folder / "model/int8_scales.safetensors")
     scales = {name: tensor for name, tensor in scales.items() if not name.startswith("layers.2.")}  # which only pools

@@ -105,6 +105,7 @@ def test_several_processes(cli, layout):
     assert losses == pytest.approx(alone.losses, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_bits(cli):
     command = f"{INT8} --training-steps 60 --steps-per-save 7 --threads 2 --resume --run-dir"
     with subprocess.Popen(command_line(f"{command} killed"), stderr=subprocess.DEVNULL) as process:

@@ -200,6 +200,7 @@ def test_the_rates_of_warm_up_stable_and_decay():
     assert rates == pytest.approx([0.5, 1, 1, 1, 1, 1, 1, 0.5, 1 - 0.5**0.5, 1 - 0.75**0.5])
 
 
+@pytest.mark.slow
 def test_a_finished_run_made_longer_equals_one_that_was_planned_so(cli):
     command = f"{MODERN} --steps-per-save 1 --keep-checkpoints 1 --lr-decay 0.3"
     whole = cli(f"{command} --training-steps 20 --lr-warmup 0.1")

@@ -54,6 +54,7 @@ def test_a_pickle_needs_no_folder_and_the_model_opens_in_transformers(estimator)
         clone(fitted).predict(TEXTS)
 
 
+@pytest.mark.slow
 def test_in_a_pipeline_a_search_and_cross_validation(estimator):
     frame, labels = pandas.DataFrame({"body": TEXTS, "other": 1}), ["a", "b", "c"] * 8
     steps = make_pipeline(FunctionTransformer(lambda table: table[["body"]]), estimator)

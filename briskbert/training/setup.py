@@ -240,7 +240,7 @@ def _with_head(job: Job, resumes: bool) -> Job:
         known = set(checkpoint.labels if checkpoint and not checkpoint.other_head else ())
         job.keeps_head = bool(known) and known <= set(spec.labels)
         has_new_labels = spec.head in CLASSIFIERS and (not job.keeps_head or known != set(spec.labels))
-        chosen = (
+        chosen: Values = (
             {"head_start": head_start(options, spec, job.table, checkpoint)} if has_new_labels and not resumes else {}
         )
         job.starts_from_data = chosen.get("head_start") == "data"

@@ -158,6 +158,7 @@ def test_sigterm_finishes_the_open_requests(models):
     assert server.log.endswith("Stopped.\n")
 
 
+@pytest.mark.slow
 def test_a_client_that_stalls_is_cut_off_and_one_that_waits_for_us_is_not(models):
     script = "import briskbert.server.listener as l, briskbert.cli as c; l.PATIENCE_SECONDS = 2; exit(c.main())"
     command = [sys.executable, "-c", script]
