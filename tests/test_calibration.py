@@ -21,7 +21,7 @@ from briskbert.tasks.calibration import (
     sure_threshold,
 )
 from briskbert.tasks.scores import reliability
-from briskbert.training import rehearsal
+from briskbert.training import fold_plan
 from tests.helpers import in_transformers
 from tests.topics import TOPICS, tickets
 
@@ -125,7 +125,7 @@ def test_a_few_validation_rows_do_not_choose_the_temperature(topics):
 
 
 def test_a_large_table_spares_some_rows_instead_of_training_twice(cli, topics, monkeypatch):
-    monkeypatch.setattr(split, "MANY_ROWS", 600), monkeypatch.setattr(rehearsal, "MANY_ROWS", 600)
+    monkeypatch.setattr(split, "MANY_ROWS", 600), monkeypatch.setattr(fold_plan, "MANY_ROWS", 600)
     tickets("a.csv", 600)
     run = topics("--input-files a.csv")
     assert run.scores["examples"] == run.json("summary.json")["calibration"]["rows"] == 60 and "Trial" not in run.log

@@ -1,6 +1,7 @@
 """Cross-validation, its suspects, and the sweep of learning rates."""
 
 import json
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -107,6 +108,9 @@ def test_a_model_that_trains_further_is_tested_only_on_rows_that_are_new_to_it(c
     assert second.json("summary.json")["calibration"]["rows"] == 60
     assert list(third.json("predictions.json")) == list(map(str, range(120, 141))) and "learned 120 of" in third.log
     assert "calibration" not in third.json("summary.json")
+    shutil.copytree(first.folder / "model", "copied")  # which has no record of its rows
+    assert "Trial" not in cli(f"--init-from copied --input-files a.csv {QUICK}").log
+    assert "no record" in cli(f"--init-from copied --input-files a.csv --folds 2 {QUICK}").log
     again = f"--init-from {first.folder} --input-files a.csv {QUICK}"
     assert "calibration" not in cli(again).json("summary.json")
     cli.refuses(f"{again} --folds 2", "has learned every row")

@@ -110,11 +110,7 @@ def run_keeping_session(
             if world.leads:
                 folder = folder or stack.enter_context(locked_folder(options))
                 if job.training and resumed is None and job.spec.head.task != "PRETRAINING":
-                    write_held_out(
-                        folder,
-                        job.task.settings.held_out,
-                        job.learned.union(map(fingerprint, job.task.texts_of(job.table) if job.table else ())),
-                    )
+                    write_held_out(folder, job.task.settings.held_out, _learned_rows(job))
         folder = Path(world.starting.broadcast(str(folder)))
         if options.popart.compile_only and Scope.IPU in session.scopes:
             write_config(folder, job.options)
@@ -142,6 +138,12 @@ def run_keeping_session(
             write_owned_json(folder, "summary.json", summary)
         on_failure.pop_all()
         return summary, session
+
+
+def _learned_rows(job: Job) -> frozenset[int]:
+    """The fingerprints of a table's rows that the model will have trained on, in this run or before it."""
+    table = job.distillation.labelled if job.distillation and Scope.TABLE in job.scopes else job.table
+    return job.learned.union(map(fingerprint, job.task.texts_of(table) if table else ()))
 
 
 def _digest_of_rows(job: Job, scored: CheckedIds) -> str:

@@ -52,7 +52,7 @@ class Training:
         rates: Sequence[float] = (),
     ) -> None:
         """It runs any trials, which pick the best of the `rates`."""
-        rehearsal = Rehearsal(job, session, folder).run(rates) if resumed_step is None else {}
+        rehearsal = Rehearsal(job, session, folder, rates).run() if resumed_step is None else {}
         self.job, self.options, self.session, self.folder = job, job.options, session, folder
         self.saver = Saver(job, session, folder)
         self.progress = self._fresh(plan, rehearsal) if resumed_step is None else self.saver.resume(resumed_step, plan)
