@@ -6,7 +6,9 @@ from pathlib import Path
 from benchmarks.classifiers import Answers, Rows, banking, data_folder, figures, ours
 from benchmarks.common import RANDOM_HEAD, print_table
 
-RECIPES = {"briskbert": (), "With a random head": RANDOM_HEAD}
+RECIPES = {"briskbert": (), "With a random head": RANDOM_HEAD, "With a random head, calibrated": RANDOM_HEAD[:2]}
+# On the two large sets the random head is calibrated too, which costs it only the 500 rows that are held out.
+PEERS = {"Banking77": "With a random head"} | dict.fromkeys(("SST-2", "GoEmotions"), "With a random head, calibrated")
 
 
 def _tabbed(path: Path) -> Rows:
@@ -46,7 +48,9 @@ def measure(name: str, rows: Rows, test: Rows, recipe: str) -> list[str]:
 
 
 def _table(data: Path) -> Iterator[list[str]]:
-    return (measure(name, rows, test, recipe) for name, (rows, test) in sets(data).items() for recipe in RECIPES)
+    return (
+        measure(name, *parts, recipe) for name, parts in sets(data).items() for recipe in ("briskbert", PEERS[name])
+    )
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ from sklearn.linear_model import LogisticRegression
 
 import briskbert
 from briskbert.families import FAMILIES
+from briskbert.spec.heads import EMBEDDER, MASKED_LM
+from briskbert.training import recipe
 from briskbert.training.head_start import label_words
 from tests.helpers import FINE_TUNING_TASKS, in_transformers, write
 from tests.topics import QUICK, TOPICS, encoder, tickets
@@ -112,6 +114,24 @@ def test_a_preset_that_states_a_recipe_keeps_it(topics, flags, start):
     tickets("a.csv", 30), write("own.yaml", "batch_size: 8")
     run = topics(f"--input-files a.csv --calibrate false {flags}")
     assert run.json("config.json")["head_start"] == start and layers_of(run) == 1 + (start == "data")
+
+
+@pytest.mark.parametrize(
+    ("head", "limit", "start"),
+    [
+        (EMBEDDER, "_MANY_EXAMPLES", "data"),
+        (MASKED_LM, "_MANY_EXAMPLES", "random"),
+        (EMBEDDER, "_MOST_LOGITS", "random"),
+    ],
+    ids=str,
+)
+def test_only_a_sentence_encoder_starts_from_many_rows(cli, monkeypatch, tmp_path, head, limit, start):
+    monkeypatch.setattr(recipe, limit, 30)
+    tickets("a.csv", 30)
+    run = cli(
+        f"--task classification --init-from {encoder(tmp_path / 'start', head=head)} --input-files a.csv {QUICK} {UNTRAINED}"
+    )
+    assert run.json("config.json")["head_start"] == start
 
 
 def test_pairs_start_at_random_and_the_first_token_can_be_read(cli, topics, tmp_path):

@@ -289,7 +289,7 @@ class FineTuningOptions:
     head_start: str | None = option(
         None,
         "Whether a new head, or a new label, starts as logistic regression or at random. Default: `data` for under "
-        "20,000 single texts, unless a preset states the recipe.",
+        "20,000 single texts, or 200,000 with a sentence encoder, unless a preset states the recipe.",
         choices=("data", "random"),
         scope=Scope.NEW_HEAD,
     )

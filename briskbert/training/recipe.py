@@ -11,15 +11,16 @@ from briskbert.data.labels.examples import TextExamples
 from briskbert.model.pooling_layer import centre_of
 from briskbert.serve.load import runtime_of
 from briskbert.serve.options import task_head
-from briskbert.spec.heads import CLASSIFIER, LABEL, MULTI_LABEL
+from briskbert.spec.heads import CLASSIFIER, EMBEDDER, LABEL, MULTI_LABEL
 from briskbert.spec.model import ModelSpec
 
 CLASSIFIERS = CLASSIFIER, MULTI_LABEL
 RECIPE_KEYS = {"head_start", "pooling", "calibrate", "validation_split"}  # which a resumed run keeps
 _STATE_A_RECIPE = {"learning_rate", "epochs", "training_steps", "lr_schedule_by_step", "lr_schedule_by_epoch"}
-# From so many examples on, a random head soon learns to read the first token, and that model answers more quickly.
-_MANY_EXAMPLES = 20_000
-_MOST_LABELS = 2000  # The fit holds every example's logits at once.
+# From so many examples on, a plain encoder's random head soon learns its task, and that model answers more quickly. A sentence
+# encoder still gains, so its limit is that of the fit, which holds every example's vector and logits at once.
+_MANY_EXAMPLES, _MOST_EXAMPLES = 20_000, 200_000
+_MOST_LABELS, _MOST_LOGITS = 2000, 40_000_000
 
 
 def _follows_a_recipe(options: Options) -> bool:
@@ -58,7 +59,8 @@ def with_pooling(options: Options, spec: ModelSpec) -> ModelSpec:
 
 def head_start(options: Options, spec: ModelSpec, table: TextExamples, checkpoint: Checkpoint | None) -> str:
     """For new labels. A pair's class is not in the mean of its tokens until the encoder has learned the task."""
-    is_small = len(table) < _MANY_EXAMPLES and len(spec.labels) <= _MOST_LABELS
+    most = _MOST_EXAMPLES if checkpoint and checkpoint.head == EMBEDDER else _MANY_EXAMPLES
+    is_small = len(table) < min(most, _MOST_LOGITS / len(spec.labels)) and len(spec.labels) <= _MOST_LABELS
     suits = checkpoint and is_small and not (table.paired or _follows_a_recipe(options) or runs_on_ipus(options, spec))
     return options.fine_tuning.head_start or ("data" if suits else "random")
 
