@@ -6,7 +6,7 @@
 namespace ISA {
 
 // In the order of ACTIVATIONS in briskbert/config/sections.py.
-enum ActivationKind : int64_t { kGelu, kGeluErf, kSGelu, kLRelu, kRelu };
+enum ActivationKind : int64_t { kGelu, kGeluErf, kSGelu, kLRelu, kRelu, kSilu };
 
 // x * sigmoid(x * (linear + cubic * x^2)). As (1 + tanh(u)) / 2 is sigmoid(2u), this covers Google's GELU too.
 struct SigmoidGelu {
@@ -56,8 +56,8 @@ struct LeakyRelu {
 // Calls body(function) with one of the above.
 template <class Body>
 INLINE void with_activation(ActivationKind kind, float leak, Body body) {
-  if (kind == kGelu || kind == kSGelu) {
-    body(kind == kGelu ? SigmoidGelu{1.5957691216f, 1.5957691216f * 0.044715f} : SigmoidGelu{1.702f, 0});
+  if (kind == kGelu || kind == kSGelu || kind == kSilu) {
+    body(kind == kGelu ? SigmoidGelu{1.5957691216f, 1.5957691216f * 0.044715f} : SigmoidGelu{kind == kSilu ? 1 : 1.702f, 0});
   } else if (kind == kGeluErf) {
     body(ErfGelu{});
   } else {

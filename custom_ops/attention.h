@@ -8,29 +8,29 @@
 #include "attention_shape.h"
 #include "multiply.h"
 #include "random.h"
+#include "relative_term.h"
 #include "team.h"
 #include "words.h"
 
 namespace ISA {
 
-constexpr Index kQueries = 48;
-
 // A task is one head of one sequence. Its scratch matrices hold words of precision P, and zeros up to whole vectors.
 template <Precision P>
 class AttentionTask {
  public:
-  AttentionTask(const Attention& shape, Index task, int matrices, int blocks)
-      : head(task % shape.heads),
-        start(shape.offsets[task / shape.heads]),
-        length(shape.offsets[task / shape.heads + 1] - start),
+  AttentionTask(const Attention& shape, Index sequence, Index its_head, int matrices, int blocks)
+      : head(its_head),
+        start(shape.offsets[sequence]),
+        length(shape.offsets[sequence + 1] - start),
         size(shape.head_size),
         hidden(shape.heads * size),
         padded_length(round_up(length, kLanes)),
         width(round_up(size, kLanes)),
         row_words(round_up(words(size), kLanes)),
-        stride(padded_length + 16),  // off a power of two, whose rows would share cache sets
+        // Rows that lay a power of two apart would share cache sets.
+        stride(padded_length + (shape.relative_kind == kRelativeProducts ? kSpill : 16)),
         window(shape.window < 0 ? length : min(shape.window, length)),
-        scale(1 / __builtin_sqrtf(size)),
+        scale(1 / shape.divisor()),
         kernel_(*shape.kernel) {
     static thread_local Scratch scratch;
     next_ = scratch.get(stride * (matrices * width + blocks * kQueries));
@@ -62,6 +62,14 @@ class AttentionTask {
   void multiply(Index rows, Index columns, Index depth, LeftMatrix a, const float* b, Index b_stride, float* c,
                 Index c_stride, bool add = false) const {
     ISA::multiply(kernel_, {rows, columns, words(depth), a, b, b_stride, c, c_stride, add});
+  }
+
+  // Writes the scores of some queries, still to be multiplied by `scale`. `keys_t` is the transpose of `keys`.
+  void score(const RelativeTerm& relative, const float* queries, const float* keys, const float* keys_t, Range own, Range near,
+             float* scores) const {
+    relative.write(queries, keys, own, near, scores, stride);
+    multiply(own.end - own.begin, round_up(near.end - near.begin, kLanes), size, {queries + own.begin * row_words, row_words, 1},
+             keys_t + near.begin, stride, scores, stride, relative.has_bias() || relative.has_products());
   }
 
   // Returns this head's part of a [tokens, columns] tensor. Of qkv, part 0 is the queries, 1 the keys and 2 the values.
@@ -141,14 +149,15 @@ class AttentionTask {
 };
 
 // Writes the task's part of context [tokens, heads * head_size] and of log_sums [tokens, heads].
-// Task t is head t % heads of sequence t / heads.
 template <Precision P, class T>
-void attend(const Attention& shape, Index index, const Dropout& dropout, const T* qkv, T* context, float* log_sums) {
-  AttentionTask<P> task(shape, index, 4, 1);
+void attend(const Attention& shape, Index sequence, Index head, const RelativeTerm& relative, const Dropout& dropout,
+            const T* qkv, T* context, float* log_sums) {
+  AttentionTask<P> task(shape, sequence, head, 5, 1);
   const Index length = task.length, width = task.width, stride = task.stride, columns = 3 * task.hidden;
   const float* queries = task.by_rows(task.part_of(qkv, columns, 0), columns);
-  float* const result = task.by_rows(task.part_of(qkv, columns, 1), columns);  // holds the keys until they are transposed
-  const float *keys_t = task.transposed(result), *values = task.by_columns(task.part_of(qkv, columns, 2), columns);
+  float* const keys = task.by_rows(task.part_of(qkv, columns, 1), columns);
+  float* const result = relative.has_products() ? task.matrix() : keys;  // Only those read the keys after their transposing.
+  const float *keys_t = task.transposed(keys), *values = task.by_columns(task.part_of(qkv, columns, 2), columns);
   float* const weights = task.block();
   const float scale = task.scale;
 
@@ -157,8 +166,7 @@ void attend(const Attention& shape, Index index, const Dropout& dropout, const T
     const Range near = task.keys_near(begin, rows);
     const Index seen = near.end - near.begin;
     float inverse_sums[kQueries];
-    task.multiply(rows, round_up(seen, kLanes), task.size, {queries + begin * task.row_words, task.row_words, 1},
-                  keys_t + near.begin, stride, weights, stride);
+    task.score(relative, queries, keys, keys_t, {begin, begin + rows}, near, weights);
     for (Index row = 0; row < rows; ++row) {
       const Index token = task.start + begin + row;
       const RowDropout drop = dropout.row(token, task.head);

@@ -9,7 +9,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raise this whenever a signature changes, so that briskbert/base/native.py refuses a stale build.
-EXPORT int64_t briskbert_interface_version() { return 10; }
+EXPORT int64_t briskbert_interface_version() { return 11; }
 
 // From bit 0: AVX-512, AVX2, NEON, made by Intel. Each micro-kernel tests for its own extension.
 EXPORT int64_t briskbert_cpu_features() {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "activation.h"
+#include "attention_shape.h"
 #include "dense.h"
 #include "pooling.h"
 
@@ -20,6 +21,7 @@ struct Layer {
   Index window;  // as in attention_shape.h
   double theta;  // of rotary positions, or 0 for none
   const float* angles;  // Packing sets this table [longest, head size] for rotary.h.
+  const float* relative;  // Packing sets these tables for engine_relative.h.
 };
 
 // layer_norm(activation(x * weights + bias)), in fp32. It has no norm if `gamma` is null.
@@ -59,6 +61,16 @@ struct Model {
   HeadOutput* outputs;
   Index pooling_count;  // if not 0, the head's one output gets these of each sequence, in place of its first token
   const Pooling* poolings;
+  // Only packing reads the table [rows, heads or hidden], and its norm. A pair has the row `buckets[reach + key - query]`.
+  RelativeKind relative_kind;
+  Index relative_rows, reach;
+  const int64_t* buckets;
+  const float* relative_table;
+  Norm relative_norm;
+
+  Attention attention_of(const Layer& layer, Index sequences = 0, const int64_t* offsets = nullptr) const {
+    return {sequences, heads, hidden / heads, attention, layer.window, offsets, relative_kind, reach, layer.relative};
+  }
 };
 
 struct Request {

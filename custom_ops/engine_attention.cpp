@@ -6,9 +6,7 @@
 
 #include "engine_attention.h"
 
-#include "multiply.h"
-#include "rotation.h"
-#include "words.h"
+#include "engine_relative.h"
 
 namespace ISA {
 namespace {
@@ -16,69 +14,6 @@ namespace {
 constexpr Index kBlock = kPanel;  // So many queries are taken at a time.
 constexpr Index kStride = (kBlock / 16 | 1) * 16;  // as `spread_stride` gives it
 constexpr float kLog2E = 1.44269504f;
-
-// In int16, a head's queries, keys and values each have one scale, which is chosen so that no sum can overflow.
-constexpr float kLargestSum = 2147483520.f, kLargestShort = 32767, kValueLevels = 2047;
-
-template <Operands Kind>
-constexpr Precision kPrecisionOf = Kind == kFloats ? kFloatWords : kBFloat16Words;
-
-INLINE Bits short_bits(Floats value) { return (Bits)(value + kRoundingShift) & 0xFFFF; }
-
-// The queries, the keys or the values of one head: `length` rows of `size`, which lie `stride` apart.
-template <Operands Kind, class T>
-class HeadPart {
- public:
-  // In int16 the greatest magnitude becomes `levels`.
-  HeadPart(const T* data, Index length, Index size, Index stride, float levels) : data_(data), size_(size), stride_(stride) {
-    if (Kind != kInt16s) return;
-    Ints peak{};
-    for (Index row = 0; row < length; ++row) {
-      prefetch(data, (row + kRowsAhead) * stride, size);
-      for_lanes(size, [&](Index at, int count)
-                          LAMBDA_INLINE { peak = max_magnitude(peak, load(data + row * stride + at, count)); });
-    }
-    scale = max(scale_for(peak, levels), 1e-15f);
-    inverse_ = 1 / scale;
-  }
-
-  // Writes some rows as words, for a product over the head's size.
-  void copy_rows(Index begin, Index end, float* to, Index words) const {
-    const HeadPart part = *this;  // a copy that no store can alias, so its fields stay in registers
-    for (Index row = begin; row < end; ++row, to += words) {
-      for_lanes(part.size_, [&](Index at, int count)
-                                LAMBDA_INLINE { store_narrow<P>(to, at, part.bits(row, at, count), round_up(count, P)); });
-    }
-  }
-
-  // Writes the transpose of some rows as words [size, rows], for a product over the rows.
-  void copy_columns(Index begin, Index end, float* to, Index words) const {
-    const HeadPart part = *this;
-    const auto joined = [&](Index word, Index at, int count) LAMBDA_INLINE {
-      const Index row = begin + word * P;
-      return join_rows<P>([&](int next) LAMBDA_INLINE { return row + next < end ? part.bits(row + next, at, count) : Bits{}; });
-    };
-    transpose(divide_up(end - begin, P), size_, joined,
-              [=](Index line, Index at, Floats vector, int) LAMBDA_INLINE { store(to + line * words + at, vector); });
-  }
-
-  float scale = 1;  // A value is its integer times this.
-
- private:
-  static constexpr Precision P = kPrecisionOf<Kind>;
-  static constexpr Index kRowsAhead = 16;  // Rows lie too far apart for the hardware to see them coming.
-
-  INLINE Bits bits(Index row, Index at, int count) const {
-    const T* const from = data_ + row * stride_ + at;
-    if constexpr (Kind == kInt16s) return short_bits(load(from, count) * inverse_);
-    prefetch(from, kRowsAhead * stride_, 1);
-    return load_narrow<P>(from, count);
-  }
-
-  const T* data_;
-  Index size_, stride_;
-  float inverse_ = 1;
-};
 
 // `centre` is the place of the first lane's own key among these keys.
 void mask_outside_window(float* scores, Index keys, int32_t centre, int32_t window) {
@@ -155,9 +90,10 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
   const Range blocks = Team{piece, pieces(length)}.share(divide_up(length, kBlock));
   const Index size = shape_.head_size, hidden = shape_.heads * size, words = divide_up(size, P);
   const Index window = shape_.window < 0 ? length : min(shape_.window, length);
+  const Index reach = shape_.relative_kind == kRelativeProducts ? length : window;
   // The keys that some queries see begin at a whole word.
   const auto keys_near = [=](Index begin, Index end) {
-    return Range{max<Index>(0, begin - window) / P * P, min(length, end + window)};
+    return Range{max<Index>(0, begin - reach) / P * P, min(length, end + reach)};
   };
   const Range all = keys_near(blocks.begin * kBlock, blocks.end * kBlock);
   const Index count = all.end - all.begin, value_stride = spread_stride(divide_up(count, P));
@@ -171,15 +107,16 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
   float *const key_words = value_words + size * value_stride, *const query_words = key_words + count * words;
 
   const T* const first = qkv + start * 3 * hidden + head * size;
-  const float levels = min(kLargestShort, __builtin_floorf(__builtin_sqrtf(kLargestSum / size)) - 1);
+  const float levels = score_levels(size);
   const HeadPart<Kind, T> queries(first, length, size, 3 * hidden, levels);
   const HeadPart<Kind, T> keys(first + hidden, length, size, 3 * hidden, levels);
   const HeadPart<Kind, T> values(first + 2 * hidden, length, size, 3 * hidden, kValueLevels);
   keys.copy_rows(all.begin, all.end, key_words, words);
   values.copy_columns(all.begin, all.end, value_words, value_stride);
-  const float scale = queries.scale * keys.scale / __builtin_sqrtf(size);
+  const bool is_relative = shape_.relative_kind != kNotRelative;
+  RelativeScores<Kind> relative(shape_, head, length, queries.scale, keys.scale);
+  const float scale = is_relative ? 1 : queries.scale * keys.scale / shape_.divisor();
   const MicroKernel& kernel = *shape_.kernel;
-  const auto as_floats = [](Floats sums) LAMBDA_INLINE { return Kind == kInt16s ? to_floats((Ints)sums) : sums; };
 
   for (Index begin = blocks.begin * kBlock; begin < min(length, blocks.end * kBlock); begin += kBlock) {
     const Index rows = min(kBlock, length - begin), lanes = round_up(rows, kLanes);
@@ -192,12 +129,13 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
     transpose(rows, words, query_words, words, block, kStride);
     pack_for(kernel, block, words, lanes, kStride);
     multiply(kernel, {seen, lanes, words, {key_words + skipped * words, words, 1}, block, kStride, scores, kStride});
+    if (is_relative) relative.finish(scores, kStride, {begin, begin + rows}, near, query_words, key_words);
 
     alignas(64) float factors[kBlock];
     for (Index lane = 0; lane < lanes; lane += kLanes) {
       float* const column = scores + lane;
-      for (Index key = 0; Kind == kInt16s && key < seen; ++key) {
-        store(column + key * kStride, as_floats(load(column + key * kStride)));
+      for (Index key = 0; Kind == kInt16s && !is_relative && key < seen; ++key) {
+        store(column + key * kStride, as_floats<Kind>(load(column + key * kStride)));
       }
       if (window < length - 1) mask_outside_window(column, seen, begin + lane - near.begin, window);
       store(factors + lane, values.scale / softmax<Kind>(column, seen, scale));
@@ -208,7 +146,7 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
     transpose(
         size, rows,
         [&](Index line, Index at, int)
-            LAMBDA_INLINE { return as_floats(load(result + line * kStride + at)) * load(factors + at); },
+            LAMBDA_INLINE { return as_floats<Kind>(load(result + line * kStride + at)) * load(factors + at); },
         [=](Index row, Index at, Floats vector, int width) LAMBDA_INLINE { store(to + row * hidden + at, vector, width); });
   }
 }

@@ -222,9 +222,7 @@ class Pass {
 
   void layer(Index index) {
     const Layer& weights = model_.layers[index];
-    const Attention shape{part_.sequences,  model_.heads,   hidden_ / model_.heads,
-                          model_.attention, weights.window, part_.offsets};
-    const AttentionTasks attention(shape, team_.size);
+    const AttentionTasks attention(model_.attention_of(weights, part_.sequences, part_.offsets), team_.size);
     each_task(attention.count(), [&](Index task) { attention.run(task, qkv_, context_); });
     const bool last = index + 1 == model_.layer_count;
     const Index rows = last && !reads_tokens_ ? keep_rows_read() : part_.tokens;

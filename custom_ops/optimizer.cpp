@@ -5,6 +5,13 @@
 #include "random.h"
 
 namespace ISA {
+
+// Some rows of a table, in ascending order. Where a kernel is given none, it takes the whole tensor.
+struct TableRows {
+  Index count, width;
+  const int64_t* indices;
+};
+
 namespace {
 
 constexpr Index kChunk = 4096;
@@ -13,18 +20,18 @@ struct Sums {
   double first = 0, second = 0;
 };
 
-// Calls body(at, count, first, second) over a tensor, and totals what it adds to those two vectors. Chunks are of a
-// fixed size and are added in order, so the totals do not depend on the number of threads.
+// Calls body(at, count, first, second) over a tensor, or over some rows of it, and totals what it adds to those two
+// vectors. Chunks are of a fixed size and are added in order, so the totals do not depend on the number of threads.
 template <class Body>
-Sums over_chunks(Index size, Body body) {
+Sums over_chunks(Index size, const TableRows* rows, Body body) {
   static thread_local Scratch scratch;
-  const Index chunks = divide_up(size, kChunk);
+  const Index chunks = rows ? rows->count : divide_up(size, kChunk), width = rows ? rows->width : kChunk;
   float* const parts = scratch.get(2 * chunks);
-  for_rows(chunks, kChunk, [=](Index chunk) {
+  for_rows(chunks, width, [=](Index chunk) {
     const Body local = body;  // a copy that no store can alias, so its fields stay in registers
+    const Index start = (rows ? rows->indices[chunk] : chunk) * width;
     Floats first{}, second{};
-    for_lanes(min(kChunk, size - chunk * kChunk),
-              [&](Index at, int count) LAMBDA_INLINE { local(chunk * kChunk + at, count, first, second); });
+    for_lanes(min(width, size - start), [&](Index at, int count) LAMBDA_INLINE { local(start + at, count, first, second); });
     parts[2 * chunk] = sum_of(first);
     parts[2 * chunk + 1] = sum_of(second);
   });
@@ -53,7 +60,7 @@ struct SgdStep {
 };
 
 template <bool Lamb, class M, class V>
-void adam(Index size, const AdamStep& step, float* weight, float* grad, M* m, V* v) {
+void adam(Index size, const TableRows* rows, const AdamStep& step, float* weight, float* grad, M* m, V* v) {
   const float rate = step.rate, grad_scale = step.grad_scale, eps = step.eps, l2 = step.l2, decay = step.decay;
   const float beta1 = step.beta1, beta2 = step.beta2, rest1 = 1 - step.beta1, rest2 = 1 - step.beta2;
   const float unbias1 = 1 / step.correction1, unbias2 = 1 / step.correction2;
@@ -73,11 +80,11 @@ void adam(Index size, const AdamStep& step, float* weight, float* grad, M* m, V*
       store(grad + at, Floats{}, count);
     }
   };
-  [[maybe_unused]] const Sums squares = over_chunks(size, update);
+  [[maybe_unused]] const Sums squares = over_chunks(size, rows, update);
   if constexpr (Lamb) {
     const double weight_norm = __builtin_sqrt(squares.first), x_norm = __builtin_sqrt(squares.second);
     const float trusted = rate * (weight_norm * x_norm > 0 ? min(weight_norm, step.max_weight_norm) / x_norm : 1);
-    over_chunks(size, [=](Index at, int count, Floats&, Floats&) LAMBDA_INLINE {
+    over_chunks(size, rows, [=](Index at, int count, Floats&, Floats&) LAMBDA_INLINE {
       store(weight + at, load(weight + at, count) - trusted * load(grad + at, count), count);
       store(grad + at, Floats{}, count);
     });
@@ -85,13 +92,13 @@ void adam(Index size, const AdamStep& step, float* weight, float* grad, M* m, V*
 }
 
 KERNEL(void, adam_step)
-(Index size, Type m_type, Type v_type, const AdamStep* step, float* weight, float* grad, void* m, void* v) {
+(Index size, const TableRows* rows, Type m_type, Type v_type, const AdamStep* step, float* weight, float* grad, void* m, void* v) {
   with_type(m_type, [&](auto m_tag) {
     with_type(v_type, [&](auto v_tag) {
       using M = decltype(m_tag);
       using V = decltype(v_tag);
       const auto rule = step->max_weight_norm != 0 ? adam<true, M, V> : adam<false, M, V>;
-      rule(size, *step, weight, grad, static_cast<M*>(m), static_cast<V*>(v));
+      rule(size, rows, *step, weight, grad, static_cast<M*>(m), static_cast<V*>(v));
     });
   });
 }
@@ -99,7 +106,7 @@ KERNEL(void, adam_step)
 KERNEL(void, sgd_step)(Index size, const SgdStep* step, float* weight, float* grad, float* velocity) {
   const float rate = step->rate, grad_scale = step->grad_scale, momentum = step->momentum, l2 = step->l2;
   const float undamped = 1 - step->dampening;
-  over_chunks(size, [=](Index at, int count, Floats&, Floats&) LAMBDA_INLINE {
+  over_chunks(size, nullptr, [=](Index at, int count, Floats&, Floats&) LAMBDA_INLINE {
     const Floats w = load(weight + at, count), g = load(grad + at, count) * grad_scale + l2 * w;
     const Floats v = momentum * load(velocity + at, count) + undamped * g;
     store(velocity + at, v, count);
@@ -108,13 +115,39 @@ KERNEL(void, sgd_step)(Index size, const SgdStep* step, float* weight, float* gr
   });
 }
 
-KERNEL(void, squared_norm)(Index size, const float* x, double* result) {
-  *result = over_chunks(size, [=](Index at, int count, Floats& squares, Floats&) LAMBDA_INLINE {
+// Gives some rows the AdamW steps that they have missed, bit for bit. Without a gradient or moments, those only decay.
+// A row takes the `rates` from its entry of `done` up to `steps`.
+KERNEL(void, decay_rows)
+(const TableRows* rows, const int64_t* done, Index steps, const float* rates, double decay, float* table) {
+  const float share = decay;
+  for_rows(rows->count, rows->width, [=](Index index) {
+    const Index row = rows->indices[index], width = rows->width;
+    float* const weight = table + row * width;
+    for (Index step = done[row]; step < steps; ++step) {
+      for_lanes(width, [=, rate = rates[step]](Index at, int count) LAMBDA_INLINE {
+        const Floats w = load(weight + at, count);
+        store(weight + at, w - rate * (share * w), count);
+      });
+    }
+  });
+}
+
+// `rows` may name all that are not zero. Only their chunks are then read, which gives the same bits.
+KERNEL(void, squared_norm)(Index size, const TableRows* rows, const float* x, double* result) {
+  static thread_local Scratch scratch;
+  int64_t* const chunks = scratch.get<int64_t>(divide_up(size, kChunk));
+  TableRows wanted{0, kChunk, chunks};
+  for (Index index = 0, chunk = 0; rows && index < rows->count; ++index) {
+    const Index start = rows->indices[index] * rows->width;
+    for (chunk = max(chunk, start / kChunk); chunk * kChunk < start + rows->width; ++chunk) chunks[wanted.count++] = chunk;
+  }
+  *result = over_chunks(size, rows ? &wanted : nullptr, [=](Index at, int count, Floats& squares, Floats&) LAMBDA_INLINE {
               const Floats value = load(x + at, count);
               squares += value * value;
             }).first;
 }
 
+MIRRORED(TableRows)
 MIRRORED(AdamStep)
 MIRRORED(SgdStep)
 

@@ -4,6 +4,8 @@
 // briskbert/ops/quantization.py is the plain twin of the int8 arithmetic, and this keeps to its order of operations.
 
 #include "engine.h"
+#include "engine_relative.h"
+#include "layer_norm.h"
 #include "rotation.h"
 #include "thread_pool.h"
 
@@ -178,6 +180,9 @@ class Packer {
       Layer& layer = model.layers[index];
       pack(layer.qkv);
       if (layer.theta) tabulate_angles(model, layer);
+      if (model.relative_kind) {
+        repoint(layer.relative, allocate(model.heads * RelativeLayout(model.attention_of(layer)).head_floats));
+      }
       pack(layer.attention_out);
       pack(layer.after_attention, model.hidden);
       pack(layer.ff_in);
@@ -284,6 +289,37 @@ class Packer {
   const Team team_;
 };
 
+// Fills the place that a packed layer has for its relative tables. For products, the table's rows go through its norm and
+// the layer's own projection, as tokens do.
+void tabulate_relative(const Model& model, const Layer& layer) {
+  const Index rows = model.relative_rows, hidden = model.hidden, words = layer.qkv.words();
+  const float* table = model.relative_table;
+  Scratch scratch;
+  if (model.relative_kind == kRelativeProducts) {
+    float *const normed = scratch.get(rows * (4 * hidden + words + 2) + kPanel), *const projected = normed + rows * hidden;
+    float* const rounded = projected + rows * 3 * hidden;
+    const Operand operand{rounded, rounded + rows * words, rounded + rows * (words + 1)};
+    const Norm& norm = model.relative_norm;
+    for (Index row = 0; row < rows; ++row) {
+      float* const to = normed + row * hidden;
+      normalise(
+          to, hidden, model.eps, [=](Index at, int count) LAMBDA_INLINE { return load(table + row * hidden + at, count); },
+          [=](Index at, int count, Floats value)
+              LAMBDA_INLINE { store(to + at, plus(value * load(norm.gamma + at, count), norm.beta, at, count), count); });
+      prepare_row(layer.qkv, to, row, operand);
+    }
+    Cursor cursor{};
+    apply(Team::alone(), &cursor, layer.qkv, layer.qkv, rows, normed, operand, projected,
+          [](Floats value) LAMBDA_INLINE { return value; });
+    table = projected;
+  }
+  const Operands kind = model.attention->operands;
+  const auto pack = kind == kFloats   ? pack_relative<kFloats>
+                    : kind == kInt16s ? pack_relative<kInt16s>
+                                      : pack_relative<kBFloat16s>;
+  pack(model.attention_of(layer), model.buckets, table, rows, const_cast<float*>(layer.relative));
+}
+
 // A smaller model stays on small pages, of which it touches only those that it fills.
 bool needs_huge_pages(Index bytes) { return bytes >= kHugePage / 2; }
 
@@ -307,6 +343,11 @@ KERNEL(void, engine_pack)(Model* model, void* arena, Index threads, Index cores)
     Packer(Packer::kFill, start, {member.index, member.size}).pack(*model);
   });
   Packer(Packer::kRepoint, start).pack(*model);
+  if (!model->relative_kind) return;
+  thread_pool::run(min(threads, model->layer_count), cores, [=](const thread_pool::Member& member) {
+    const Range share = Team{member.index, member.size}.share(model->layer_count);
+    for (Index layer = share.begin; layer < share.end; ++layer) tabulate_relative(*model, model->layers[layer]);
+  });
 }
 
 }  // namespace ISA

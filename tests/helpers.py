@@ -225,8 +225,11 @@ def in_transformers(folder, **settings):
     """The model that a folder names, which must load with no tensor missing or left over."""
     import transformers
 
+    from tests import nomic_span
+
     name = json.loads((Path(folder) / "config.json").read_text())["architectures"][0]
-    model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True, **settings)
+    kind = getattr(nomic_span, name, None) or getattr(transformers, name)
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **settings)
     assert not any(report.values()), report
     return model.eval()
 

@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from transformers.core_model_loading import revert_weight_conversion
 
 import briskbert
 from briskbert.backends.engine.session import EngineSession
@@ -34,6 +35,9 @@ from tests.helpers import (
     without_padding_rows,
     write,
 )
+from tests.nomic_span import NomicBertForQuestionAnswering
+
+transformers.AutoModelForQuestionAnswering.register(transformers.NomicBertConfig, NomicBertForQuestionAnswering, True)
 
 SIZES = {"hidden_size": 36, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 3}
 RATES = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.15}
@@ -50,6 +54,12 @@ CONFIGS = {
     | dict.fromkeys(["embedding_dropout", "mlp_dropout", "classifier_dropout"], 0.1)
     | dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
     | {"attention_dropout": 0.15, "intermediate_size": 70},
+    "mpnet": SIZES | RATES,
+    "deberta-v2": SIZES
+    | RATES
+    | {"relative_attention": True, "share_att_key": True, "position_biased_input": False, "norm_rel_ebd": "layer_norm"}
+    | {"pos_att_type": ["p2c", "c2p"], "position_buckets": 16, "pooler_hidden_act": "relu"},
+    "nomic_bert": SIZES | RATES | {"intermediate_size": 70},
 }
 CLASSES = {
     MASKED_LM: ("AutoModelForMaskedLM", {}),
@@ -74,7 +84,12 @@ def their_tokenizer(family):
             **learned.special_tokens_map,
         )
     kind = getattr(transformers, FAMILIES[family].tokenizer_class)
-    return kind().train_new_from_iterator([(SAMPLES / "corpus/train.txt").read_text()], 400, show_progress=False)
+    start = (
+        {"vocab": {token: at for at, token in enumerate(["<s>", "<pad>", "</s>", "[UNK]"])}}
+        if family == "mpnet"
+        else {}
+    )
+    return kind(**start).train_new_from_iterator([(SAMPLES / "corpus/train.txt").read_text()], 400, show_progress=False)
 
 
 def publish(family, head, with_tokenizer=False, **settings):
@@ -122,17 +137,21 @@ def their_loss(model, head, examples):
 def test_the_loss_and_every_gradient(family, head):
     theirs = publish(family, head)
     model = as_stored(open_checkpoint("model"))
+    assert (model.spec.family.model_type, model.spec.head) == (family, head)
+    assert_same_gradients(theirs, model, examples_for(model.spec), micro_batch_tokens=30)
+
+
+def assert_same_gradients(theirs, model, examples, **values):
     spec = dataclasses.replace(model.spec, dropout_prob=0, attn_dropout_prob=0)
-    assert (spec.family.model_type, spec.head) == (family, head)
-    examples = examples_for(spec)
-    loss = their_loss(theirs, head, examples)
+    loss = their_loss(theirs, spec.head, examples)
     loss.backward()
     expected = {name: parameter.grad for name, parameter in theirs.named_parameters(remove_duplicate=False)}
+    expected = revert_weight_conversion(theirs, expected)  # to the names in its files
     for kernels in "reference", "auto":
-        result, ours = gradients(spec, model.weights, examples, kernels, micro_batch_tokens=30)
+        result, ours = gradients(spec, model.weights, examples, kernels, **values)
         assert np.mean([term.mean_loss for term in result.stats.values()]) == pytest.approx(loss.item(), rel=1e-5)
         ours = to_transformers(spec.family, ours)
-        assert len(ours) == len(list(theirs.parameters()))  # a tied one has two names
+        assert sum(each.numel() for each in ours.values()) == theirs.num_parameters()  # a tied one has two names
         torch.testing.assert_close(ours, {name: expected[name] for name in ours}, rtol=1e-4, atol=1e-5)
 
 
@@ -146,7 +165,7 @@ def test_dropout_has_the_same_places_and_rates(family, head, monkeypatch):
     theirs(**padded_inputs(examples))
     monkeypatch.setattr(Encoder, "_dropout", lambda *values: our_rates.append(values[1]) or real(*values))
     gradients(model.spec, model.weights, examples)
-    assert list(filter(None, our_rates)) == their_rates
+    assert list(filter(None, our_rates)) == list(filter(None, their_rates))
 
 
 @each_family
@@ -179,7 +198,7 @@ def test_a_round_trip_through_our_folder_and_onnx(cli, family, head):
     for source in "copy", "float.onnx", "back":
         assert_same_logits(briskbert.load(source, dtype="FLOAT").session.infer(collate(examples)), expected)
     assert_same_logits(transformers_logits(in_transformers("back"), examples), expected, tolerance=1e-5)
-    for path, tolerance in ("float.onnx", 1e-4), ("int8.onnx", 0.8 if family == "modernbert" else 0.4):
+    for path, tolerance in ("float.onnx", 1e-4), ("int8.onnx", 0.8 if FAMILIES[family].usual.get("gated") else 0.4):
         session = onnxruntime.InferenceSession(path)
         outputs = session.run(None, {entry.name: inputs[entry.name].numpy() for entry in session.get_inputs()})
         for output, ours in zip(session.get_outputs(), outputs, strict=True):
@@ -199,7 +218,8 @@ def test_pretraining_goes_on_and_its_model_fine_tunes(cli, family):
 
     folder = runs["classification"].folder / "model"
     tokenizer, source = map(transformers.AutoTokenizer.from_pretrained, (folder, "model"))
-    assert tokenizer(TEXT, TEXT[::-1]) == source(TEXT, TEXT[::-1])
+    pair, wanted = tokenizer(TEXT, TEXT[::-1]), source(TEXT, TEXT[::-1])
+    assert pair == wanted or (family == "deberta-v2" and pair.input_ids == wanted.input_ids)  # which reads no segments
     cli(f"convert --init-from {folder} --output served.onnx")
     for text in TEXT, TEXT * 9:
         logits = in_transformers(folder)(**tokenizer(text, truncation=True, return_tensors="pt")).logits.detach()
@@ -264,7 +284,7 @@ def test_what_only_bert_does_is_refused_by_name(cli, command, words):
     cli.refuses(f"{command} --init-from model", words)
 
 
-@each_family
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "nomic_bert"])  # which has none
 def test_another_head_is_refused_in_each_family(cli, family):
     config = transformers.AutoConfig.for_model(family, vocab_size=97, **CONFIGS[family])
     transformers.AutoModelForMultipleChoice.from_config(config).save_pretrained("model")
@@ -272,6 +292,6 @@ def test_another_head_is_refused_in_each_family(cli, family):
 
 
 def test_another_family_is_refused_by_name(cli):
-    write("model/config.json", json.dumps({"model_type": "deberta-v2"}))
+    write("model/config.json", json.dumps({"model_type": "albert"}))
     write("model/model.safetensors", b"")
-    cli.refuses("--init-from model", "deberta-v2", "xlm-roberta")
+    cli.refuses("--init-from model", "albert", "xlm-roberta")

@@ -128,10 +128,17 @@ def test_a_preset_that_states_a_recipe_keeps_it(topics, flags, start):
 def test_only_a_sentence_encoder_starts_from_many_rows(cli, monkeypatch, tmp_path, head, limit, start):
     monkeypatch.setattr(recipe, limit, 30)
     tickets("a.csv", 30)
-    run = cli(
-        f"--task classification --init-from {encoder(tmp_path / 'start', head=head)} --input-files a.csv {QUICK} {UNTRAINED}"
-    )
+    model = encoder(tmp_path / "start", head=head)
+    run = cli(f"--task classification --init-from {model} --input-files a.csv {QUICK} {UNTRAINED}")
     assert run.json("config.json")["head_start"] == start
+
+
+@pytest.mark.parametrize("words", [1, 3, 6, 7])
+def test_texts_that_are_all_unknown_words_get_the_shares_of_the_classes(topics, words):
+    write("a.csv", "text,label\n" + "".join(f"{f'x{row} ' * words},{'ab'[row % 5 == 0]}\n" for row in range(35)))
+    run = topics(f"--input-files a.csv {UNTRAINED}")
+    (answer,) = briskbert.load(run.folder).predict(["y " * words])
+    assert answer["label"] == "a" and 0.5 < answer["probability"] < 0.9
 
 
 def test_pairs_start_at_random_and_the_first_token_can_be_read(cli, topics, tmp_path):

@@ -113,7 +113,7 @@ def test_the_keys_of_release_4_are_read():
         ({"layer_types": ["chunked_attention"]}, "layer_types"),
         ({"local_attention": -1}, "local_attention"),
         ({"classifier_pooling": "max"}, "classifier_pooling"),
-        ({"hidden_activation": "silu"}, "'silu'"),
+        ({"hidden_activation": "mish"}, "'mish'"),
         ({"is_causal": True}, "decoder"),
         ({"num_attention_heads": 4}, "rotary"),
     ],

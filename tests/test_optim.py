@@ -20,7 +20,7 @@ from tests.helpers import KERNELS, lively_weights, random_examples, session_for,
 
 def stepped(kernels, name, start, gradients, settings, rate, **values):
     weight = torch.nn.Parameter(torch.tensor(start))
-    group = {"params": [weight], "name": "w", "index": 0, "settings": settings}
+    group = {"params": [weight], "name": "w", "index": 0, "settings": settings, "rows": None}
     optimizer = Optimizer([group], select_ops(kernels, torch.float32), make_options(optimizer=name, **values).optim)
     for number, gradient in enumerate(gradients, start=1):
         weight.grad = torch.tensor(gradient)

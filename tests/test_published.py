@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from scipy import stats
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from seqeval.metrics.sequence_labeling import f1_score, get_entities
 
 import briskbert
@@ -25,6 +25,7 @@ TEXTS = [
 ]
 MODERN = "answerdotai/ModernBERT-base"
 MASKED = ["distilbert/distilbert-base-uncased", "distilbert/distilroberta-base", "FacebookAI/xlm-roberta-base", MODERN]
+DEBERTA, MPNET = "cross-encoder/nli-deberta-v3-small", "sentence-transformers/all-mpnet-base-v2"
 CLASSIFIERS = ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
 READERS = ["deepset/roberta-base-squad2", "distilbert/distilbert-base-cased-distilled-squad"]
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -40,7 +41,7 @@ def without_gradients():
         yield
 
 
-@pytest.mark.parametrize("name", [*MASKED, *CLASSIFIERS, *READERS, RANKER])
+@pytest.mark.parametrize("name", [*MASKED, *CLASSIFIERS, *READERS, RANKER, DEBERTA, MPNET])
 def test_ids_segments_and_offsets(hub, name, tmp_path):
     model = briskbert.load(hub(name))
     ours = model.tokenizer
@@ -129,6 +130,26 @@ def test_a_long_pair_is_scored_at_the_models_own_length(hub):
     for pair, answer in zip(pairs, briskbert.load(RANKER, dtype="FLOAT").predict(pairs), strict=True):
         logit = model(**tokenizer(*pair, truncation=True, return_tensors="pt")).logits
         assert answer["value"] == pytest.approx(float(logit), abs=1e-3)
+
+
+def test_deberta_gives_its_publishers_answers(hub):
+    pairs = [*zip(TEXTS, TEXTS[::-1], strict=True), (" ".join(TEXTS * 2), "The film was good.")]
+    theirs = CrossEncoder(hub(DEBERTA), device="cpu")
+    expected = theirs.predict(pairs, batch_size=1, apply_softmax=True)
+    for backend, dtype, tolerance in ("engine", "float", 1e-4), ("pytorch", "float", 1e-4), ("engine", "int8", 0.25):
+        answers = briskbert.load(DEBERTA, dtype=dtype, backend=backend, long_texts="cut").predict(pairs, top=3)
+        ours = [[answer["labels"][label] for label in theirs.config.id2label.values()] for answer in answers]
+        np.testing.assert_allclose(ours, expected, atol=tolerance)
+
+
+def test_mpnet_gives_its_publishers_vectors(hub):
+    texts = [*TEXTS, "A <mask> and [UNK].", " ".join(TEXTS * 3)]
+    expected = SentenceTransformer(hub(MPNET), device="cpu").encode(texts, batch_size=1)
+    for backend in "engine", "pytorch":
+        np.testing.assert_allclose(
+            briskbert.load(MPNET, dtype="float", backend=backend).embed(texts), expected, atol=1e-4
+        )
+    assert (briskbert.load(MPNET, dtype="int8").embed(texts) * expected).sum(1).min() > 0.98
 
 
 def test_a_tagger_gives_transformers_tags_on_wikigold(cli, hub, shared):

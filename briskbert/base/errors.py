@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 # The modules of pyproject.toml's dependencies that light/pyproject.toml leaves out.
-_BEYOND_LIGHT = {"google", "matplotlib", "onnx", "scipy", "sentencex", "sklearn", "tensorboard", "torch"}
+_BEYOND_LIGHT = {"matplotlib", "onnx", "scipy", "sentencex", "sklearn", "tensorboard", "torch"}
 
 
 class InputError(Exception):

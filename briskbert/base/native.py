@@ -13,7 +13,7 @@ from briskbert.base.errors import InputError
 from briskbert.base.machine import may_use
 
 ENGINE, CUSTOM_OPS = "libengine.so", "custom_ops.so"
-INTERFACE_VERSION = 10  # as in custom_ops/cpu.cpp
+INTERFACE_VERSION = 11  # as in custom_ops/cpu.cpp
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _BUILDS = ("avx512", "avx2", "neon")  # the first bits of briskbert_cpu_features, the quickest first

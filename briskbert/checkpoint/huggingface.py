@@ -124,10 +124,9 @@ def write(folder: Path, model: LoadedModel) -> None:
 
 
 def _zero_biases(spec: ModelSpec) -> Arrays:
-    """transformers' models have every bias, unless their config.json has a switch for it."""
-    unstated: dict[str, Any] = {
-        key: True for key in ("attention_bias", "projection_bias") if key not in spec.family.config_keys
-    }
+    """transformers' models have their family's biases, unless their config.json has a switch for it."""
+    switches = [key for key in ("attention_bias", "projection_bias") if key not in spec.family.config_keys]
+    unstated: dict[str, Any] = {key: spec.family.may_have(key) for key in switches}
     whole = dataclasses.replace(spec, **unstated)
     return {
         name: np.zeros(tensor.shape, np.float32) for name, tensor in whole.tensors.items() if name not in spec.tensors

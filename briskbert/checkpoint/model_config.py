@@ -28,6 +28,7 @@ ACTIVATION_NAMES = {  # we write the first
     "SGelu": ("quick_gelu",),
     "LRelu": ("prelu", "leaky_relu"),
     "Relu": ("relu",),
+    "Silu": ("silu", "swish"),
 }
 # A stranger's model may set no other option: some name files to write, or a script to run.
 _STORED_OPTIONS = (
@@ -94,8 +95,9 @@ def parse_model_config(content: dict[str, Any], path: Path, gelu: str = "GeluErf
     for ours in _ACTIVATION_FIELDS:
         activation = content.get(keys.get(ours, ""), "gelu")
         if activation == "prelu" and "relu_leak" not in extras:  # ours has one slope, which it states
-            raise InputError(f"{path}: its activation, PReLU, has learned slopes. Choose a GELU or ReLU model.")
-        settings |= _activation(ours, activation, gelu, path) if ours in keys else {}
+            raise InputError(f"{path}: its activation, PReLU, has learned slopes. Choose a GELU, ReLU or SiLU model.")
+        if ours in keys and (keys[ours] in content or ours not in settings):
+            settings |= _activation(ours, activation, gelu, path)
     for ours in _STATED_FIELDS:
         # For these two, BERT's name overrides a family's own.
         common = BERT.config_keys[ours] if ours in ("num_layers", "attention_heads") else None
@@ -127,8 +129,8 @@ def _family(content: dict[str, Any], path: Path) -> Family:
         )
     if key := next(filter(content.get, _REFUSED_KEYS), None):
         raise InputError(f"{path}, key {key}: {_REFUSED_KEYS[key]}.")
-    has_table = POSITION_TABLE in FAMILIES[kind].embeddings  # or else this key is not read
-    is_relative = has_table and content.get("position_embedding_type") not in (None, "absolute")
+    reads_key = POSITION_TABLE in FAMILIES[kind].embeddings and "relative" not in FAMILIES[kind].usual
+    is_relative = reads_key and content.get("position_embedding_type") not in (None, "absolute")
     if content.get("is_decoder") or content.get("is_causal") or is_relative:
         raise InputError(f"{path}: this is a decoder, or has relative positions. Choose a plain {kind} encoder.")
     return FAMILIES[kind]
@@ -143,7 +145,9 @@ def _activation(field: str, name: Any, gelu: str, path: Path) -> Values:
         if name in theirs:
             leak = {"relu_leak": USUAL_LEAK} if name == "leaky_relu" else {}
             return {field: gelu if name == "gelu" else ours, **leak}
-    raise InputError(f"{path}: the activation {name!r} is not one that briskbert has. Choose a GELU or ReLU model.")
+    raise InputError(
+        f"{path}: the activation {name!r} is not one that briskbert has. Choose a GELU, ReLU or SiLU model."
+    )
 
 
 def _labels(by_id: Any) -> Values:

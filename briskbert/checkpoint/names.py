@@ -25,14 +25,16 @@ def to_transformers(family: Family, weights: Arrays) -> Arrays:
 
 
 def _usual_name(family: Family, name: str) -> str:
-    name = re.sub(r"^((module|model|_orig_mod)\.)+", "", name)
+    name = re.sub(r"^((module|model|_orig_mod)\.)+", "", name).removeprefix(family.older_prefix)
     name = re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", name))
-    is_of_bare_encoder = name.startswith((*_encoder_parts(family), "pooler."))
+    is_of_bare_encoder = name.startswith((*_encoder_parts(family), "pooler.")) and not name.startswith(
+        tuple(family.in_heads.values())
+    )
     return family.encoder_prefix + name if is_of_bare_encoder else name
 
 
 def _encoder_parts(family: Family) -> tuple[str, ...]:
-    return "embeddings", family.layers.partition(".")[0] + ".", *family.after_layers.values()
+    return "embeddings", family.layers.partition(".")[0] + ".", *family.beside_layers.values()
 
 
 def _untie(rest: Arrays, family: Family) -> list[str]:
@@ -79,7 +81,8 @@ def from_transformers(tensors: Arrays, checkpoint: Checkpoint) -> Arrays:
         if parts:
             weights[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
     in_encoder = tuple(family.encoder_prefix + part for part in _encoder_parts(family))
-    foreign = [written[name] for name in rest if name.startswith(in_encoder)]
+    unread = tuple(family.encoder_prefix + part for part in family.unread)
+    foreign = [written[name] for name in rest if name.startswith(in_encoder) and not name.startswith(unread)]
     if foreign and WORD_TABLE in weights:
         raise InputError(
             f"{checkpoint.source}: its encoder has {foreign[0]}, which {family.title} does not, so it is another "

@@ -8,7 +8,7 @@ from briskbert.config.declare import Overrides, Schedule, Scope, free_option, op
 GLUE_TASKS = ("COLA", "MNLI", "MRPC", "QNLI", "QQP", "RTE", "SST-2", "STS-B", "WNLI")
 _OF_TABLES = ("CLASSIFICATION", "REGRESSION", "MULTI_LABEL")
 TASKS = ("PRETRAINING", "SQUAD", *_OF_TABLES, "TAGGING", "NER", "EMBEDDING", *GLUE_TASKS)
-ACTIVATIONS = ("Gelu", "GeluErf", "SGelu", "LRelu", "Relu")
+ACTIVATIONS = ("Gelu", "GeluErf", "SGelu", "LRelu", "Relu", "Silu")
 _MOMENT_TYPES = ("FLOAT", "BFLOAT16", "FLOAT16")
 
 
@@ -93,7 +93,7 @@ class ModelOptions:
     )
     activation_type: str = option(
         "Gelu",
-        "Gelu is Google's tanh form, GeluErf Hugging Face's exact one, SGelu x * sigmoid(1.702x).",
+        "Gelu is Google's tanh form, GeluErf Hugging Face's exact one, SGelu x * sigmoid(1.702x), Silu x * sigmoid(x).",
         choices=ACTIVATIONS,
     )
     relu_leak: float = option(0.1, "Slope of LRelu below zero.", scope=Scope.LRELU)

@@ -1,12 +1,13 @@
 """The tokenizer classes that a model's files may name, and the pipeline that transformers gives each."""
 
 import json
+from base64 import b64decode
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers, processors
 
 from briskbert.base.errors import InputError
 
@@ -39,6 +40,10 @@ class TokenizerClass:
     allowed: dict[str, tuple[Any, ...]]
     complete: Callable[[tokenizers.Tokenizer, Settings], None]  # sets the parts that follow from the settings
 
+    @property
+    def is_wordpiece(self) -> bool:
+        return self.allowed == WORDPIECE.allowed
+
     def mismatch(self, backend: tokenizers.Tokenizer) -> str | None:
         model, normalizer = backend.model, backend.normalizer
         found = {
@@ -66,14 +71,41 @@ def _ends(backend: tokenizers.Tokenizer, settings: Settings) -> list[tuple[str, 
     return [(settings[role], backend.token_to_id(settings[role])) for role in ("cls_token", "sep_token")]
 
 
-def _bert(backend: tokenizers.Tokenizer, settings: Settings) -> None:
-    switches = {name: settings[key] for key, name in BERT_SWITCHES.items()}
-    backend.normalizer = normalizers.BertNormalizer(**switches)
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+def _frame_like_bert(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     (first, _), (last, _) = ends = _ends(backend, settings)
     backend.post_processor = processors.TemplateProcessing(
         [first, "$A", last], [first, "$A", last, "$B:1", f"{last}:1"], ends
     )
+
+
+def _bert(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    switches = {name: settings[key] for key, name in BERT_SWITCHES.items()}
+    backend.normalizer = normalizers.BertNormalizer(**switches)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    _frame_like_bert(backend, settings)
+
+
+def _mpnet(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    _bert(backend, settings)
+    first, last = _ends(backend, settings)
+    backend.post_processor = processors.RobertaProcessing(last, first, True, False)
+
+
+def _deberta(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    """Of the file's own normaliser, only the character map is kept."""
+    maps = [part["precompiled_charsmap"] for part in parts_of(backend.normalizer) if part["type"] == "Precompiled"]
+    steps: list[Any] = [normalizers.Lowercase()] * bool(settings.get("do_lower_case"))
+    strip = normalizers.Strip(left=False)
+    if maps:
+        steps += [normalizers.Precompiled(b64decode(maps[0])), strip, normalizers.Replace(Regex(" {2,}"), " ")]
+    else:
+        steps += [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
+    backend.normalizer = normalizers.Sequence(steps)
+    scheme = "always" if settings.get("add_prefix_space", True) else "first"
+    splitters = [pre_tokenizers.Punctuation()] * bool(settings.get("split_by_punct"))
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splitters, pre_tokenizers.Metaspace(prepend_scheme=scheme)])
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    _frame_like_bert(backend, settings)
 
 
 def _roberta(backend: tokenizers.Tokenizer, settings: Settings) -> None:
@@ -125,6 +157,10 @@ UNIGRAM = TokenizerClass(
     },
     _sentencepiece,
 )
+MPNET_WORDPIECE = replace(WORDPIECE, special_tokens=("<pad>", "[UNK]", "<s>", "</s>", "<mask>"), complete=_mpnet)
+DEBERTA_UNIGRAM = TokenizerClass(
+    SPECIAL_TOKENS, {"model": ("Unigram",), "word splitter": ("Metaspace", "Punctuation + Metaspace")}, _deberta
+)
 AS_IT_IS = TokenizerClass((), {}, lambda backend, settings: None)
 
 _LIKE_BERT = ("Bert", "DistilBert", "Electra", "MobileBert", "SqueezeBert", "ConvBert", "LayoutLM", "Lxmert")
@@ -133,6 +169,8 @@ _CLASSES = {
     "RobertaTokenizer": BYTE_LEVEL_BPE,
     "XLMRobertaTokenizer": UNIGRAM,
     "CamembertTokenizer": UNIGRAM,
+    "MPNetTokenizer": MPNET_WORDPIECE,
+    "DebertaV2Tokenizer": DEBERTA_UNIGRAM,
     "PreTrainedTokenizer": AS_IT_IS,
     "TokenizersBackend": AS_IT_IS,
 }

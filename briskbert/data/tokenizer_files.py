@@ -1,4 +1,4 @@
-"""Loading a tokenizer from tokenizer.json, from vocab.txt, or from vocab.json and merges.txt."""
+"""Loading a tokenizer from tokenizer.json, vocab.txt, vocab.json and merges.txt, or a SentencePiece file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from briskbert.base.errors import InputError, first_line
 from briskbert.base.files import user_path
 from briskbert.base.hub import ModelFiles, is_hub_name
 from briskbert.base.text import read_json_object, read_text, whole_lines
+from briskbert.data import sentencepiece_file
 from briskbert.data.tokenizer import PLACEHOLDER, Tokenizer
 from briskbert.data.tokenizer_classes import (
     AS_IT_IS,
@@ -25,7 +26,7 @@ from briskbert.data.tokenizer_classes import (
     class_named,
 )
 
-_CLASS_OF_FILE = {"vocab.txt": "BertTokenizer", "vocab.json": "RobertaTokenizer"}
+_CLASS_OF_FILE = {"vocab.txt": "BertTokenizer", "vocab.json": "RobertaTokenizer", **sentencepiece_file.CLASS_OF_FILE}
 _STALE_KEYS = ("added_tokens_decoder", "auto_map", "max_len", "name_or_path", "is_local", "local_files_only")
 
 
@@ -47,12 +48,9 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 def find_tokenizer(files: ModelFiles, usual_class: str | None = None) -> Tokenizer | None:
     """`usual_class` is the one that the model's config.json implies."""
-    path = files.first("tokenizer.json", *_CLASS_OF_FILE, "sentencepiece.bpe.model")
+    path = files.first("tokenizer.json", *_CLASS_OF_FILE)
     if path is None:
         return None
-    if path.suffix == ".model":
-        remedy = "Open it with AutoTokenizer in transformers, whose save_pretrained writes a tokenizer.json."
-        raise OtherTokenizer(files, "its tokenizer is only a SentencePiece model", remedy)
     settings = _read_settings(files, path.name != "tokenizer.json")
     tokenizer = _from_file(files, path, settings | {"tokenizer_class": settings.get("tokenizer_class") or usual_class})
     tokenizer.source = f"{files}/{path.name}"
@@ -80,7 +78,9 @@ def _from_file(files: ModelFiles, path: Path, settings: Settings) -> Tokenizer:
         return parse_tokenizer(read_text(path), path, settings)
     usual = _CLASS_OF_FILE.get(path.name, "BertTokenizer")
     settings["tokenizer_class"] = name = settings["tokenizer_class"] or usual
-    if class_named(name, path) is not class_named(usual, path):
+    if path.name in sentencepiece_file.CLASS_OF_FILE:
+        return _completed(sentencepiece_file.read_sentencepiece(path, name), settings, str(path))
+    if class_named(name, path).allowed != class_named(usual, path).allowed:
         raise OtherTokenizer(path, f"its tokenizer is a {name} without a tokenizer.json")
     if path.name == "vocab.json":
         return _completed(_byte_level_bpe(path, files.first("merges.txt")), settings, str(path))
@@ -131,7 +131,7 @@ def parse_tokenizer(text: str, path: Path, settings: Settings) -> Tokenizer:
     kind = class_named(name, path)
     if mismatch := kind.mismatch(backend):
         raise OtherTokenizer(path, f"{mismatch} under the name {name}")
-    if kind is WORDPIECE:
+    if kind.is_wordpiece:
         in_file |= {key: getattr(backend.normalizer, switch) for key, switch in BERT_SWITCHES.items()}
     if getattr(backend.model, "dropout", None):  # BPE's, which would give other tokens each time
         backend.model.dropout = None
@@ -152,7 +152,7 @@ def _completed(
             kind is WORDPIECE and not stated["tokenizer_class"].startswith("DistilBert")
         )
         settings["model_input_names"] = ["input_ids", *(["token_type_ids"] if has_segments else []), "attention_mask"]
-    if kind is WORDPIECE:
+    if kind.is_wordpiece:
         accents = settings.get("strip_accents")
         settings["strip_accents"] = None if accents is None else bool(accents)
         settings |= {key: bool(settings.get(key, True)) for key in ("do_lower_case", "tokenize_chinese_chars")}

@@ -1,10 +1,9 @@
 """ModernBERT (Warner et al., 2024): pre-norm, rotary positions, a gated feed-forward, and mostly local attention."""
 
 import math
-from typing import Any
 
 from briskbert.base.errors import InputError
-from briskbert.spec.family import USUAL_STD, Family, Settings
+from briskbert.spec.family import USUAL_STD, Family, Settings, positive_number, rotary_theta
 from briskbert.spec.heads import LABEL, NEXT_SENTENCE, START_AND_END, TAGS, WORDS, Dense, Drop, Steps, TiedDecoder
 from briskbert.spec.model import ModelSpec
 from briskbert.spec.tensors import FINAL_NORM, Role, TensorSpec
@@ -44,32 +43,22 @@ def _initial_std(tensor: TensorSpec, spec: ModelSpec) -> float:
     return std / math.sqrt(2 * spec.num_layers) if adds_to_stream else std
 
 
-def _number(value: Any, key: str, place: str, whole: bool = True) -> Any:
-    if type(value) not in ((int,) if whole else (int, float)) or not 1 <= value < 10**15:
-        raise InputError(f"{place}, key {key}: {value!r} is not a positive number. Get a sound copy.")
-    return value
-
-
 def _theta(content: Settings, kind: str, place: str) -> float:
-    """transformers 5 states it under rope_parameters. In release 4, a local theta of null meant the global one."""
-    key, usual = _THETAS[kind]
-    parameters, scaling = content.get("rope_parameters") or {}, content.get("rope_scaling") or {}
-    own = (parameters.get(kind) or {}) if isinstance(parameters, dict) else None
-    if not isinstance(own, dict) or not isinstance(scaling, dict):
-        raise InputError(f"{place}: its rope_parameters are damaged. Get a sound copy.")
-    own = own | scaling
-    if (method := own.get("rope_type", own.get("type", "default"))) != "default":
-        raise InputError(f"{place}: its rotary positions are scaled by {method}. Choose a model with plain ones.")
-    theta = own.get("rope_theta", content.get(key, usual))
-    if theta is None and kind == _LOCAL:
-        return _theta(content, _GLOBAL, place)
-    return float(_number(theta, key, place, whole=False))
+    """In release 4 of transformers, a local theta of null meant the global one."""
+    (key, usual), parameters = _THETAS[kind], content.get("rope_parameters")
+    stated = content.get(key, usual)
+    stated = _theta(content, _GLOBAL, place) if stated is None and kind == _LOCAL else stated
+    return rotary_theta(
+        parameters.get(kind) if isinstance(parameters, dict) else parameters, content, stated, key, place
+    )
 
 
 def _local_layers(content: Settings, place: str) -> tuple[bool, ...]:
     kinds = content.get("layer_types")
     if kinds is None:
-        every = _number(content.get("global_attn_every_n_layers", _GLOBAL_EVERY), "global_attn_every_n_layers", place)
+        every = positive_number(
+            content.get("global_attn_every_n_layers", _GLOBAL_EVERY), "global_attn_every_n_layers", place
+        )
         return tuple(layer > 0 for layer in range(min(every, 1000)))
     if not isinstance(kinds, list) or not kinds or any(kind not in (_GLOBAL, _LOCAL) for kind in kinds):
         raise InputError(f"{place}, key layer_types: each must be {_GLOBAL} or {_LOCAL}. Get a sound copy.")
@@ -80,9 +69,9 @@ def _read_config(content: Settings, place: str) -> Settings:
     pooling = content.get("classifier_pooling", "cls")
     if pooling not in ("cls", "mean"):
         raise InputError(f"{place}, key classifier_pooling: {pooling!r} is neither cls nor mean. Get a sound copy.")
-    window = _number(content.get("local_attention", 128), "local_attention", place)
+    window = positive_number(content.get("local_attention", 128), "local_attention", place)
     if content.get("sliding_window") is not None:  # which is half the window, and overrides it
-        window = 2 * _number(content["sliding_window"], "sliding_window", place)
+        window = 2 * positive_number(content["sliding_window"], "sliding_window", place)
     return {
         "local_layers": _local_layers(content, place),
         "local_attention": window,
@@ -143,7 +132,7 @@ MODERNBERT = Family(
         "ff_in": ("mlp.Wi",),
         "ff_out": ("mlp.Wo",),
     },
-    after_layers={FINAL_NORM: "final_norm"},
+    other_modules={FINAL_NORM: "final_norm"},
     in_heads={
         "head.dense": "head.dense",
         "head.norm": "head.norm",

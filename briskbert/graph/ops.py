@@ -14,8 +14,9 @@ from briskbert.graph.builder import Builder
 from briskbert.model.encoder import Encoder, Inputs
 from briskbert.model.weights import Weights
 from briskbert.ops.plain import frequencies
-from briskbert.ops.settings import Activation, Dropout
+from briskbert.ops.settings import Activation, Attention, Dropout
 from briskbert.spec.model import ModelSpec
+from briskbert.spec.relative import RelativeKind
 from briskbert.spec.tensors import WORD_TABLE, Role
 
 MASKED_SCORE = -10000.0  # softmax gives exactly 0 there, and FLOAT16 holds it
@@ -36,9 +37,12 @@ class OnnxOps:
         encoder = self.encoder()
         with self.b.scope("Embedding"):
             x: str = encoder.embed(inputs)
+        # The whole relative table is projected, which depends on no input, so a runtime does that once.
+        rows = self.b.constant(np.arange(self.spec.relative.rows)[None], np.int64) if self.spec.relative else None
         for layer in range(self.spec.num_layers):
             with self.b.scope(f"Layer{layer}"):
-                x = encoder.feed_forward(encoder.attend(x, inputs, layer), None, layer)
+                relative = encoder.relative_table(layer, rows) if rows else None
+                x = encoder.feed_forward(encoder.attend(x, inputs, layer, None, relative), None, layer)
         finished: str = encoder.finish(x)
         return finished
 
@@ -93,8 +97,8 @@ class OnnxOps:
             return b.node("Relu", x)
         if kind == "LRelu":
             return b.node("Add", times(b.node("Relu", x), 1 - activation.leak), times(x, activation.leak))
-        if kind == "SGelu":
-            return b.node("Mul", x, b.node("Sigmoid", times(x, 1.702)))
+        if kind in ("SGelu", "Silu"):
+            return b.node("Mul", x, b.node("Sigmoid", x if kind == "Silu" else times(x, 1.702)))
         if kind == "GeluErf":
             gate = b.node("Erf", b.node("Div", x, b.constant(math.sqrt(2))))
         else:
@@ -107,6 +111,9 @@ class OnnxOps:
     def embed(self, tables: Sequence[str], indices: Sequence[str]) -> str:
         words = self.b.node("Gather", self.word_table(by_column=False), indices[0])
         return self.add_rows(words, tables[1:], indices[1:])
+
+    def look_up(self, table: str, rows: str) -> str:
+        return self.b.node("Gather", self.weight(table), rows)
 
     def positions_after_padding(self, ids: str, positions: str, padding_id: int) -> str:
         b, padding = self.b, self.index(padding_id)
@@ -178,11 +185,12 @@ class OnnxOps:
         shift = self.weight(beta) if beta else self.b.constant(np.zeros(self.spec.tensors[gamma].shape))
         return self.norm(stream, scale, shift, eps)
 
+    def _length(self, x: str) -> str:
+        return self.b.node("Gather", self.b.node("Shape", x), self.index(1))
+
     def _places(self, x: str) -> str:
         """[sequence] in floats: 0, 1, 2 and so on."""
-        b = self.b
-        length = b.node("Gather", b.node("Shape", x), self.index(1))
-        return b.cast(b.node("Range", self.index(0), length, self.index(1)), b.dtype)
+        return self.b.cast(self.b.node("Range", self.index(0), self._length(x), self.index(1)), self.b.dtype)
 
     def rotary(self, qkv: str, mask: str, heads: int, theta: float) -> str:
         b, size = self.b, self.spec.head_size
@@ -209,14 +217,63 @@ class OnnxOps:
             self._by_length["mask", window] = b.node("Add", mask, self.mask(near))
         return str(self._by_length["mask", window])
 
-    def attention(self, qkv: str, mask: str, heads: int, dropout: Dropout, window: int | None = None) -> str:
+    def _relative_rows(self, ahead: str) -> str:
+        """The table's row for each key that is so far ahead of its query."""
+        assert self.spec.relative
+        b, rows = self.b, self.spec.relative.rows_by_distance(self.spec.max_positional_length)
+        places = b.node(
+            "Clip", b.node("Add", ahead, self.index(len(rows) // 2)), self.index(0), self.index(len(rows) - 1)
+        )
+        return b.node("Gather", b.constant(rows, np.int64), places)
+
+    def _with_bias(self, qkv: str, mask: str, table: str) -> str:
+        b = self.b
+        if ("bias", mask) not in self._by_length:
+            places = b.node("Range", self.index(0), self._length(qkv), self.index(1))
+            rows = self._relative_rows(b.node("Sub", places, b.reshape(places, -1, 1)))
+            bias = b.node("Gather", b.node("Transpose", table, perm=[0, 2, 1]), rows, axis=2)
+            self._by_length["bias", mask] = b.node("Add", mask, bias)
+        return str(self._by_length["bias", mask])
+
+    def _relative_products(self, qkv: str, query: str, key: str, table: str) -> str:
+        """Each token is multiplied with 2L distances. Read as rows of 2L - 1, the results then line up by the other."""
+        b, heads = self.b, self.spec.attention_heads
+        if "products" not in self._by_length:
+            length, one = self._length(qkv), self.index(1)
+            ahead = b.node("Range", b.node("Sub", one, length), b.node("Add", length, one), one)
+            both = self._relative_rows(ahead), self._relative_rows(b.node("Neg", ahead))
+            self._by_length["products"] = b.reshape(length, 1), *both
+        length, for_queries, for_keys = self._by_length["products"]
+
+        def ints(*values: int) -> str:
+            return b.constant(values, np.int64)
+
+        def products(tokens: str, part: str, rows: str) -> str:
+            by_head = b.node("Transpose", b.reshape(part, 0, 0, heads, -1), perm=[0, 2, 1, 3])
+            band = b.node("Transpose", b.node("Gather", by_head, rows, axis=2), perm=[0, 1, 3, 2])
+            flat = b.reshape(b.node("MatMul", tokens, band), 0, 0, -1)
+            flat = b.node("Slice", flat, b.node("Sub", length, ints(1)), ints(-1), ints(2))
+            shifted = b.node("Reshape", flat, b.node("Concat", ints(0, 0), length, ints(-1), axis=0))
+            return b.node("Slice", shifted, ints(0), length, ints(3))
+
+        of_queries, of_keys, _ = b.split(table, 3, 2)
+        by_key = products(b.node("Transpose", key, perm=[0, 1, 3, 2]), of_queries, for_keys)
+        return b.node("Add", products(query, of_keys, for_queries), b.node("Transpose", by_key, perm=[0, 1, 3, 2]))
+
+    def attention(self, qkv: str, settings: Attention, relative: str = "") -> str:
+        """Here `sequences` is the padding's mask, and `relative` is the whole table [1, rows, columns]."""
         b, hidden = self.b, self.spec.hidden_size
-        mask = mask if window is None else self._within_window(qkv, mask, window)
+        padding, heads, dropout, window, relative_kind = settings
+        mask = str(padding) if window is None else self._within_window(qkv, str(padding), window)
+        mask = self._with_bias(qkv, mask, relative) if relative_kind is RelativeKind.BIAS else mask
         orders = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
         query, key, value = (
             b.node("Transpose", b.reshape(part, *self.rows_and_length, heads, hidden // heads), perm=order)
             for part, order in zip(b.split(qkv, 3, len(self.tokens)), orders, strict=True)
         )
-        scores = b.node("Add", b.node("Mul", b.node("MatMul", query, key), b.constant((hidden // heads) ** -0.5)), mask)
+        scores = b.node("MatMul", query, key)
+        if relative_kind is RelativeKind.PRODUCTS:
+            scores = b.node("Add", scores, self._relative_products(qkv, query, key, relative))
+        scores = b.node("Add", b.node("Mul", scores, b.constant(settings.scale(hidden // heads))), mask)
         context = b.node("MatMul", self.dropout(b.node("Softmax", scores, axis=3), dropout), value)
         return b.reshape(b.node("Transpose", context, perm=[0, 2, 1, 3]), *self.tokens, hidden)

@@ -8,10 +8,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from briskbert.ops.settings import Activation, Dropout, Norm
+from briskbert.ops.settings import Activation, Attention, Dropout, Norm
 from briskbert.spec.heads import TANH, Dense, Drop, Output, Steps, TiedDecoder, UnitLength
 from briskbert.spec.model import ModelSpec
-from briskbert.spec.tensors import FINAL_NORM, POSITION_TABLE, PROJECTION, SCALES, SEGMENT_TABLE, WORD_TABLE
+from briskbert.spec.relative import RelativeKind
+from briskbert.spec.tensors import (
+    FINAL_NORM,
+    POSITION_TABLE,
+    PROJECTION,
+    RELATIVE_NORM,
+    RELATIVE_TABLE,
+    SCALES,
+    SEGMENT_TABLE,
+    WORD_TABLE,
+)
 
 Value = Any  # a tensor, or the name of one in a graph
 # Dropout's sites: the embeddings, a head's first dropout, three for each layer, and then a head's others.
@@ -52,15 +62,24 @@ class Encoder:
         x = ops.dropout(x, self._dropout(spec.dropout_prob, inputs.keys, _EMBEDDING_SITE))
         return x if spec.embedding_width == spec.hidden_size else self._dense(PROJECTION, x)
 
-    def attend(self, x: Value, inputs: Inputs, layer: int, rows: Value = None) -> Value:
-        """[T, H] to [T, H], or to just `rows` of it."""
+    def relative_table(self, layer: int, rows: Value, keys: Value = None) -> Value:
+        """What a layer's attention reads of these rows: [rows, heads] of a bias, or [rows, 3H] for products."""
+        x = self.ops.look_up(self.weights[RELATIVE_TABLE], rows)
+        if self.spec.relative_kind is RelativeKind.BIAS:
+            return x
+        dropout = self._dropout(self.spec.dropout_prob, keys, self._site(layer))
+        return self._dense(f"layers.{layer}.qkv", self.ops.dropout(self._norm(RELATIVE_NORM, x), dropout))
+
+    def attend(self, x: Value, inputs: Inputs, layer: int, rows: Value = None, relative: Value = None) -> Value:
+        """[T, H] to [T, H], or to just `rows` of it. `relative` is the layer's table, as `ops.attention` takes it."""
         ops, spec, keys, site = self.ops, self.spec, inputs.keys, self._site(layer)
         norm, module = f"layers.{layer}.attention_norm", f"layers.{layer}.attention_out"
         qkv = self._dense(f"layers.{layer}.qkv", self._stream_norm(norm, x) if spec.pre_norm and layer else x)
         if theta := spec.theta(layer):
             qkv = ops.rotary(qkv, inputs.sequences, spec.attention_heads, theta)
         dropout = self._dropout(spec.attn_dropout_prob, keys, site)
-        context = ops.attention(qkv, inputs.sequences, spec.attention_heads, dropout, spec.window(layer))
+        settings = Attention(inputs.sequences, spec.attention_heads, dropout, spec.window(layer), spec.relative_kind)
+        context = ops.attention(qkv, settings, relative)
         if rows is not None:
             x, context, keys = (ops.select(value, rows) for value in (x, context, keys))
         if spec.pre_norm:
@@ -74,16 +93,18 @@ class Encoder:
         norm, first, second = (f"layers.{layer}.{part}" for part in ("ff_norm", "ff_in", "ff_out"))
         activation = Activation(spec.activation_type, spec.leak(spec.activation_type))
         dropout = self._dropout(spec.dropout_prob, keys, self._site(layer) + 2)
-        if spec.pre_norm:
-            inner = ops.gated_activation(self._dense(first, self._stream_norm(norm, x)), activation)
-            return ops.add_to_stream(x, self._dense(second, ops.dropout(inner, dropout)))
-        if spec.quantization_aware:
-            y = self._product(second, self._activated(first, x, spec.activation_type))
+        source = self._stream_norm(norm, x) if spec.pre_norm else x
+        if spec.gated:
+            inner = ops.gated_activation(self._dense(first, source), activation)
+        elif spec.pre_norm or spec.quantization_aware or not spec.ff_bias:
+            inner = self._activated(first, source, spec.activation_type)
         else:
-            y = ops.activated_linear(
-                self._product(first, x), weights[f"{first}.bias"], activation, weights[f"{second}.weight"]
-            )
-        return self._norm(norm, y, weights[f"{second}.bias"], dropout, x)
+            product, bias = self._product(first, x), weights[f"{first}.bias"]
+            y = ops.activated_linear(product, bias, activation, weights[f"{second}.weight"])
+            return self._norm(norm, y, weights[f"{second}.bias"], dropout, x)
+        if spec.pre_norm:
+            return ops.add_to_stream(x, self._dense(second, ops.dropout(inner, dropout)))
+        return self._norm(norm, self._product(second, inner), weights.get(f"{second}.bias"), dropout, x)
 
     def finish(self, x: Value) -> Value:
         """What the head reads of the last layer's result."""

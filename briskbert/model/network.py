@@ -12,6 +12,7 @@ from briskbert.model.weights import Weights
 from briskbert.ops.plain import Ops
 from briskbert.spec.heads import Rows
 from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import RELATIVE_TABLE
 
 
 class Network(nn.Module):
@@ -21,6 +22,12 @@ class Network(nn.Module):
         self.ops, self.spec, self._recomputes = ops, spec, recomputes
         self.weights = {name: nn.Parameter(weights[name], False) for name in spec.tensors if name in weights}
         self.listed = nn.ParameterList(self.weights.values())  # where DistributedDataParallel looks for them
+        device = next(iter(self.weights.values())).device
+        # All examples of an update share the relative table, so its dropout follows from this key.
+        self.update_key = torch.zeros((), dtype=torch.int32, device=device)
+        if spec.relative:
+            self._rows_by_distance = torch.tensor(spec.relative.rows_by_distance(spec.max_positional_length)).to(device)
+        self._projected: dict[int, tuple[int, Tensor]] = {}  # each layer's whole table, with its weights' version
 
     @property
     def encoder(self) -> Encoder:
@@ -43,7 +50,21 @@ class Network(nn.Module):
         if layer == self.spec.num_layers - 1 and not (self.spec.head.reads(Rows.TOKENS) or self.spec.pools):
             rows = torch.cat([_indices(output.rows, inputs) for output in self.spec.head.outputs])
             keys = keys[rows]
-        return encoder.feed_forward(encoder.attend(x, inputs, layer, rows), keys, layer)
+        relative = self._relative_table(encoder, layer, inputs.sequences.longest) if self.spec.relative else None
+        return encoder.feed_forward(encoder.attend(x, inputs, layer, rows, relative), keys, layer)
+
+    def _relative_table(self, encoder: Encoder, layer: int, longest: int) -> Tensor:
+        """With a row for each distance. Outside training it is computed once, until the weights change."""
+        reach, device = len(self._rows_by_distance) // 2, self.update_key.device
+        rows = self._rows_by_distance[torch.arange(1 - longest, longest, device=device).clamp(-reach, reach) + reach]
+        if self.training or torch.is_grad_enabled():
+            table: Tensor = encoder.relative_table(layer, rows, self.update_key + rows.int())
+            return table
+        version = sum(weight._version for weight in self.weights.values())
+        if layer not in self._projected or self._projected[layer][0] != version:
+            every_row = torch.arange(len(self.weights[RELATIVE_TABLE]), device=device)
+            self._projected[layer] = version, encoder.relative_table(layer, every_row)
+        return self._projected[layer][1].index_select(0, rows)
 
     def head(self, x: Tensor, inputs: Inputs) -> dict[str, Tensor]:
         """The logits by name, each with a row for every token, masked token or sequence."""

@@ -4,12 +4,15 @@ transformers' classifiers read only the first token, where a sentence encoder ha
 this layer they read the mean, and the model is still an ordinary one for every program. Its queries and keys are zero,
 so it attends to all tokens alike. Its values are so large that the first token's own state hardly counts, yet small
 enough for float16. Its feed-forward is zero. It is never trained.
+
+A relative bias is added in every layer, so with one the mean is weighted, by each token's distance from the first.
 """
 
 import numpy as np
 
 from briskbert.data.examples import Array, Arrays
 from briskbert.spec.model import ModelSpec
+from briskbert.spec.relative import RelativeKind
 from briskbert.spec.tensors import Role
 
 _GAIN = 16  # of each of two products
@@ -29,6 +32,17 @@ def pooling_layer(spec: ModelSpec, centre: Array) -> Arrays:
     if spec.attention_bias:
         weights[f"layers.{last}.qkv.bias"][2 * width :] = -_GAIN * centre
     return weights
+
+
+def mean_of(spec: ModelSpec, bias: Array | None, tokens: Array) -> Array:
+    """What that layer takes of one sequence's states [length, hidden size], given the model's relative table."""
+    weights = np.ones((len(tokens), spec.attention_heads), np.float32)
+    if spec.relative and spec.relative.kind is RelativeKind.BIAS and bias is not None:
+        rows = spec.relative.rows_by_distance(len(tokens))
+        scores = bias[rows[np.minimum(len(rows) // 2 + np.arange(len(tokens)), len(rows) - 1)]]
+        weights = np.exp(scores - scores.max(0))
+    mean: Array = (tokens * np.repeat(weights / weights.sum(0), spec.head_size, 1)).sum(0)
+    return mean
 
 
 def centre_of(weights: Arrays, layer: int) -> Array | None:

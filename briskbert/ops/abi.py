@@ -7,16 +7,17 @@ from briskbert.ops import settings
 
 # A letter for each argument: i is an int64 or an enum, d a double, and p a pointer.
 SIGNATURES = {
-    "adam_step": "iiippppp",
+    "adam_step": "ipiippppp",
     "add_column_sums": "iiipp",
     "add_norm": "iiiidppppppppp",
     "add_norm_backward": "iiiipppppppppp",
-    "attention": "ippppp",
-    "attention_backward": "ipppppp",
+    "attention": "ipipppp",
+    "attention_backward": "ipipppppp",
     "bias_activation": "iiiidppp",
     "bias_activation_backward": "iiiidppppp",
     "cross_entropy": "iiippp",
     "cross_entropy_backward": "iiidppp",
+    "decay_rows": "ppipdp",
     "dropout": "iiippp",
     "embed": "iiiippp",
     "embed_backward": "iiippp",
@@ -30,7 +31,7 @@ SIGNATURES = {
     "round_activated_rows": "iiiidippppp",
     "round_rows": "iiiippp",
     "sgd_step": "ipppp",
-    "squared_norm": "ipp",
+    "squared_norm": "ippp",
     "weight_gradient": "ipiiipppp",
 }
 
@@ -41,10 +42,13 @@ Attention = struct(
     (POINTER(MicroKernel), "kernel"),
     (c_int64, "window"),
     (c_void_p, "offsets"),
+    (c_int64, "relative_kind reach"),
+    (c_void_p, "relative"),
 )
 Packed = struct(
     "Packed", (c_int64, "depth columns"), (POINTER(MicroKernel), "kernel"), (c_void_p, "panels offset_sums scales")
 )
+TableRows = struct("TableRows", (c_int64, "count width"), (c_void_p, "indices"))
 AdamStep = struct("AdamStep", (c_double, " ".join(settings.AdamStep._fields[:-1])), (c_int64, "key"))
 SgdStep = struct("SgdStep", (c_double, " ".join(settings.SgdStep._fields)))
-STRUCTS = Dropout, Attention, Packed, AdamStep, SgdStep
+STRUCTS = Dropout, Attention, Packed, TableRows, AdamStep, SgdStep

@@ -10,16 +10,17 @@ from torch.autograd.graph import increment_version
 from torch.nn.functional import pad
 
 from briskbert.base.native import Operands, instruction_sets, is_intel
-from briskbert.base.rounding import round_up_in_steps
+from briskbert.base.rounding import divide_up, round_up_in_steps
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.data.examples import IGNORED
 from briskbert.ops import abi
 from briskbert.ops.functions import KernelOps
 from briskbert.ops.int8 import slope_fits_a_byte
-from briskbert.ops.kernels import AttentionSettings, KernelSet, Saved, Totals
+from briskbert.ops.kernels import KernelSet, Saved, Totals
 from briskbert.ops.library import Library, address
 from briskbert.ops.packed import Products
-from briskbert.ops.settings import Activation, AdamStep, Dropout, Norm, SgdStep
+from briskbert.ops.settings import Activation, AdamStep, Attention, Dropout, Norm, SgdStep
+from briskbert.spec.relative import RelativeKind
 
 
 def _dropout(dropout: Dropout | None) -> Any:
@@ -56,17 +57,21 @@ class CpuKernels(KernelSet):
     def add_weight_gradient(self, grad: Tensor, x: Tensor, total: Tensor) -> None:
         super().add_weight_gradient(_with_rounded_rows(grad), _with_rounded_rows(x), total)
 
-    def _attention(self, qkv: Tensor, settings: AttentionSettings) -> tuple[object, ...]:
-        """Returns the arguments with which both passes begin."""
-        sequences, heads, dropout, window = settings
-        shape = (
-            len(sequences.offsets) - 1,
-            heads,
-            qkv.shape[1] // (3 * heads),
-            pointer(self._attention_kernels[qkv.dtype]),
-        )
-        layout = abi.Attention(*shape, -1 if window is None else window, address(sequences.offsets))
-        return qkv.dtype, layout, _dropout(dropout)
+    def _attention(self, qkv: Tensor, settings: Attention, relative: Tensor | None) -> tuple[Any, ...]:
+        """Returns the arguments with which both passes begin. The third is the number of groups of sequences."""
+        sequences, heads, dropout, window, relative_kind = settings
+        count = groups = len(sequences.offsets) - 1
+        kernel = self._attention_kernels[torch.float32 if relative_kind is RelativeKind.PRODUCTS else qkv.dtype]
+        shape = count, heads, qkv.shape[1] // (3 * heads), pointer(kernel), -1 if window is None else window
+        layout = abi.Attention(*shape, address(sequences.offsets))
+        if relative is not None:
+            columns = heads if relative_kind is RelativeKind.BIAS else qkv.shape[1]
+            if (*relative.shape, relative.dtype) != (2 * sequences.longest - 1, columns, qkv.dtype):
+                raise ValueError("the relative table must have qkv's type, and a row for each distance")
+            layout.relative_kind, layout.reach, layout.relative = relative_kind, len(relative) // 2, address(relative)
+            # Each group has its own copy of the table, so there are only as many as keep the threads busy.
+            groups = min(count, divide_up(4 * torch.get_num_threads(), heads))
+        return qkv.dtype, layout, groups, _dropout(dropout)
 
     def embed(self, tables: Sequence[Tensor], indices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         y = torch.empty(len(indices[0]), tables[0].shape[1], dtype=dtype)
@@ -129,15 +134,18 @@ class CpuKernels(KernelSet):
         self.library.add_norm_backward(*settings, grad, *saved, norm.gamma, *results, *totals)
         return results
 
-    def attention(self, qkv: Tensor, settings: AttentionSettings) -> tuple[Tensor, Saved]:
+    def attention(self, qkv: Tensor, settings: Attention, relative: Tensor | None) -> tuple[Tensor, Saved]:
         context, log_sums = qkv.new_empty(len(qkv), qkv.shape[1] // 3), torch.empty(len(qkv), settings.heads)
-        self.library.attention(*self._attention(qkv, settings), qkv, context, log_sums)
+        self.library.attention(*self._attention(qkv, settings, relative), qkv, context, log_sums)
         return context, (qkv, log_sums)
 
-    def attention_backward(self, grad: Tensor, saved: Saved, settings: AttentionSettings) -> Tensor:
-        qkv_grad = torch.empty_like(saved[0])
-        self.library.attention_backward(*self._attention(qkv_grad, settings), *saved, grad, qkv_grad)
-        return qkv_grad
+    def attention_backward(
+        self, grad: Tensor, saved: Saved, settings: Attention, relative: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        qkv_grad, arguments = torch.empty_like(saved[0]), self._attention(saved[0], settings, relative)
+        parts = None if relative is None else torch.zeros(arguments[2], *relative.shape)
+        self.library.attention_backward(*arguments, *saved, grad, qkv_grad, parts)
+        return qkv_grad, None if parts is None else parts.sum(0).to(grad.dtype)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         results = torch.empty(3, len(logits))
@@ -190,11 +198,11 @@ class CpuOps(KernelOps):
     def squared_norms(self, tensors: Sequence[Tensor]) -> Tensor:
         norms = [c_double() for _ in tensors]
         for tensor, norm in zip(tensors, norms, strict=True):
-            self.library.squared_norm(tensor.numel(), tensor, norm)
+            self.library.squared_norm(tensor.numel(), None, tensor, norm)
         return torch.tensor([norm.value for norm in norms], dtype=torch.float64)
 
     def adam_step(self, weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, step: AdamStep) -> None:
-        self.library.adam_step(weight.numel(), m.dtype, v.dtype, abi.AdamStep(*step), weight, grad, m, v)
+        self.library.adam_step(weight.numel(), None, m.dtype, v.dtype, abi.AdamStep(*step), weight, grad, m, v)
         increment_version(weight)
 
     def sgd_step(self, weight: Tensor, grad: Tensor, velocity: Tensor, step: SgdStep) -> None:

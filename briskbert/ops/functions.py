@@ -14,9 +14,9 @@ from torch.autograd import Function
 from torch.autograd.graph import increment_version
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from briskbert.ops.kernels import AttentionSettings, KernelSet, Saved
+from briskbert.ops.kernels import KernelSet, Saved
 from briskbert.ops.plain import Ops, rotary_angles
-from briskbert.ops.settings import Activation, Dropout, Norm, Sequences
+from briskbert.ops.settings import Activation, Attention, Dropout, Norm, Sequences
 
 Gradients = Sequence[Tensor | None]
 
@@ -146,15 +146,17 @@ class KernelOps(Ops):
 
         return Differentiable.apply(lambda: (rotate(qkv, 1.0), ()), lambda grad: [rotate(grad, -1.0)], qkv)
 
-    def attention(
-        self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None = None
-    ) -> Tensor:
-        qkv, settings = qkv.contiguous(), AttentionSettings(sequences, heads, dropout, window)
+    def attention(self, qkv: Tensor, settings: Attention, relative: Tensor | None = None) -> Tensor:
+        qkv = qkv.contiguous()
 
-        def backward(grad: Tensor, *saved: Tensor) -> Gradients:
-            return [self.kernels.attention_backward(grad.contiguous(), saved, settings)]
+        def forward() -> tuple[Tensor, Gradients]:
+            context, saved = self.kernels.attention(qkv, settings, relative)
+            return context, (relative, *saved)
 
-        return Differentiable.apply(lambda: self.kernels.attention(qkv, settings), backward, qkv)
+        def backward(grad: Tensor, relative: Tensor | None, *saved: Tensor) -> Gradients:
+            return self.kernels.attention_backward(grad.contiguous(), saved, settings, relative)
+
+        return Differentiable.apply(forward, backward, qkv, relative)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.kernels.readable(logits)

@@ -5,23 +5,16 @@ gradient to a total, unless that is None.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from briskbert.ops.settings import Activation, Dropout, Norm, Sequences
+from briskbert.ops.settings import Activation, Attention, Dropout, Norm
 
 Saved = tuple[Tensor, ...]
 Totals = tuple[Tensor | None, ...]
-
-
-class AttentionSettings(NamedTuple):
-    sequences: Sequences
-    heads: int
-    dropout: Dropout
-    window: int | None
 
 
 class KernelSet(Protocol):
@@ -73,9 +66,12 @@ class KernelSet(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """The gradients of x and, if asked for, of the residual, in `dtype`. The totals are for bias, gamma, beta."""
 
-    def attention(self, qkv: Tensor, settings: AttentionSettings) -> tuple[Tensor, Saved]: ...
+    def attention(self, qkv: Tensor, settings: Attention, relative: Tensor | None) -> tuple[Tensor, Saved]: ...
 
-    def attention_backward(self, grad: Tensor, saved: Saved, settings: AttentionSettings) -> Tensor: ...
+    def attention_backward(
+        self, grad: Tensor, saved: Saved, settings: Attention, relative: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradients of qkv and of the relative table."""
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         """[3, rows] fp32: each row's loss, whether it is right, and the log of its sum of exponentials."""

@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from briskbert.data.examples import IGNORED
 from briskbert.ops.quantization import rotated, round_inputs, round_table, round_weight
-from briskbert.ops.settings import Activation, AdamStep, Dropout, Norm, Sequences, SgdStep
+from briskbert.ops.settings import Activation, AdamStep, Attention, Dropout, Norm, Sequences, SgdStep
+from briskbert.spec.relative import RelativeKind
 
 _GOLDEN = 0x9E3779B9 - 2**32  # as int32, whose products wrap like C's unsigned ones
 
@@ -70,6 +71,14 @@ def padded(x: Tensor, sequences: Sequences, fill: float = 0.0) -> tuple[Tensor, 
     return x.new_full((len(lengths), sequences.longest, *x.shape[1:]), fill).index_put(index, x), index
 
 
+def _relative_products(query: Tensor, key: Tensor, relative: Tensor, pairs: Tensor) -> Tensor:
+    """[B, heads, queries, keys]: each query times the key of the pair's row, and each key times its query."""
+    batch, heads, *_ = query.shape
+    of_queries, of_keys, _ = relative.unflatten(1, (3, heads, -1)).permute(1, 2, 3, 0)  # each [heads, d, rows]
+    pairs = pairs.expand(batch, heads, -1, -1)
+    return (query @ of_keys).gather(3, pairs) + (key @ of_queries).gather(3, pairs.mT).mT
+
+
 class Ops:
     name = "reference"
     queues_work = False  # whether reading a value back would stall a device
@@ -83,6 +92,9 @@ class Ops:
         """[T, H]: the sum of one row from each table."""
         rows = [functional.embedding(index, table) for table, index in zip(tables, indices, strict=True)]
         return sum(rows[1:], rows[0]).to(self.dtype)
+
+    def look_up(self, table: Tensor, rows: Tensor) -> Tensor:
+        return self.embed([table], [rows])
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """[T, out] for a weight [out, in], in x's type."""
@@ -161,6 +173,8 @@ class Ops:
                 y = functional.gelu(y)
             case "SGelu":
                 y = y * torch.sigmoid(1.702 * y)
+            case "Silu":
+                y = functional.silu(y)
             case _:
                 y = functional.leaky_relu(y, activation.leak)
         return y.to(x.dtype)
@@ -202,13 +216,12 @@ class Ops:
         turned = torch.cat([low * cosines - high * sines, high * cosines + low * sines], 2)
         return torch.cat([turned.flatten(1).to(qkv.dtype), values], 1)
 
-    def attention(
-        self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None = None
-    ) -> Tensor:
+    def attention(self, qkv: Tensor, settings: Attention, relative: Tensor | None = None) -> Tensor:
         """[T, H] from [T, 3H], whose columns are all queries, all keys, then all values.
 
-        With a `window`, a query sees only the keys that are at most so far away.
+        `relative` has the row `longest - 1 + key - query` for a pair: a bias for each head, or the columns of qkv.
         """
+        sequences, heads, dropout, window, relative_kind = settings
         rows, index = padded(qkv, sequences)
         query, key, value = rows.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [B, heads, longest, d]
         places = torch.arange(sequences.longest, device=qkv.device)
@@ -216,10 +229,16 @@ class Ops:
         if window is not None:
             distances = (places[:, None] - places).abs()
             real = (real & (distances <= window)) | (distances == 0)  # padding sees itself, or its softmax is NaN
+        scale, term = settings.scale(query.shape[-1]), None
+        if relative is not None:
+            pairs = sequences.longest - 1 + places - places[:, None]  # [queries, keys]
+            is_bias = relative_kind is RelativeKind.BIAS
+            term = relative.T[:, pairs] if is_bias else scale * _relative_products(query, key, relative, pairs)
         if qkv.is_cuda or not dropout.rate:
-            context = functional.scaled_dot_product_attention(query, key, value, real, dropout.rate)
+            mask = real if term is None else torch.where(real, term, -torch.inf)
+            context = functional.scaled_dot_product_attention(query, key, value, mask, dropout.rate, scale=scale)
         else:
-            scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
+            scores = (query @ key.mT).float() * scale + (0 if term is None else term)
             scales, _ = padded(dropout_scales(dropout, sequences.longest, heads), sequences)
             context = (scores.masked_fill(~real, -torch.inf).softmax(-1) * scales.transpose(1, 2)).to(qkv.dtype) @ value
         return context.transpose(1, 2)[index].flatten(1)

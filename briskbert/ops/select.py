@@ -12,10 +12,12 @@ from torch import Tensor
 from briskbert.base.errors import InputError, RunError, whole_reason
 from briskbert.base.native import Operands, Unavailable, chosen_instruction_set, next_instruction_set
 from briskbert.ops.cpu import CpuInt8Ops, CpuOps
+from briskbert.ops.functions import KernelOps
 from briskbert.ops.int8 import LEVELS, NARROW_LEVELS, PlainInt8Ops
 from briskbert.ops.library import Library
 from briskbert.ops.plain import CudaOps, Ops
-from briskbert.ops.settings import Activation, AdamStep, Dropout, Norm, Sequences
+from briskbert.ops.settings import Activation, AdamStep, Attention, Dropout, Norm, Sequences
+from briskbert.spec.relative import RelativeKind
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +70,18 @@ def select_cuda_ops(dtype: torch.dtype, device: torch.device) -> Ops:
     return ops
 
 
+def check_relative(ops: Ops, kind: RelativeKind, device: torch.device) -> None:
+    """Only a model that has this term waits for the check, which on a GPU compiles further kernels."""
+    if not isinstance(ops, KernelOps):
+        return
+    try:
+        agrees = _alike(_relative_attention(ops, kind, device), _relative_attention(Ops(), kind, None), ops.dtype)
+    except Exception as error:  # Triton and the driver each have errors of their own.
+        raise _broken(ops.name, whole_reason(error)) from error
+    if not agrees:
+        raise _broken(ops.name, "their attention by relative position disagrees with plain PyTorch's")
+
+
 def _broken(name: str, cause: str, other: str = "reference") -> RunError:
     return RunError(f"The {name} kernels failed their check: {cause}. --kernels {other} runs without them.")
 
@@ -91,10 +105,23 @@ def _without_tf32() -> Iterator[None]:
 
 def agree(one: Ops, other: Ops, device: torch.device | None = None) -> bool:
     """`one` runs on the device, and `other` on the CPU."""
-    tolerance = 1e-4 if one.dtype == torch.float32 else 5e-2
     width = 32 if device else 38  # On a CPU, that leaves a partial vector.
-    pairs = zip(_exercise(one, width, device), _exercise(other, width, None), strict=True)
+    return _alike(_exercise(one, width, device), _exercise(other, width, None), one.dtype)
+
+
+def _alike(results: list[Tensor], right: list[Tensor], dtype: torch.dtype) -> bool:
+    tolerance, pairs = 1e-4 if dtype == torch.float32 else 5e-2, zip(results, right, strict=True)
     return all(bool((a.cpu() - b).abs().max() <= tolerance * (1 + b.abs().max())) for a, b in pairs)
+
+
+@torch.enable_grad()
+def _relative_attention(ops: Ops, kind: RelativeKind, device: torch.device | None) -> list[Tensor]:
+    generator, tokens = torch.Generator().manual_seed(0), torch.arange(53, device=device)
+    shapes = (53, 96), (99, 2 if kind is RelativeKind.BIAS else 96)
+    qkv, table = (torch.randn(shape, generator=generator).to(device, ops.dtype).requires_grad_() for shape in shapes)
+    sequences = Sequences(torch.tensor([0, 50, 53], device=device), tokens % 50, 50)
+    context = ops.attention(qkv, Attention(sequences, 2, Dropout(0.2, tokens.int(), 0), None, kind), table)
+    return [context.detach(), *torch.autograd.grad(context.float().square().sum(), [qkv, table])]
 
 
 @torch.enable_grad()
@@ -109,11 +136,11 @@ def _exercise(ops: Ops, width: int, device: torch.device | None) -> list[Tensor]
     sequences = Sequences(torch.tensor([0, 19, 22], device=device), tokens % 19, 19)
     dropout = Dropout(0.2, tokens.int(), 0)
     x = ops.dropout(ops.embed([table], [tokens]), dropout)
-    context = ops.attention(ops.linear(x, weight, qkv_bias), sequences, 2, dropout)
+    context = ops.attention(ops.linear(x, weight, qkv_bias), Attention(sequences, 2, dropout))
     y = ops.add_norm(ops.bias_activation(context, bias, Activation("Gelu")), x, Norm(bias, dropout, gamma, beta, 1e-5))
     small = ops.activated_linear(y, bias, Activation("GeluErf"), weight)
     turned = ops.rotary(ops.linear(y, weight), sequences, 1, 100.0)
-    stream = ops.add_to_stream(x, ops.attention(turned, sequences, 2, dropout, window=5))
+    stream = ops.add_to_stream(x, ops.attention(turned, Attention(sequences, 2, dropout, window=5)))
     gated = ops.gated_activation(ops.stream_norm(stream, gamma, None, 1e-5), Activation("GeluErf"))
     class_loss, _ = ops.cross_entropy(ops.linear(y, table), tokens)
     loss = gated.float().square().mean() + class_loss + small.float().square().mean()

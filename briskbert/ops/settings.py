@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from briskbert.spec.relative import RelativeKind
+
 
 class Sequences(NamedTuple):
     """How T tokens divide into B sequences."""
@@ -29,6 +31,18 @@ class Dropout(NamedTuple):
     def scale(self) -> float:
         """What a kept element is multiplied by."""
         return 1 / (1 - self.rate)
+
+
+class Attention(NamedTuple):
+    sequences: Sequences
+    heads: int
+    dropout: Dropout
+    window: int | None = None  # A query sees only the keys that are at most so far away.
+    relative_kind: RelativeKind | None = None
+
+    def scale(self, head_size: int) -> float:
+        """What the scores' products are multiplied by."""
+        return float((head_size * (3 if self.relative_kind is RelativeKind.PRODUCTS else 1)) ** -0.5)
 
 
 class Norm(NamedTuple):

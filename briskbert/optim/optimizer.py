@@ -36,7 +36,8 @@ class Update:
 
 
 class Optimizer:
-    """A group holds one tensor, or none if another replica keeps its state; with its `name`, `index` and `settings`.
+    """A group holds one tensor, or none if another replica keeps its state; with its `name`, `index`, `settings`
+    and any touched `rows`.
 
     That is all that ZeroRedundancyOptimizer needs, and torch.optim.Optimizer would add seconds of imports to the start.
     """
@@ -46,7 +47,7 @@ class Optimizer:
         self.held = [(group, weight) for group in param_groups for weight in group["params"]]
         self.state = {
             group["name"]: {
-                slot: torch.zeros_like(weight, dtype=kind)
+                slot: group["rows"].zeros(kind) if group["rows"] else torch.zeros_like(weight, dtype=kind)
                 for slot, kind in group["settings"].rule.slots(options).items()
             }
             for group, weight in self.held
@@ -59,7 +60,8 @@ class Optimizer:
             name, settings = group["name"], group["settings"]
             if finite:
                 rate, factor = update.learning_rate * settings.rate_scale, factors[group["index"]]
-                step = TensorStep(name, settings, weight, weight.grad, self.state[name], update.number, rate, factor)
+                tensors = weight, weight.grad, self.state[name]
+                step = TensorStep(name, settings, *tensors, update.number, rate, factor, group["rows"])
                 settings.rule.step(self.ops, step, self.options)
             else:
                 weight.grad.zero_()

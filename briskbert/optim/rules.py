@@ -11,6 +11,7 @@ from briskbert.base.randomness import random_key
 from briskbert.config.sections import OptimizerOptions
 from briskbert.ops.plain import Ops
 from briskbert.ops.settings import AdamStep, SgdStep
+from briskbert.optim.touched_rows import TouchedRows
 from briskbert.spec.tensors import Role
 
 
@@ -33,12 +34,17 @@ class TensorStep:
     number: int  # of the update, from 1
     rate: float
     grad_scale: float  # undoes the loss scale and applies the clipping
+    rows: TouchedRows | None  # which then takes the step
 
 
 class Rule(ABC):
     def for_role(self, role: Role) -> "Rule":
         """The rule that such a tensor gets in a run under this one."""
         return self
+
+    def only_decays_unused(self, settings: TensorSettings) -> bool:
+        """Whether a weight that has never had a gradient keeps its state at zero, and affects no other weight."""
+        return False
 
     @abstractmethod
     def slots(self, options: OptimizerOptions) -> dict[str, torch.dtype]:
@@ -60,6 +66,9 @@ class Adam(Rule):
         """As in Google's LAMB, biases and norms skip the trust ratio: a bias that starts at 0 could hardly grow."""
         return self if role in (Role.TABLE, Role.MATRIX) else Adam(self.decoupled)
 
+    def only_decays_unused(self, settings: TensorSettings) -> bool:
+        return not self.trust_ratio and (self.decoupled or not settings.weight_decay)
+
     def slots(self, options: OptimizerOptions) -> dict[str, torch.dtype]:
         """16 bits are always bf16: fp16 cannot hold a squared gradient."""
         chosen = {"m": options.m_dtype, "v": options.v_dtype}
@@ -80,7 +89,7 @@ class Adam(Rule):
             max_weight_norm=options.max_weight_norm if self.trust_ratio else 0.0,
             key=random_key(step.number, zlib.crc32(step.name.encode())) >> 34,
         )
-        ops.adam_step(step.weight, step.grad, step.state["m"], step.state["v"], values)
+        (step.rows or ops).adam_step(step.weight, step.grad, step.state["m"], step.state["v"], values)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from briskbert.base.printing import aligned
 from briskbert.base.timeline import Timeline
 from briskbert.report.report import Report, StepRecord
 from briskbert.spec.model import ModelSpec
+from briskbert.spec.relative import RelativeKind
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ def model_flops(spec: ModelSpec, sequences: int, tokens: int, masked: int) -> fl
     hidden = spec.hidden_size
     windows, length = map(spec.window, range(spec.num_layers)), tokens / sequences
     keys = sum(length if window is None else min(length, 2 * window + 1) for window in windows)
+    keys *= 2 if spec.relative_kind is RelativeKind.PRODUCTS else 1  # Each pair then has four products.
     products = spec.num_layers * (8 * hidden + (6 if spec.gated else 4) * spec.ff_size)
     return 3 * (
         tokens * hidden * (products + 4 * keys) + masked * 2 * spec.embedding_width * (hidden + spec.vocab_length)

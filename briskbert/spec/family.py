@@ -1,9 +1,11 @@
 """A family of encoders: how transformers names its classes, settings and tensors, and where it differs from BERT."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from briskbert.base.errors import InputError
 from briskbert.spec.heads import Head, Output, StepsOf
 from briskbert.spec.tensors import TABLES, TensorSpec
 
@@ -25,14 +27,16 @@ class Family:
     encoder_prefix: str
     embeddings: dict[str, str]  # below `encoder_prefix`
     layers: str  # below `encoder_prefix`, and followed by the layer's number
-    in_layer: dict[str, tuple[str, ...]]  # our qkv stacks three of theirs
+    in_layer: dict[str, tuple[str, ...]]  # one of ours may stack several of theirs
     in_heads: dict[str, str]
     decoder: str  # where a checkpoint may repeat the word table and the bias of `mlm`
     # The differences.
     steps: dict[str, StepsOf] = field(default_factory=dict)  # by the name of an output
     lacks: tuple[Output, ...] = ()
     usual: dict[str, Any] = field(default_factory=dict)  # fields of ModelSpec, unless config.json states them
-    after_layers: dict[str, str] = field(default_factory=dict)  # further modules below `encoder_prefix`
+    other_modules: dict[str, str] = field(default_factory=dict)  # further modules below `encoder_prefix`
+    older_prefix: str = ""  # which the publisher's own code has in place of `encoder_prefix`
+    unread: tuple[str, ...] = ()  # how the names there begin that published files hold, and the model does not use
     option_defaults: Settings = field(default_factory=dict)  # in place of BERT's, beside those of `usual`
     initial_std: Callable[[TensorSpec, "ModelSpec"], float] = lambda tensor, spec: USUAL_STD  # of a matrix or table
     # For what is more than one key's value: from a config.json and its place to fields of ModelSpec, and back, given
@@ -42,7 +46,7 @@ class Family:
 
     @property
     def beside_layers(self) -> dict[str, str]:
-        return self.embeddings | self.after_layers
+        return self.embeddings | self.other_modules
 
     @property
     def is_original(self) -> bool:
@@ -51,6 +55,10 @@ class Family:
 
     def offers(self, head: Head) -> bool:
         return not any(output in self.lacks for output in head.outputs)
+
+    def may_have(self, switch: str) -> bool:
+        """Whether its models can have the biases of this field of ModelSpec."""
+        return switch in self.config_keys or bool(self.usual.get(switch, True))
 
     def their_names(self, name: str) -> tuple[str, ...]:
         """transformers' names for one of our tensors. It has none for an int8 scale or an embedder's layer."""
@@ -64,3 +72,35 @@ class Family:
             prefix = f"{self.encoder_prefix}{self.layers}{layer}"
             return tuple(f"{prefix}.{each}.{kind}" for each in self.in_layer.get(part, ()))
         return (f"{self.in_heads[module]}.{kind}",) if module in self.in_heads else ()
+
+
+def without(names: dict[str, str], *absent: str) -> dict[str, str]:
+    return {ours: theirs for ours, theirs in names.items() if ours not in absent}
+
+
+def positive_number(value: Any, key: str, place: str, whole: bool = True) -> Any:
+    if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < 10**15:
+        raise InputError(f"{place}, key {key}: {value!r} is not a positive number. Get a sound copy.")
+    return value
+
+
+def refuse_variants(content: Settings, place: str, followed: dict[str, tuple[Any, ...]]) -> None:
+    """`followed` has the values of each key of a config.json that briskbert computes. A key may be missing."""
+    for key, values in followed.items():
+        if key in content and content[key] not in values:
+            usual = " or ".join(json.dumps(value) for value in values if value is not None)
+            raise InputError(
+                f"{place}, key {key}: briskbert does not compute the variant with {json.dumps(content[key])}. "
+                f"Choose a model that has {usual} there."
+            )
+
+
+def rotary_theta(parameters: Any, content: Settings, otherwise: Any, key: str, place: str) -> float:
+    """transformers 5 states it in `parameters`, where release 4 had `key` and `rope_scaling`."""
+    parts = parameters or {}, content.get("rope_scaling") or {}
+    if not all(isinstance(part, dict) for part in parts):
+        raise InputError(f"{place}: its rope_parameters are damaged. Get a sound copy.")
+    own = parts[0] | parts[1]
+    if (method := own.get("rope_type", own.get("type", "default"))) != "default":
+        raise InputError(f"{place}: its rotary positions are scaled by {method}. Choose a model with plain ones.")
+    return float(positive_number(own.get("rope_theta", otherwise), key, place, whole=False))

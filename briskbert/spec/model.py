@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from briskbert.base.errors import InputError
 from briskbert.spec.family import Family
@@ -19,6 +20,7 @@ from briskbert.spec.heads import (
     Steps,
     TiedDecoder,
 )
+from briskbert.spec.relative import RelativeKind, RelativePositions
 from briskbert.spec.tensors import WORD_TABLE, Role, TensorSpec, tensors_of
 
 GOOGLE_VOCAB_LENGTH = 30522
@@ -64,6 +66,7 @@ class ModelSpec:
     local_attention: int = 128  # a local query sees the keys that are at most half of this away
     global_theta: float | None = None  # of rotary positions, which take the place of the position table
     local_theta: float | None = None
+    relative: RelativePositions | None = None  # Its products take the place of the position table too.
     # For a family whose config.json describes its heads.
     head_activation: str = "GeluErf"
     head_bias: bool = True
@@ -77,8 +80,6 @@ class ModelSpec:
                 f"--attention-heads {self.attention_heads} does not divide --hidden-size {self.hidden_size}. "
                 f"Try --attention-heads {usual}."
             )
-        if self.pre_norm != self.gated:
-            raise ValueError("the encoder has a pre-norm block with a gate, and a post-norm block without one")
         if self.has_rotary_positions and self.head_size % 2:
             raise InputError(
                 f"--hidden-size {self.hidden_size} over --attention-heads {self.attention_heads} is odd, and rotary "
@@ -95,11 +96,18 @@ class ModelSpec:
     def _unstated_option(self) -> str | None:
         if self.no_cls_layer and self.predicts_words:
             return "--no-cls-layer"
+        if self.attention_bias and not self.family.may_have("attention_bias"):
+            return "--attention-bias"
         if self.activation_type == "LRelu" and self.relu_leak != USUAL_LEAK:
             return f"--activation-type LRelu with --relu-leak {self.relu_leak}"
         if "layer_norm_eps" not in self.family.config_keys and self.layer_norm_eps != ModelSpec.layer_norm_eps:
             return f"--layer-norm-eps {self.layer_norm_eps}"
         return None
+
+    def beyond(self, followed: frozenset[str]) -> str | None:
+        """The first field that is not among those that a back end follows, and that differs from BERT's."""
+        fields = (field for field in dataclasses.fields(self) if field.name not in followed)
+        return next((field.name for field in fields if getattr(self, field.name) != _default_of(field)), None)
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:
@@ -144,7 +152,12 @@ class ModelSpec:
 
     @property
     def position_rows(self) -> int:
-        return 0 if self.has_rotary_positions else self.first_position + self.max_positional_length
+        has_table = not self.has_rotary_positions and self.relative_kind is not RelativeKind.PRODUCTS
+        return has_table * (self.first_position + self.max_positional_length)
+
+    @property
+    def relative_kind(self) -> RelativeKind | None:
+        return self.relative.kind if self.relative else None
 
     @property
     def head_size(self) -> int:
@@ -193,4 +206,17 @@ class ModelSpec:
         return self.relu_leak if activation == "LRelu" else 0.0
 
 
+def _default_of(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
 FIELDS = frozenset(field.name for field in dataclasses.fields(ModelSpec))
+# The fields in which original BERTs differ from each other, and which every back end follows.
+OF_EVERY_MODEL = frozenset(
+    {
+        *("family", "head", "labels", "vocab_length", "hidden_size", "ff_size", "num_layers", "attention_heads"),
+        *("max_positional_length", "positional_embedding_init_fn", "activation_type", "relu_leak", "layer_norm_eps"),
+        *("dropout_prob", "attn_dropout_prob", "attention_bias", "no_cls_layer", "projection_bias"),
+        "update_embedding_dict",
+    }
+)

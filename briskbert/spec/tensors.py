@@ -7,12 +7,14 @@ from enum import Enum
 from typing import TYPE_CHECKING
 
 from briskbert.spec.heads import Dense, Output, TiedDecoder
+from briskbert.spec.relative import RelativeKind
 
 if TYPE_CHECKING:
     from briskbert.spec.model import ModelSpec
 
 WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE = "embeddings.word", "embeddings.position", "embeddings.segment"
-TABLES = WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE
+RELATIVE_TABLE, RELATIVE_NORM = "relative.table", "relative.norm"  # which every layer reads: see relative.py
+TABLES = WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE, RELATIVE_TABLE
 PROJECTION = "embeddings.projection"  # from narrow embeddings to the encoder's width
 FINAL_NORM = "final_norm"  # of a pre-norm encoder
 SCALES = ("balance", "clip")  # of a matrix that trains for int8: see ops/quantization.py
@@ -29,6 +31,7 @@ class Role(Enum):
 
 class Block(Enum):
     EMBEDDINGS = "embeddings"
+    RELATIVE = "relative positions"
     ATTENTION = "attention"
     FEED_FORWARD = "feed-forward"
     FINAL_NORM = "final norm"
@@ -84,6 +87,14 @@ def _embeddings(spec: "ModelSpec") -> Iterator[TensorSpec]:
         yield from _dense(PROJECTION, width, spec.hidden_size, Block.EMBEDDINGS)
 
 
+def _relative(spec: "ModelSpec") -> Iterator[TensorSpec]:
+    if spec.relative:
+        has_products = spec.relative.kind is RelativeKind.PRODUCTS
+        shape = spec.relative.rows, spec.hidden_size if has_products else spec.attention_heads
+        yield TensorSpec(RELATIVE_TABLE, shape, Role.TABLE, Block.RELATIVE, RELATIVE_TABLE)
+        yield from _norm(spec, RELATIVE_NORM, spec.hidden_size, Block.RELATIVE) if has_products else ()
+
+
 def _layer(spec: "ModelSpec", layer: int) -> Iterator[TensorSpec]:
     hidden, inner = spec.hidden_size, 2 * spec.ff_size if spec.gated else spec.ff_size
 
@@ -123,6 +134,7 @@ def _head(spec: "ModelSpec", output: Output) -> Iterator[TensorSpec]:
 def tensors_of(spec: "ModelSpec") -> Iterator[TensorSpec]:
     """In the order of their use."""
     yield from _embeddings(spec)
+    yield from _relative(spec)
     for layer in range(spec.num_layers):
         yield from _layer(spec, layer)
     if spec.pre_norm:

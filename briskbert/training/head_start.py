@@ -17,12 +17,13 @@ from briskbert.base.log import Progress
 from briskbert.data.examples import Array, Arrays, Concatenated, Dataset, Example, Listed
 from briskbert.model.encoder import Encoder
 from briskbert.model.objectives import Objective
-from briskbert.model.pooling_layer import pooling_layer
+from briskbert.model.pooling_layer import mean_of, pooling_layer
 from briskbert.model.weights import Weights, as_tensors
 from briskbert.ops.plain import Ops
 from briskbert.serve.load import CheckedIds, runtime_of
-from briskbert.spec.heads import EMBEDDER, LABEL, TANH, VECTOR, Dense, Embedding
+from briskbert.spec.heads import EMBEDDER, LABEL, NO_HEAD, TANH, Dense, Embedding
 from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import RELATIVE_TABLE
 from briskbert.training.recipe import has_pooling_layer
 from briskbert.training.setup import Job
 
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 _EXAMPLES_AT_ONCE = 64
 _SPREAD = 0.5  # of what the head's first activation gets, over which it is nearly linear
+# Texts that have the same tokens differ only by rounding, which must not be magnified.
+_LEAST_SPREAD, _LEAST_LENGTH = 1e-4, 0.5
 _FREEDOMS = (1.0, 3.0, 10.0, 30.0, 100.0, 300.0)  # scikit-learn's C, for vectors of unit length
 _ENOUGH_TRIED = 150  # examples, on which a penalty is judged
 _SEARCH = {"maxiter": 100, "maxcor": 5, "ftol": 1e-4}
@@ -58,16 +61,20 @@ def _named_examples(job: Job) -> list[Example]:
     return examples
 
 
-def _vectors(job: Job, weights: Weights, dataset: Dataset, layers: int, pooling: str) -> tuple[Array, Array]:
-    """What so many layers make of each example [examples, hidden size], and their labels [examples, width]."""
-    spec = dataclasses.replace(job.spec, head=EMBEDDER, labels=(), num_layers=layers, embedding=Embedding((pooling,)))
+def _vectors(job: Job, weights: Weights, dataset: Dataset, pools: bool) -> tuple[Array, Array]:
+    """What the head reads, or the pooling layer if it `pools`, as [examples, hidden size]; and the labels."""
+    spec = dataclasses.replace(job.spec, head=EMBEDDER, labels=(), embedding=Embedding((job.spec.classifier_pooling,)))
+    spec = dataclasses.replace(spec, head=NO_HEAD, num_layers=spec.num_layers - 1) if pools else spec
+    bias = weights[RELATIVE_TABLE].numpy() if spec.relative else None
     dtype = "AUTO" if job.options.hardware.dtype == "INT8" else job.options.hardware.dtype
     options = job.options.replace(inference=True, backend="pytorch", dtype=dtype, threads=torch.get_num_threads())
     run_spec = RunSpec(runtime_of(options), runtime_of(options), spec, {name: weights[name] for name in spec.tensors})
     vectors, labels = [], []
     with closing(compile_session(run_spec)) as session, closing(Progress(log, 0)) as progress:
         for batch, logits in in_batches(session.infer, dataset, _EXAMPLES_AT_ONCE):
-            vectors.append(logits[VECTOR.name])
+            (found,) = logits.values()
+            texts = np.split(found, batch.offsets[1:-1]) if pools else []
+            vectors.append(np.stack([mean_of(spec, bias, tokens) for tokens in texts]) if pools else found)
             labels.append(batch.labels["label"].reshape(len(batch.examples), -1))
             done = min(len(dataset), len(vectors) * _EXAMPLES_AT_ONCE)
             progress.show(f"The encoder has read {done:,} of {len(dataset):,} examples", done / len(dataset))
@@ -88,8 +95,7 @@ class HeadStart:
         spec, count, self._objective = job.spec, len(job.training), job.task.objectives[0]
         names = CheckedIds.of(Listed(_named_examples(job)), spec, job.tokenizer, job.options)
         pools = has_pooling_layer(job.options, spec) and not job.keeps_head  # whose centre is yet to be found
-        reading = (spec.num_layers - 1, "mean") if pools else (spec.num_layers, spec.classifier_pooling)
-        vectors, labels = _vectors(job, weights, Concatenated([job.training, names]), *reading)
+        vectors, labels = _vectors(job, weights, Concatenated([job.training, names]), pools)
         self._below, vectors = ({}, vectors) if job.keeps_head else _layers_below(spec, vectors, count, pools)
         features = Encoder(Ops(), spec, weights | self._below).apply_steps(
             spec.steps(LABEL)[:-1], torch.from_numpy(vectors)
@@ -100,7 +106,7 @@ class HeadStart:
         # A new label gets no bias. If the rows are all its own, a bias would give it every other text too.
         self._free = torch.cat([is_new.expand(features.shape[1], -1), is_new[None] & (not known)])
         self._mean = features[:count].mean(0) * (not known)
-        self._length = float((features[:count] - self._mean).norm(dim=1).mean()) or 1.0
+        self._length = max(float((features[:count] - self._mean).norm(dim=1).mean()), _LEAST_LENGTH)
         self._features, self._labels = (features - self._mean) / self._length, torch.from_numpy(labels)
         self._freedom, self._names = self._choose(folds, np.arange(count, len(vectors)))
         named = f" and the names of {len(self._names):,} labels" if len(self._names) else ""
@@ -170,7 +176,7 @@ def _layers_below(spec: ModelSpec, vectors: Array, count: int, pools: bool) -> t
         vectors = torch.layer_norm(torch.from_numpy(vectors), [spec.hidden_size], eps=1e-12).numpy()
     dense = next(step for step in spec.steps(LABEL) if isinstance(step, Dense))
     centre = vectors[:count].mean(0)
-    gain = _SPREAD / (float((vectors[:count] - centre).std()) or 1.0)
+    gain = _SPREAD / max(float((vectors[:count] - centre).std()), _LEAST_SPREAD)
     below[f"{dense.name}.weight"] = gain * np.eye(spec.hidden_size, dtype=np.float32)
     if dense.bias:  # The other activations are linear only above zero.
         below[f"{dense.name}.bias"] = 2 * _SPREAD * (dense.activation != TANH) - gain * centre

@@ -17,8 +17,8 @@ from briskbert.spec.model import ModelSpec
 CLASSIFIERS = CLASSIFIER, MULTI_LABEL
 RECIPE_KEYS = {"head_start", "pooling", "calibrate", "validation_split"}  # which a resumed run keeps
 _STATE_A_RECIPE = {"learning_rate", "epochs", "training_steps", "lr_schedule_by_step", "lr_schedule_by_epoch"}
-# From so many examples on, a plain encoder's random head soon learns its task, and that model answers more quickly. A sentence
-# encoder still gains, so its limit is that of the fit, which holds every example's vector and logits at once.
+# From so many examples on, a plain encoder's random head soon learns its task, and that model answers more quickly.
+# A sentence encoder still gains, so its limit is that of the fit, which holds every vector and logit at once.
 _MANY_EXAMPLES, _MOST_EXAMPLES = 20_000, 200_000
 _MOST_LABELS, _MOST_LOGITS = 2000, 40_000_000
 

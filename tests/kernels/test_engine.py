@@ -1,7 +1,6 @@
 """The engine against the PyTorch model, which tests/test_parity.py holds to transformers. Also run under ASan."""
 
 import contextlib
-import ctypes
 import dataclasses
 
 import numpy as np
@@ -87,7 +86,7 @@ def family_config(family, head_size, head=SPAN):
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 @pytest.mark.parametrize("head_size", [2, 14, 70])
-def test_attention_in_bf16_is_close_for_every_token(kernels, family, head_size):
+def test_attention_in_bf16_is_close_for_every_token(kernels, family, head_size, monkeypatch):
     skip_without_instruction(kernels, "BFLOAT16", True)
     config = family_config(family, head_size, NO_HEAD)
     weights = {name: tensor / head_size**0.25 for name, tensor in lively_weights(config).items()}
@@ -155,15 +154,15 @@ def test_attention_in_int16_cannot_overflow(kernels, length, size):
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 @pytest.mark.parametrize("head_size", [2, 14, 70])
-def test_attention_in_int16_is_close_for_every_token(kernels, family, head_size):
+def test_attention_in_int16_is_close_for_every_token(kernels, family, head_size, monkeypatch):
     narrow = [kernel for kernel in Kernels(ENGINE, (), kernels).micro_kernels if kernel.operands == Operands.INT16]
     config = family_config(family, head_size, NO_HEAD)
     weights = {name: tensor / head_size**0.25 for name, tensor in lively_weights(config).items()}
     batch = collate(random_examples(config, [1, 2, 15, 16, 17, 64, 65, 219]))
-    engine = engine_for(kernels, config, weights, "FLOAT", 2)
-    full = engine.infer(batch)["hidden"]
+    full = engine_for(kernels, config, weights, "FLOAT", 2).infer(batch)["hidden"]
     for kernel in narrow or pytest.skip("has no product in int16"):
-        engine._model.attention = ctypes.pointer(kernel)
+        monkeypatch.setattr("briskbert.backends.engine.model._attention_kernel", lambda *_, chosen=kernel: chosen)
+        engine = engine_for(kernels, config, weights, "FLOAT", 2)
         errors = np.linalg.norm(engine.infer(batch)["hidden"] - full, axis=1) / np.linalg.norm(full, axis=1)
         assert 1e-6 < errors.max() < 3e-3
 

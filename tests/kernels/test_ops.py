@@ -17,7 +17,8 @@ from briskbert.ops.abi import SIGNATURES
 from briskbert.ops.cpu import CpuOps
 from briskbert.ops.library import Library
 from briskbert.ops.plain import Ops, dropout_scales
-from briskbert.ops.settings import Activation, AdamStep, Dropout, Norm, Sequences, SgdStep
+from briskbert.ops.settings import Activation, AdamStep, Attention, Dropout, Norm, Sequences, SgdStep
+from briskbert.spec.relative import RelativeKind
 from tests.helpers import ROOT
 
 SHAPES = [(1, 1), (3, 7), (5, 16), (2, 33), (67, 300)]
@@ -125,7 +126,7 @@ def test_attention(ops, lengths, heads, size, rate):
         lengths = [min(length, 70) for length in lengths]  # the interpreter is slow, and this spans three tiles
     sequences = sequences_of(lengths)
     dropout, qkv = dropout_for(sum(lengths), rate), torch.randn(sum(lengths), 3 * heads * size)
-    assert_twins(ops, lambda o, x: o.attention(x, sequences, heads, dropout), [qkv], [])
+    assert_twins(ops, lambda o, x: o.attention(x, Attention(sequences, heads, dropout)), [qkv], [])
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,28 @@ def test_local_attention(ops, lengths, window, rate):
     if isinstance(ops, OnDevice) and DEVICE == "cpu":
         lengths = [min(length, 105) for length in lengths[-2:]]
     sequences, dropout = sequences_of(lengths), dropout_for(sum(lengths), rate)
-    assert_twins(ops, lambda o, x: o.attention(x, sequences, 2, dropout, window), [torch.randn(sum(lengths), 78)], [])
+    assert_twins(
+        ops, lambda o, x: o.attention(x, Attention(sequences, 2, dropout, window)), [torch.randn(sum(lengths), 78)], []
+    )
+
+
+@pytest.mark.parametrize("kind", RelativeKind)
+@pytest.mark.parametrize(
+    ("lengths", "heads", "size", "rate", "window"),
+    [
+        ([1], 1, 1, 0, None),
+        ([13, 1, 12, 49, 2, 2, 3, 1, 1], 2, 13, 0.3, None),
+        ([150, 48], 1, 64, 0, None),
+        ([103], 1, 8, 0.3, 9),
+    ],
+)
+def test_relative_attention(ops, kind, lengths, heads, size, rate, window):
+    if isinstance(ops, OnDevice) and DEVICE == "cpu":
+        lengths = [min(length, 66) for length in lengths[:4]]
+    settings = Attention(sequences_of(lengths), heads, dropout_for(sum(lengths), rate), window, kind)
+    qkv = torch.randn(sum(lengths), 3 * heads * size)
+    table = torch.randn(2 * max(lengths) - 1, heads if kind is RelativeKind.BIAS else qkv.shape[1])
+    assert_twins(ops, lambda o, x, relative: o.attention(x, settings, relative), [qkv, table], [])
 
 
 @pytest.mark.parametrize(("heads", "size"), [(1, 2), (3, 14), (2, 64), (1, 70)])
@@ -269,6 +291,17 @@ def test_kernels_that_fail_their_check_stop_the_run(monkeypatch):
     assert select.select_ops("portable", torch.float32).name == "portable"
 
 
+@pytest.mark.parametrize("kind", RelativeKind)
+def test_a_wrong_relative_term_stops_the_run(monkeypatch, kind):
+    ops, right = select.select_ops("auto", torch.float32), CpuOps.attention
+    select.check_relative(ops, kind, torch.device("cpu"))
+    monkeypatch.setattr(
+        CpuOps, "attention", lambda self, qkv, settings, table: right(self, qkv, settings, table.flip(0))
+    )
+    with pytest.raises(RunError, match="relative position"):
+        select.check_relative(ops, kind, torch.device("cpu"))
+
+
 def test_a_second_loss_cannot_use_logits_that_the_first_has_overwritten(kernels):
     logits = torch.randn(3, 5, requires_grad=True) * 1
     squares = logits.square().sum()  # which saves them for its own backward pass
@@ -291,7 +324,7 @@ def test_the_bindings_state_each_kernels_arguments():
     signatures = {name: "".join(map(letter, arguments.split(","))) for name, arguments in declared}
     assert signatures == SIGNATURES | engine_abi.SIGNATURES
     with pytest.raises(ctypes.ArgumentError):
-        Library("portable").squared_norm(1.0, torch.ones(1), ctypes.c_double())
+        Library("portable").squared_norm(1.0, None, torch.ones(1), ctypes.c_double())
 
 
 def test_the_check_for_other_cpus_calls_every_kernel():

@@ -10,7 +10,8 @@ namespace {
 
 constexpr Index kHidden = 76, kInner = 134, kVocabulary = 50, kLongest = 70, kClasses = 5;
 
-// The first kind is a BERT with two outputs. The second has a gate, rotary positions, a window, and pools its tokens.
+// The first kind has two outputs, and relative products. The second has a gate, rotary positions, a window, a relative
+// bias, and pools its tokens.
 class Engine {
  public:
   Engine(const Build& build, bool modern, const MicroKernel* kernel, const MicroKernel* attention) : build_(build) {
@@ -28,6 +29,7 @@ class Engine {
                norm(),
                modern && &layer == layers_ ? 9 : -1,
                modern ? 100. : 0.,
+               nullptr,
                nullptr};
     }
     for (HeadLayer& layer : heads_) layer = {dense(kHidden, kClasses, build.floats(), false), kTanh, {}};
@@ -51,6 +53,11 @@ class Engine {
     model_.layers = layers_;
     model_.outputs = outputs_;
     model_.poolings = &pooling_;
+    const int64_t buckets[] = {0, 1, 1, 2, 3, 4, 5, 5, 6};
+    model_.relative_kind = modern ? kRelativeBias : kRelativeProducts;
+    model_.relative_rows = 7, model_.reach = 4, model_.buckets = buckets;
+    model_.relative_table = tensor(7 * kHidden, 1);
+    model_.relative_norm = norm();
     int64_t bytes;
     build.call("engine_arena_bytes", &model_, &bytes);
     arena_.resize(bytes + 4096);

@@ -22,7 +22,7 @@ class Run {
   void elementwise() {
     const float *const bias = floats(kColumns), *const gamma = floats(kColumns), *const table = floats(11 * kColumns);
     const void *const x = typed(2 * kSize), *const grad = typed(kSize);
-    for (Index kind = 0; kind < 5; ++kind) {
+    for (Index kind = 0; kind < 6; ++kind) {
       call("bias_activation", type_, kRows, kColumns, kind, 0.1, x, bias, typed(kSize));
       call("bias_activation_backward", type_, kRows, kColumns, kind, 0.1, x, bias, grad, typed(kSize), floats(kColumns));
       call("gated_activation", type_, kRows, kColumns, kind, 0.1, x, typed(kSize));
@@ -54,23 +54,33 @@ class Run {
       step.settings[9] = most_norm;
       float *const weight = floats(kSize), *const squares = floats(kSize, 0);
       Values grad = noise(kSize, 1);
-      call("adam_step", kSize, type_, kFloat32, &step, weight, grad.data(), typed(kSize), squares);
+      call("adam_step", kSize, nullptr, type_, kFloat32, &step, weight, grad.data(), typed(kSize), squares);
       grad = noise(kSize, 2);
       call("sgd_step", kSize, &step, weight, grad.data(), floats(kSize));
     }
     double norm;
-    call("squared_norm", kSize, floats(kSize), &norm);
+    const int64_t indices[] = {0, 2, kRows - 1}, done[kRows] = {1};
+    const struct {
+      Index count, width;
+      const int64_t* indices;
+    } rows{3, kColumns, indices};
+    call("decay_rows", &rows, done, Index{3}, floats(3), 0.1, floats(kSize));
+    call("squared_norm", kSize, &rows, floats(kSize), &norm);
     *floats(1) = norm;
   }
 
   void attention() {
     const int64_t offsets[] = {0, 1, 3, kRows};
     for (const Index window : {-1, 5}) {
-      const Attention shape{3, kHeads, kHeadSize, kernel_, window, offsets};
-      const void *const qkv = typed(3 * kSize), *const grad = typed(kSize);
-      float* const log_sums = floats(kRows * kHeads);
-      call("attention", type_, &shape, &dropout_, qkv, typed(kSize), log_sums);
-      call("attention_backward", type_, &shape, &dropout_, qkv, log_sums, grad, typed(3 * kSize));
+      for (const RelativeKind kind : {kNotRelative, kernel_->operands == kFloats ? kRelativeProducts : kRelativeBias}) {
+        const Index groups = 2, reach = kRows - 4, size = (2 * reach + 1) * (kind == kRelativeBias ? kHeads : 3 * kColumns);
+        const Attention shape{3, kHeads, kHeadSize, kernel_, window, offsets, kind, reach, typed(size)};
+        const void *const qkv = typed(3 * kSize), *const grad = typed(kSize);
+        float* const log_sums = floats(kRows * kHeads);
+        call("attention", type_, &shape, groups, &dropout_, qkv, typed(kSize), log_sums);
+        call("attention_backward", type_, &shape, groups, &dropout_, qkv, log_sums, grad, typed(3 * kSize),
+             floats(groups * size));
+      }
     }
   }
 

@@ -20,7 +20,7 @@ Layer = struct(
     (Norm, "after_attention after_feed_forward"),
     (c_int64, "window"),
     (c_double, "theta"),
-    (c_void_p, "angles"),
+    (c_void_p, "angles relative"),
 )
 HeadLayer = struct("HeadLayer", (Dense, "dense"), (c_int64, "activation"), (Norm, "norm"))
 HeadOutput = struct("HeadOutput", (c_int64, "rows layer_count width unit_length"), (POINTER(HeadLayer), "layers"))
@@ -38,6 +38,10 @@ Model = struct(
     (POINTER(HeadOutput), "outputs"),
     (c_int64, "pooling_count"),
     (POINTER(c_int64), "poolings"),
+    (c_int64, "relative_kind relative_rows reach"),
+    (POINTER(c_int64), "buckets"),
+    (c_void_p, "relative_table"),
+    (Norm, "relative_norm"),
 )
 Request = struct(
     "Request",

@@ -7,9 +7,26 @@ from briskbert.backends.engine import abi
 from briskbert.base.native import Kernels, Operands
 from briskbert.config.sections import ACTIVATIONS
 from briskbert.spec.heads import POOLINGS, TANH, Dense, Output, Rows, TiedDecoder, UnitLength
-from briskbert.spec.model import ModelSpec
-from briskbert.spec.tensors import FINAL_NORM, POSITION_TABLE, PROJECTION, SCALES, SEGMENT_TABLE, WORD_TABLE
+from briskbert.spec.model import OF_EVERY_MODEL, ModelSpec
+from briskbert.spec.relative import RelativeKind
+from briskbert.spec.tensors import (
+    FINAL_NORM,
+    POSITION_TABLE,
+    PROJECTION,
+    RELATIVE_NORM,
+    RELATIVE_TABLE,
+    SCALES,
+    SEGMENT_TABLE,
+    WORD_TABLE,
+)
 
+# The fields of ModelSpec that `describe` follows. The engine refuses a model in which any other differs from BERT's.
+FOLLOWED = OF_EVERY_MODEL | {
+    *("embedding", "embedding_size", "padding_id", "segment_types", "quantization_aware", "pre_norm", "gated"),
+    *("ff_bias", "norm_bias", "local_layers", "local_attention", "global_theta", "local_theta", "relative"),
+    *("head_activation", "head_bias", "classifier_pooling"),
+    "drops_attention_output",  # which matters only in training
+}
 _HEAD_ACTIVATIONS = {None: -1, TANH: -2} | {name: number for number, name in enumerate(ACTIVATIONS)}
 
 
@@ -70,6 +87,7 @@ def describe(spec: ModelSpec, addresses: dict[str, int], dtype: str, kernels: Ke
     poolings = [POOLINGS.index(pooling) for pooling in spec.pooling if spec.pools]
     widths = [step.outputs for output in outputs for step in spec.steps(output)[:-1] if isinstance(step, Dense)]
     projects = spec.embedding_width != spec.hidden_size
+    buckets = spec.relative.rows_by_distance(spec.max_positional_length).tolist() if spec.relative else []
     return abi.Model(
         hidden=spec.hidden_size,
         embedding_width=spec.embedding_width,
@@ -97,4 +115,10 @@ def describe(spec: ModelSpec, addresses: dict[str, int], dtype: str, kernels: Ke
         outputs=(abi.HeadOutput * len(outputs))(*map(head_output, outputs)),
         pooling_count=len(poolings),
         poolings=(c_int64 * len(poolings))(*poolings),
+        relative_kind=spec.relative_kind or 0,
+        relative_rows=spec.relative.rows if spec.relative else 0,
+        reach=len(buckets) // 2,
+        buckets=(c_int64 * len(buckets))(*buckets),
+        relative_table=addresses.get(RELATIVE_TABLE),
+        relative_norm=norm(RELATIVE_NORM if spec.relative_kind is RelativeKind.PRODUCTS else None),
     )

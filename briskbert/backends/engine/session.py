@@ -10,7 +10,7 @@ import numpy as np
 
 from briskbert.backends.engine import abi
 from briskbert.backends.engine.check import distance_from_portable
-from briskbert.backends.engine.model import describe
+from briskbert.backends.engine.model import FOLLOWED, describe
 from briskbert.backends.engine.threads import GROUP_THREADS, share
 from briskbert.backends.session import Session
 from briskbert.base.cores import thread_count, unbind_thread, usable_cores
@@ -34,7 +34,8 @@ _FAULTS = (  # as engine.h numbers them, from 1
 
 
 def unsupported(spec: ModelSpec) -> str | None:
-    return None
+    field = spec.beyond(FOLLOWED)
+    return field and f"The engine does not compute this model's {field}"
 
 
 def open_session(asked: DeviceOptions, spec: ModelSpec, weights: Arrays) -> Session:

@@ -31,7 +31,7 @@ from briskbert.config.declare import Scope
 from briskbert.data.examples import Array, Batch, Logits
 from briskbert.model.objectives import SharesLoss, WeightedClassLoss
 from briskbert.model.weights import Weights
-from briskbert.spec.model import ModelSpec
+from briskbert.spec.model import OF_EVERY_MODEL, ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,12 @@ def unsupported(spec: ModelSpec) -> str | None:
         return f"PopART runs the original BERT alone, and this is {spec.family.title}"
     if not spec.is_original:
         return f"PopART has no head for {spec.head.purpose}"
-    return "--quantization-aware has no PopART graph" if spec.quantization_aware else None
+    if spec.quantization_aware:
+        return "--quantization-aware has no PopART graph"
+    field = spec.beyond(
+        OF_EVERY_MODEL | {"segment_types", "embedding", "local_attention"}
+    )  # The last two are unused here.
+    return field and f"PopART does not compute this model's {field}"
 
 
 def finds_ipus(python: str | None) -> bool:

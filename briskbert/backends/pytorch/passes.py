@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -18,9 +18,11 @@ from briskbert.data.examples import Batch, Example, Logits, collate, micro_batch
 from briskbert.model.encoder import Inputs
 from briskbert.model.network import Network
 from briskbert.model.objectives import GivenGradient, Losses
+from briskbert.ops.cpu import CpuOps
 from briskbert.ops.plain import Ops
 from briskbert.ops.settings import Sequences
-from briskbert.spec.tensors import TensorSpec
+from briskbert.optim.touched_rows import TouchedRows
+from briskbert.spec.tensors import WORD_TABLE, TensorSpec
 
 _SUMS = "sums"  # among a micro-batch's outputs, beside the watched logits
 _ALIGNED_FLOATS = 4
@@ -57,6 +59,15 @@ def on_host(parts: Sequence[dict[str, Tensor]]) -> Logits:
     return {name: np.concatenate([part[name].float().cpu().numpy() for part in parts]) for name in names}
 
 
+def _word_rows(run_spec: RunSpec, ops: Ops, trained: Mapping[str, Tensor]) -> TouchedRows | None:
+    """None where every row of the word table needs each step, or where its steps are another process's or a GPU's."""
+    settings, world = run_spec.trained.get(WORD_TABLE), run_spec.world
+    is_divided = world.stages.size > 1 or (run_spec.runtime.shards_optimizer and world.replicas.size > 1)
+    if not (settings and isinstance(ops, CpuOps)) or is_divided or run_spec.spec.predicts_words:
+        return None
+    return TouchedRows(ops.library, trained[WORD_TABLE]) if settings.rule.only_decays_unused(settings) else None
+
+
 class Passes:
     def __init__(self, run_spec: RunSpec, ops: Ops, device: torch.device, most_tokens: int) -> None:
         self.run_spec, self.world, self.device, self.most_tokens = run_spec, run_spec.world, device, most_tokens
@@ -66,8 +77,10 @@ class Passes:
         self.model = Network(ops, run_spec.spec, weights, run_spec.runtime.recomputes)
         self.weights = self.model.weights
         self.trained = {name: self.weights[name] for name in run_spec.trained if name in weights}
-        for weight in self.trained.values():
-            weight.requires_grad_().grad = torch.zeros_like(weight)
+        self.word_rows = _word_rows(run_spec, ops, self.trained)
+        for name, weight in self.trained.items():
+            rows = self.word_rows if name == WORD_TABLE else None
+            weight.requires_grad_().grad = rows.zeros(weight.dtype) if rows else torch.zeros_like(weight)
         # What one label's loss is multiplied by in this update, for each objective.
         self.loss_weights = torch.zeros(len(run_spec.objectives), device=device)
         self._ready: tuple[Sequence[Example], Iterator[Part]] | None = None
@@ -83,7 +96,8 @@ class Passes:
         if self.world.replicas.size > 1:
             # DDP lays gradients end to end, so one of an odd size would misalign those after it for cuBLAS.
             odd = [name for name, weight in self.trained.items() if weight.numel() % _ALIGNED_FLOATS]
-            self._apart = odd if len(odd) < len(self.trained) else []
+            apart = list(dict.fromkeys(odd + [WORD_TABLE] * bool(self.word_rows)))  # of which only some rows travel
+            self._apart = apart if len(apart) < len(self.trained) else []
             listed = dict(zip(self.weights, dict(self.model.named_parameters()), strict=True))
             ignored = [listed[name] for name in self._apart]
             DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.model, ignored)
@@ -122,9 +136,15 @@ class Passes:
             begin_activity("data")
         if self._apart:
             begin_activity("exchange")
-            gradients = [grad for name in self._apart if (grad := self.trained[name].grad) is not None]
-            self.world.replicas.all_reduce(*(grad.div_(self.world.replicas.size) for grad in gradients))
+            self._exchange_apart()
         return measured
+
+    def _exchange_apart(self) -> None:
+        gradients = {name: grad for name in self._apart if (grad := self.trained[name].grad) is not None}
+        parts = gradients | ({WORD_TABLE: gradients[WORD_TABLE][self.word_rows.current]} if self.word_rows else {})
+        self.world.replicas.all_reduce(*(part.div_(self.world.replicas.size) for part in parts.values()))
+        if self.word_rows:
+            gradients[WORD_TABLE][self.word_rows.current] = parts[WORD_TABLE]
 
     def _pass(self, part: Part) -> dict[str, Tensor]:
         begin_activity("forward")
@@ -154,6 +174,8 @@ class Passes:
     def squared_norms(self) -> Tensor:
         """Of every gradient of the model, in the order of `run_spec.trained`."""
         gradients = [weight.grad for weight in self.trained.values() if weight.grad is not None]
+        if self.word_rows:  # The word table is the first tensor.
+            return torch.cat([self.word_rows.squared_norm(), self.model.ops.squared_norms(gradients[1:])])
         return self.model.ops.squared_norms(gradients)
 
     @torch.no_grad()

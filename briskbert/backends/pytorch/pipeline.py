@@ -46,7 +46,7 @@ class Stage(Passes):
             return tensor.layer in self.layers
         if tensor.name == WORD_TABLE and self.run_spec.spec.predicts_words:  # which is also the decoder
             return self.first or self.last
-        return self.first if tensor.block is Block.EMBEDDINGS else self.last
+        return tensor.block is Block.RELATIVE or (self.first if tensor.block is Block.EMBEDDINGS else self.last)
 
     def _part_of_forward(self, inputs: Inputs, received: Tensor) -> Tensor:
         x = self.model.encoder.embed(inputs) if self.first else received[: len(inputs.ids)]
@@ -110,12 +110,16 @@ class Stage(Passes):
         self.world.replicas.all_reduce(*gradients.values())
         if WORD_TABLE in gradients and self.model.spec.predicts_words:
             self.world.ends.all_reduce(gradients[WORD_TABLE])
+        self.stages.all_reduce(*(gradients[name] for name in self._in_every_stage()))
         return self._measured
+
+    def _in_every_stage(self) -> list[str]:
+        return [name for name in self.trained if self.model.spec.tensors[name].block is Block.RELATIVE]
 
     def squared_norms(self) -> Tensor:
         local = dict(zip(self.trained, super().squared_norms(), strict=True)) if self.trained else {}
-        if not self.first:
-            local.pop(WORD_TABLE, None)
+        for name in () if self.first else (WORD_TABLE, *self._in_every_stage()):  # which the first stage counts
+            local.pop(name, None)
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
         norms = torch.stack([local.get(name, zero) for name in self.run_spec.trained])
         self.stages.all_reduce(norms)

@@ -20,22 +20,24 @@ from briskbert.backends.session import Session
 from briskbert.backends.training import OptimizerState, RunSpec, Step, TrainingSession, UpdateResult
 from briskbert.base.cores import thread_count, usable_cores
 from briskbert.base.errors import InputError, RunError
-from briskbert.base.randomness import random_key
+from briskbert.base.randomness import Stream, random_key
 from briskbert.base.timeline import begin_activity
 from briskbert.config.declare import Scope
-from briskbert.data.examples import Batch, Example, Logits
+from briskbert.data.examples import Batch, Example, Logits, sequences_in
 from briskbert.model.objectives import Losses, Objective
 from briskbert.model.weights import Weights
 from briskbert.ops.functions import KernelOps
 from briskbert.ops.plain import Ops
-from briskbert.ops.select import uses_tf32
+from briskbert.ops.select import check_relative, uses_tf32
 from briskbert.optim.optimizer import FusedAdam, LossScale, Optimizer, Update, clip_factors
 from briskbert.spec.model import ModelSpec
+from briskbert.spec.tensors import WORD_TABLE
 
 log = logging.getLogger(__name__)
 
 
 def unsupported(spec: ModelSpec) -> str | None:
+    """It runs model/encoder.py, which is what gives each field of a spec its meaning."""
     return None
 
 
@@ -49,7 +51,10 @@ def compile_session(run_spec: RunSpec) -> Session:
     torch.set_num_threads(thread_count(asked.threads, run_spec.world.cores))
     dtype = hardware.choose_dtype(asked.dtype, device)
     record = CudaRecorder() if device.type == "cuda" else None
-    return PyTorchSession(run_spec, hardware.choose_ops(run_spec, device, dtype), device, record)
+    ops = hardware.choose_ops(run_spec, device, dtype)
+    if kind := run_spec.spec.relative_kind:
+        check_relative(ops, kind, device)
+    return PyTorchSession(run_spec, ops, device, record)
 
 
 def _passes(run_spec: RunSpec, ops: Ops, device: torch.device, record: Recorder | None) -> Passes:
@@ -77,7 +82,7 @@ class PyTorchSession(TrainingSession):
         self.runtime, self.objectives, self.watched = runtime, run_spec.objectives, run_spec.watched
         self.ops, self.device, self.world, self.replicas = ops, device, world, world.replicas
         self.passes = _passes(run_spec, ops, device, record)
-        self.model, self.trained = self.passes.model, self.passes.trained
+        self.model, self.trained, self._word_rows = self.passes.model, self.passes.trained, self.passes.word_rows
         if run_spec.trained:
             run_spec.weights.clear()  # frees those of other stages, and the host's copies of a GPU's
         self.description = {
@@ -106,6 +111,7 @@ class PyTorchSession(TrainingSession):
         optim = self.runtime.optim
         groups = [
             {"params": [self.trained[name]], "name": name, "index": index, "settings": settings}
+            | {"rows": self._word_rows if name == WORD_TABLE else None}
             for index, (name, settings) in enumerate(run_spec.trained.items())
             if name in self.trained
         ]
@@ -120,12 +126,17 @@ class PyTorchSession(TrainingSession):
     def infer(self, batch: Batch) -> Logits:
         if self.device.type == "cuda" and (reason := why_forked_away()):
             raise RunError(reason)
-        self.model.eval()
+        self._prepare_to_read(batch)
         return (self._graphs or self.passes).infer(batch)
 
     def losses(self, batch: Batch, objectives: Sequence[Objective]) -> Losses:
-        self.model.eval()
+        self._prepare_to_read(batch)
         return self.passes.losses(batch)
+
+    def _prepare_to_read(self, batch: Batch) -> None:
+        self.model.eval()
+        if self._word_rows:
+            self._word_rows.catch_up(batch.ids)
 
     def close(self) -> None:
         self.passes.close()
@@ -146,6 +157,11 @@ class PyTorchSession(TrainingSession):
         self.passes.loss_weights.copy_(to_device(np.array(weights, np.float32), self.device))
         if self.device.type == "cuda" and examples:  # PyTorch's own dropout has a state, which so follows the data
             torch.cuda.manual_seed(random_key(examples[0].key, self.world.stages.index) >> 1)
+        if self.model.spec.relative:
+            self.model.update_key.fill_(random_key(self.runtime.seed, Stream.DROPOUT, self.updates) >> 34)
+        if self._word_rows:  # A filler has the id 0.
+            ids = np.concatenate([[0], *(sequence.ids for sequence in sequences_in(examples))])
+            self._word_rows.begin_update(self.replicas.all_gather_arrays({"ids": ids})["ids"])
         accumulate = partial(accumulate_whole, self.passes) if objectives[0].spans_update else self.passes.accumulate
         measured = accumulate(examples, lambda done: step.progress(done * (size // max(1, len(examples)))))
         step.progress(size % max(1, len(examples)))
@@ -186,6 +202,8 @@ class PyTorchSession(TrainingSession):
         return UpdateResult(stats, grad_norm, applied, logits, {}, scale if self.loss_scale else None, rescaled)
 
     def weights(self) -> Weights:
+        if self._word_rows:
+            self._word_rows.catch_up()
         held = {name: weight.detach() for name, weight in self.passes.weights.items()}
         return self.world.everyone.gather_tensors(held)
 
@@ -200,6 +218,8 @@ class PyTorchSession(TrainingSession):
 
     @torch.no_grad()
     def restore(self, weights: Weights | None = None, state: OptimizerState | None = None) -> None:
+        if self._word_rows and weights is None:
+            self._word_rows.catch_up()
         if weights is not None:
             for name, weight in self.passes.weights.items():
                 weight.copy_(weights[name])
@@ -209,3 +229,5 @@ class PyTorchSession(TrainingSession):
                 self.loss_scale = LossScale(**state.loss_scale)
             for name, tensor in self._slots().items():
                 tensor.copy_(state.tensors[name])
+        if self._word_rows:
+            self._word_rows.restart(**self.optimizer.state[WORD_TABLE])

@@ -13,8 +13,8 @@ from briskbert.ops.settings import Activation, Dropout
 
 @triton.jit
 def _value_and_slope(x: tl.tensor, leak: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if NAME == "Gelu" or NAME == "SGelu":  # x * sigmoid(x * (linear + cubic * x²)), as in custom_ops/activation.h
-        linear: tl.constexpr = 1.5957691216 if NAME == "Gelu" else 1.702
+    if (NAME == "Gelu" or NAME == "SGelu") or NAME == "Silu":  # x * sigmoid(x * (linear + cubic * x²)), as on a CPU
+        linear: tl.constexpr = 1.5957691216 if NAME == "Gelu" else 1.702 if NAME == "SGelu" else 1.0
         cubic: tl.constexpr = 1.5957691216 * 0.044715 if NAME == "Gelu" else 0.0
         gate = tl.sigmoid(x * (linear + cubic * x * x))
         slope = gate + x * gate * (1 - gate) * (linear + 3 * cubic * x * x)

@@ -8,7 +8,7 @@ from briskbert.ops.functions import KernelOps
 from briskbert.ops.gpu import activation, attention, cross_entropy, embedding, layer_norm, rotary, sums
 from briskbert.ops.kernels import KernelSet
 from briskbert.ops.plain import CudaOps, Ops
-from briskbert.ops.settings import Dropout, Sequences
+from briskbert.ops.settings import Attention
 
 _ALIGNMENT = 16  # tensor cores and wide loads want rows in such steps, which a vocabulary of 30,522 is not
 
@@ -71,9 +71,7 @@ class TritonOps(KernelOps, CudaOps):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(TritonKernels(), dtype)
 
-    def attention(
-        self, qkv: Tensor, sequences: Sequences, heads: int, dropout: Dropout, window: int | None = None
-    ) -> Tensor:
-        if qkv.shape[1] > 3 * heads * attention.LARGEST_HEAD:
-            return Ops.attention(self, qkv, sequences, heads, dropout, window)
-        return super().attention(qkv, sequences, heads, dropout, window)
+    def attention(self, qkv: Tensor, settings: Attention, relative: Tensor | None = None) -> Tensor:
+        if not attention.fits(qkv, settings):
+            return Ops.attention(self, qkv, settings, relative)
+        return super().attention(qkv, settings, relative)
