@@ -9,6 +9,8 @@ from briskbert.base.cores import usable_cores
 TABLES = (
     "training",
     "modernbert",
+    "deberta",
+    "starting_models",
     "recipes",
     "dtypes",
     "fine_tuning",

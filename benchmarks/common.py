@@ -17,6 +17,8 @@ T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[1]
 BASE = "google-bert/bert-base-uncased"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+DEBERTA = "cross-encoder/nli-deberta-v3-small"
 RANDOM_HEAD = "--head-start", "random", "--calibrate", "false"  # which is how transformers fine-tunes
 
 

@@ -16,6 +16,7 @@ from briskbert.training.settings import training_plan
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 TURNS = 3
+Cases = dict[str, tuple[str, str, str, int, int]]
 CASES = {  # the model, task and file; the batch size, and how many examples
     "BERT-base, SQuAD": (BASE, "SQUAD", "squad/train-v1.1.json", 12, 60),
     "BERT-base, MRPC": (BASE, "MRPC", "glue/MRPC/train.tsv", 32, 192),
@@ -41,7 +42,8 @@ def hugging_face(values: dict[str, Any]) -> float:
     dataset = set_up(options, starting_checkpoint(options)).training
     assert dataset is not None
     kind = "AutoModelForQuestionAnswering" if values["task"] == "SQUAD" else "AutoModelForSequenceClassification"
-    model = getattr(transformers, kind).from_pretrained(values["init_from"]).train()
+    model = getattr(transformers, kind).from_pretrained(values["init_from"], num_labels=2, ignore_mismatched_sizes=True)
+    model.train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, lr=5e-5)
     names = {"start": "start_positions", "end": "end_positions", "label": "labels"}
     plan, tokens, started = training_plan(options, len(dataset)), 0, time.perf_counter()
@@ -67,8 +69,8 @@ def _ours(values: dict[str, Any], dtype: str) -> float:
     return float(summary["tokens"] / summary["train_seconds"])
 
 
-def _rows(data: Path) -> Iterator[list[str]]:
-    for name, (model, task, file, batch, examples) in CASES.items():
+def _rows(data: Path, cases: Cases) -> Iterator[list[str]]:
+    for name, (model, task, file, batch, examples) in cases.items():
         values = {"init_from": model, "task": task, "input_files": str(data / file), "batch_size": batch}
         values |= {"max_examples": examples, "epochs": 1, "head_start": "random", "calibrate": False}
         turns = [(isolated(hugging_face, values), _ours(values, "auto"), _ours(values, "int8")) for _ in range(TURNS)]
@@ -79,9 +81,13 @@ def _rows(data: Path) -> Iterator[list[str]]:
         yield row
 
 
+def compare(title: str, data: Path, cases: Cases) -> None:
+    header = "", "Batch", "Examples", "transformers", "briskbert", "Ratio", "In int8", "Ratio"
+    print_table(title, header, _rows(data, cases))
+
+
 def main() -> None:
     if "BENCH_DATA" not in os.environ:
         print(f"\nFine-tuning is left out. {__doc__.strip().splitlines()[-1]}")
         return
-    header = "", "Batch", "Examples", "transformers", "briskbert", "Ratio", "In int8", "Ratio"
-    print_table("Fine-tuning, real tokens/s", header, _rows(Path(os.environ["BENCH_DATA"]).resolve()))
+    compare("Fine-tuning, real tokens/s", Path(os.environ["BENCH_DATA"]).resolve(), CASES)

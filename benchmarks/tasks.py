@@ -20,7 +20,8 @@ import torch
 from benchmarks.common import MINILM, RANDOM_HEAD, briskbert, isolated, print_table
 
 BATCH, EMOTION_ROWS = 32, 12_000
-RECIPES = {"tagging": (3, 3e-4), "multi_label": (1, 3e-4), "embedding": (1, 2e-5)}  # epochs, and the rate
+# The epochs, and the rate.
+RECIPES = {"tagging": (3, 3e-4), "multi_label": (1, 3e-4), "embedding": (1, 2e-5), "classification": (1, 5e-5)}
 
 
 def _trial(rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], autocasts: bool) -> float:
@@ -34,7 +35,7 @@ def _trial(rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], autocasts: 
     return marks[-1] - marks[9]
 
 
-def _train(model: Any, rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], task: str) -> float:
+def train_peer(model: Any, rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], task: str) -> float:
     """Gives the seconds."""
     import transformers
 
@@ -61,18 +62,18 @@ def _train(model: Any, rows: Sequence[Any], loss_of: Callable[[list[Any]], Any],
     return time.perf_counter() - started
 
 
-def _open(kind: str, **settings: Any) -> tuple[Any, Any]:
+def open_model(kind: str, name: str = MINILM, **settings: Any) -> tuple[Any, Any]:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
-    return getattr(transformers, kind).from_pretrained(MINILM, **settings), transformers.AutoTokenizer.from_pretrained(
-        MINILM
+    return getattr(transformers, kind).from_pretrained(name, **settings), transformers.AutoTokenizer.from_pretrained(
+        name
     )
 
 
-def _rows(path: Path) -> list[list[str]]:
+def rows_of(path: Path) -> list[list[str]]:
     return [line.split("\t") for line in path.read_text().splitlines()]
 
 
@@ -89,7 +90,7 @@ def tagging(train: Path, dev: Path) -> tuple[float, float]:
 
     training, scored = _sentences(train), _sentences(dev)
     names = sorted({tag for _, tags in training for tag in tags})
-    model, tokenizer = _open("AutoModelForTokenClassification", num_labels=len(names))
+    model, tokenizer = open_model("AutoModelForTokenClassification", num_labels=len(names))
     collate = transformers.DataCollatorForTokenClassification(tokenizer)
 
     def encoded(words: list[str], tags: list[str]) -> tuple[dict[str, Any], list[int | None]]:
@@ -98,7 +99,7 @@ def tagging(train: Path, dev: Path) -> tuple[float, float]:
         firsts = [word if word not in owners[:at] else None for at, word in enumerate(owners)]
         return dict(inputs, labels=[-100 if word is None else names.index(tags[word]) for word in firsts]), firsts
 
-    seconds = _train(
+    seconds = train_peer(
         model, [encoded(*each)[0] for each in training], lambda batch: model(**collate(batch)).loss, "tagging"
     )
     found = []
@@ -113,7 +114,7 @@ def tagging(train: Path, dev: Path) -> tuple[float, float]:
 def multi_label(train: Path, dev: Path) -> tuple[float, float]:
     from sklearn.metrics import f1_score
 
-    model, tokenizer = _open(
+    model, tokenizer = open_model(
         "AutoModelForSequenceClassification", num_labels=28, problem_type="multi_label_classification"
     )
     training, scored = (
@@ -124,14 +125,14 @@ def multi_label(train: Path, dev: Path) -> tuple[float, float]:
             )
             for text, cell, _ in rows
         ]
-        for rows in (_rows(train)[:EMOTION_ROWS], _rows(dev))
+        for rows in (rows_of(train)[:EMOTION_ROWS], rows_of(dev))
     )
     model.classifier.bias.data = torch.tensor([row["labels"] for row in training]).mean(0).logit(1e-5)
 
     def outputs(batch: list[Any]) -> Any:
         return model(**tokenizer.pad(batch, return_tensors="pt"))
 
-    seconds = _train(model, training, lambda batch: outputs(batch).loss, "multi_label")
+    seconds = train_peer(model, training, lambda batch: outputs(batch).loss, "multi_label")
     with torch.no_grad():
         found = (
             torch.cat([outputs(scored[at : at + BATCH]).logits for at in range(0, len(scored), BATCH)])
@@ -156,7 +157,7 @@ def embedding(train: Path, dev: Path) -> tuple[float, float]:
     def loss_of(batch: list[Any]) -> Any:
         return loss([model.preprocess(list(column)) for column in zip(*batch, strict=True)], None)
 
-    seconds = _train(model, _rows(train)[1:], loss_of, "embedding")
+    seconds = train_peer(model, rows_of(train)[1:], loss_of, "embedding")
     with open(dev, newline="") as stream:
         first, second, scores = zip(*csv.reader(stream), strict=True)
     cosines = (model.encode(list(first)) * model.encode(list(second))).sum(1)
