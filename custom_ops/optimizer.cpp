@@ -92,7 +92,8 @@ void adam(Index size, const TableRows* rows, const AdamStep& step, float* weight
 }
 
 KERNEL(void, adam_step)
-(Index size, const TableRows* rows, Type m_type, Type v_type, const AdamStep* step, float* weight, float* grad, void* m, void* v) {
+(Index size, const TableRows* rows, Type m_type, Type v_type, const AdamStep* step, float* weight, float* grad, void* m,
+ void* v) {
   with_type(m_type, [&](auto m_tag) {
     with_type(v_type, [&](auto v_tag) {
       using M = decltype(m_tag);
