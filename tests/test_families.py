@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tokenizers
@@ -199,7 +200,9 @@ def test_a_round_trip_through_our_folder_and_onnx(cli, family, head):
         assert_same_logits(briskbert.load(source, dtype="FLOAT").session.infer(collate(examples)), expected)
     assert_same_logits(transformers_logits(in_transformers("back"), examples), expected, tolerance=1e-5)
     for path, tolerance in ("float.onnx", 1e-4), ("int8.onnx", 0.8 if FAMILIES[family].usual.get("gated") else 0.4):
-        session = onnxruntime.InferenceSession(path)
+        graph, session = onnx.load(path).graph, onnxruntime.InferenceSession(path)
+        read = {*(name for node in graph.node for name in node.input), *(output.name for output in graph.output)}
+        assert all(read.intersection(node.output) for node in graph.node)
         outputs = session.run(None, {entry.name: inputs[entry.name].numpy() for entry in session.get_inputs()})
         for output, ours in zip(session.get_outputs(), outputs, strict=True):
             real = inputs["attention_mask"].bool() if "sequence" in output.shape else ...

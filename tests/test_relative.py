@@ -154,7 +154,14 @@ def test_a_nomic_model_with_gpt2s_keys_alone_keeps_both_kinds_true(cli):
     rope = {"rope_type": "default", "rope_theta": 77.0}
     theirs = publish("nomic_bert", CLASSIFIER, hidden_act="gelu", layer_norm_eps=1e-2, rope_parameters=rope)
     gone = "hidden_size", "num_attention_heads", "num_hidden_layers", "hidden_act", "layer_norm_eps", "rope_parameters"
-    own = {"n_embd": 36, "n_head": 3, "n_layer": 2, "layer_norm_epsilon": 1e-2, "rotary_emb_base": 77}
+    own = {
+        "n_embd": 36,
+        "n_head": 3,
+        "n_layer": 2,
+        "layer_norm_epsilon": 1e-2,
+        "rotary_emb_base": 77,
+        "n_positions": 90,
+    }
     change_config(
         **dict.fromkeys(gone, ...), **own, activation_function="geglu", prenorm=False, rotary_emb_fraction=1.0
     )

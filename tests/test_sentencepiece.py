@@ -19,7 +19,7 @@ FILES = {"deberta-v2": "spm.model", "xlm-roberta": "sentencepiece.bpe.model", "c
 
 
 def learn(family, **settings):
-    publish(family, CLASSIFIER, vocab_size=320)
+    publish(family, CLASSIFIER, vocab_size=620)
     with open(f"model/{FILES[family]}", "wb") as stream:
         sentencepiece.SentencePieceTrainer.train(
             input=SAMPLES / "corpus/train.txt",
@@ -34,6 +34,7 @@ def learn(family, **settings):
     ("family", "learning", "stated"),
     [
         *((family, {}, {}) for family in FILES),
+        ("deberta-v2", {"byte_fallback": True, "vocab_size": 600}, {"do_lower_case": False}),  # as Microsoft's are
         ("deberta-v2", {"user_defined_symbols": ["river"], "control_symbols": ["<s>"]}, {"do_lower_case": True}),
         ("deberta-v2", {"normalization_rule_name": "identity"}, {"split_by_punct": True, "vocab_type": "spm"}),
     ],
@@ -57,7 +58,7 @@ def test_ids_and_offsets(cli, family, learning, stated):
 
 def test_another_kind_of_model_and_a_damaged_file_are_refused(cli):
     learn("deberta-v2", model_type="bpe")
-    cli.refuses("predict --init-from model Hello", "spm.model", "not a plain Unigram")
+    cli.refuses("predict --init-from model Hello", "spm.model", "BPE and not Unigram")
     for content in b"", b"version https://git-lfs.github.com/spec/v1\n":
         write("model/spm.model", content)
         cli.refuses("predict --init-from model Hello", "spm.model", "not a SentencePiece model")

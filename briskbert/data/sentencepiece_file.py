@@ -21,7 +21,10 @@ _LEADING = {
 
 
 def read_sentencepiece(path: Path, class_name: str) -> tokenizers.Tokenizer:
-    """Its pieces and its character map. The class then gives it the rest of its pipeline."""
+    """Its pieces and its character map. The class then gives it the rest of its pipeline.
+
+    Microsoft's files ask for a fallback to bytes. transformers gives the unknown token instead, and so does this.
+    """
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -40,8 +43,9 @@ def read_sentencepiece(path: Path, class_name: str) -> tokenizers.Tokenizer:
             raise DecodeError("it has no pieces")
     except Exception as error:  # tokenizers raises the base class
         raise InputError(f"{path}: not a SentencePiece model ({first_line(error)}). Get a sound copy.") from None
-    if model.trainer_spec.model_type != model.trainer_spec.UNIGRAM or model.trainer_spec.byte_fallback:
-        raise OtherTokenizer(path, "its SentencePiece model is not a plain Unigram one")
+    if (kind := model.trainer_spec.model_type) != model.trainer_spec.UNIGRAM:
+        what = f"its SentencePiece model is of the type {model.trainer_spec.ModelType.Name(kind)} and not Unigram"
+        raise OtherTokenizer(path, what, "Choose another model, or give --vocab-file a tokenizer.json.")
     controls = [piece.piece for piece in model.pieces if piece.type == piece.CONTROL]
     backend.add_special_tokens([*controls, AddedToken(mask, lstrip=name == "CamembertTokenizer", normalized=False)])
     return backend

@@ -26,6 +26,7 @@ def _read_config(content: Settings, place: str) -> Settings:
     heads, width = number("num_attention_heads", number("n_head", 12)), number("hidden_size", number("n_embd", 768))
     followed: Settings = {
         "rotary_emb_fraction": (1,),
+        "scale_attn_weights": (True,),
         "head_dim": (None, width // heads),
         "num_heads_kv": (None, heads),
     }
@@ -36,7 +37,8 @@ def _read_config(content: Settings, place: str) -> Settings:
         "attention_heads": heads,
         "activation_type": _ACTIVATIONS.get(str(content.get("activation_function")), "Silu"),
         "layer_norm_eps": number("layer_norm_epsilon", 1e-12, False),
-        "max_positional_length": number("max_trained_positions", _LONGEST),
+        # Nothing but these limits the length, and the embedding models are meant for the greater one.
+        "max_positional_length": max(number("max_position_embeddings", _LONGEST), number("n_positions", 1)),
         "global_theta": rotary_theta(content.get("rope_parameters"), content, usual_theta, "rope_theta", place),
     }
 
@@ -49,6 +51,8 @@ def _write_config(spec: ModelSpec, ids: dict[str, int | None]) -> Settings:
         "n_embd": spec.hidden_size,
         "n_head": spec.attention_heads,
         "n_inner": spec.ff_size,
+        "max_position_embeddings": spec.max_positional_length,
+        "n_positions": spec.max_positional_length,
         "n_layer": spec.num_layers,
         "layer_norm_epsilon": spec.layer_norm_eps,
         "rotary_emb_base": spec.global_theta,
@@ -61,7 +65,7 @@ NOMIC_BERT = dataclasses.replace(
     model_type="nomic_bert",
     title="NomicBERT",
     class_prefix="NomicBert",
-    config_keys=without(BERT.config_keys, "position_rows") | {"max_positional_length": "max_position_embeddings"},
+    config_keys=without(BERT.config_keys, "position_rows"),
     encoder_prefix="nomic_bert.",
     older_prefix="bert.",
     embeddings=without(BERT.embeddings, POSITION_TABLE) | {"embeddings.norm": "emb_ln"},

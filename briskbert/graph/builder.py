@@ -75,6 +75,15 @@ class Builder:
     def split(self, x: str, parts: int, axis: int) -> list[str]:
         return self.nodes("Split", [x], parts, axis=axis)
 
+    def prune(self) -> None:
+        """Removes the nodes that no output depends on, of which ONNX Runtime would warn."""
+        needed = {output.name for output in self.graph.output}
+        for at, node in reversed(list(enumerate(self.graph.node))):
+            if needed.isdisjoint(node.output):
+                del self.graph.node[at]
+            else:
+                needed.update(node.input)
+
     def save(self, path: Path, metadata: Mapping[str, str]) -> None:
         """One tensor at a time: protobuf merges messages laid end to end, so no second copy of the model is made."""
         domains = {"": self.opset} | {node.domain: 1 for node in self.graph.node if node.domain}

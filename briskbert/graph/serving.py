@@ -74,4 +74,5 @@ def serving_graph(spec: ModelSpec, weights: Weights, ops_type: type[OnnxOps] = O
             rows, shape = ops.pool(x, attended, spec.pooling), tokens[:1]
         for logits in ops.encoder().logits(output, rows).values():
             b.output(next(served_names), logits, shape if output.columns else [*shape, spec.width_of(output)])
+    b.prune()
     return b

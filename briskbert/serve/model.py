@@ -257,7 +257,7 @@ class Model:
             )
         if self.tokenizer is None:
             self._checkpoint.refuse_other_tokenizer()
-            raise InputError(f"{source}: it comes without a vocabulary. Give its vocab.txt in --vocab-file.")
+            raise InputError(f"{source}: it comes without a vocabulary. Give its tokenizer's file in --vocab-file.")
 
     def logits(self, ids: Sequence[int], segments: Sequence[int] | None = None, masked: Sequence[int] = ()) -> Logits:
         """The head's outputs for one sequence of token ids, with its special tokens."""

@@ -88,7 +88,7 @@ def refuse_variants(content: Settings, place: str, followed: dict[str, tuple[Any
     """`followed` has the values of each key of a config.json that briskbert computes. A key may be missing."""
     for key, values in followed.items():
         if key in content and content[key] not in values:
-            usual = " or ".join(json.dumps(value) for value in values if value is not None)
+            usual = " or ".join(map(json.dumps, values))
             raise InputError(
                 f"{place}, key {key}: briskbert does not compute the variant with {json.dumps(content[key])}. "
                 f"Choose a model that has {usual} there."

@@ -327,7 +327,9 @@ def learned_vocabulary(
 ) -> Tokenizer:
     if checkpoint:
         checkpoint.refuse_other_tokenizer()
-        raise InputError(f"{checkpoint.source}: it comes without a vocabulary. Give its vocab.txt in --vocab-file.")
+        raise InputError(
+            f"{checkpoint.source}: it comes without a vocabulary. Give its tokenizer's file in --vocab-file."
+        )
     exact_size = options.model.vocab_length or options.data.new_vocab_size
     size, lower_case = exact_size or GOOGLE_VOCAB_LENGTH, options.data.do_lower_case is not False
     strips = options.data.strip_accents
