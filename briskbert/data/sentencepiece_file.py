@@ -25,7 +25,6 @@ def read_sentencepiece(path: Path, class_name: str) -> tokenizers.Tokenizer:
 
     Microsoft's files ask for a fallback to bytes. transformers gives the unknown token instead, and so does this.
     """
-    from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     if (name := class_name.removesuffix("Fast")) not in _LEADING:
@@ -40,7 +39,7 @@ def read_sentencepiece(path: Path, class_name: str) -> tokenizers.Tokenizer:
         if character_map := model.normalizer_spec.precompiled_charsmap:
             backend.normalizer = normalizers.Precompiled(character_map)
         if len(model.pieces) <= replaced:
-            raise DecodeError("it has no pieces")
+            raise ValueError("it has no pieces")
     except Exception as error:  # tokenizers raises the base class
         raise InputError(f"{path}: not a SentencePiece model ({first_line(error)}). Get a sound copy.") from None
     if (kind := model.trainer_spec.model_type) != model.trainer_spec.UNIGRAM:
