@@ -211,6 +211,7 @@ def test_a_round_trip_through_our_folder_and_onnx(cli, family, head):
 
 
 @each_family
+@pytest.mark.slow
 def test_pretraining_goes_on_and_its_model_fine_tunes(cli, family):
     publish(family, MASKED_LM, with_tokenizer=True)
     short = "--training-steps 2 --batch-size 4 --max-examples 8"

@@ -129,6 +129,7 @@ def test_settings_are_chosen_without_a_preset_and_a_stored_run_keeps_its_own(cli
     [FRAME, ROWS, FRAME.to_dict("records"), FRAME.to_dict("list"), Path("a.csv"), ["a.csv"]],
     ids=lambda d: type(d).__name__,
 )
+@pytest.mark.slow
 def test_training_from_python_is_the_command_lines(train, pretrained, data):
     expected = train("--training-steps 2 --validation-files a.csv")
     before = torch.get_num_threads(), signal.getsignal(signal.SIGINT), logging.getLogger("briskbert").handlers
@@ -181,6 +182,7 @@ def test_the_help_is_short_and_true(cli, capfd):
 
 
 @pytest.mark.parametrize("task", FINE_TUNING_TASKS)
+@pytest.mark.slow
 def test_each_task_is_timed_in_the_engine(cli, pretrained, task):
     preset = task.replace("tagging", "ner")
     choice = f"--config {preset}" if preset in shipped_presets() else f"--task {task}"

@@ -29,7 +29,8 @@ def answers(cli, run, flags=""):
 
 @pytest.mark.parametrize("task", OF_TABLES)
 def test_the_end_of_a_text_counts_unless_a_cut_is_chosen(cli, pretrained, task):
-    whole, cut = trained(cli, pretrained, task), trained(cli, pretrained, task, "--long-texts cut")
+    whole = trained(cli, pretrained, task)
+    cut = trained(cli, pretrained, task, "--long-texts cut --head-start random")  # Its texts are then all the same.
     assert whole.metrics[0]["samples"] > 8 and cut.metrics[0]["samples"] == whole.scores["examples"] == 4
     assert "are cut" not in whole.log and "4 of 4 rows are cut" in cut.log
     for first, second in answers(cli, whole), answers(cli, cut, "--long-texts windows"):

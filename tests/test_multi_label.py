@@ -65,6 +65,7 @@ def train(cli, pretrained):
 
 
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.slow
 def test_each_form_trains_like_a_clean_file(cli, train, name):
     content, flags = FORMS[name]
     run = train(f"--input-files {write(name, content)} --validation-files {name} {flags}")
