@@ -75,6 +75,7 @@ def users_files(fine_tuned):
         "sentence-transformers/all-MiniLM-L6-v2",
         "uncased_L-12_H-768_A-12",
         "answerdotai/ModernBERT-base",
+        "microsoft/deberta-v3-base",
         "OTHER-RUN",
         "ckpts/pretrain",
     ):
