@@ -64,7 +64,8 @@ Floats softmax(float* scores, Index keys, float scale) {
 
 }  // namespace
 
-AttentionTasks::AttentionTasks(const Attention& shape, Index threads) : shape_(shape) {
+AttentionTasks::AttentionTasks(const Attention& shape, Index threads, bool first_tokens_only)
+    : shape_(shape), first_tokens_only_(first_tokens_only) {
   constexpr Index kTasksPerThread = 3;
   Index scores = 0, longest = 0;
   for (Index sequence = 0; sequence < shape.sequences; ++sequence) {
@@ -76,9 +77,9 @@ AttentionTasks::AttentionTasks(const Attention& shape, Index threads) : shape_(s
   most_pieces_ = pieces(longest);
 }
 
-Index AttentionTasks::pieces(Index length) const {
-  return min(divide_up(length * length, fair_scores_), divide_up(length, kBlock));
-}
+Index AttentionTasks::query_blocks(Index length) const { return first_tokens_only_ ? 1 : divide_up(length, kBlock); }
+
+Index AttentionTasks::pieces(Index length) const { return min(divide_up(length * length, fair_scores_), query_blocks(length)); }
 
 template <Operands Kind, class T>
 void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
@@ -87,7 +88,7 @@ void AttentionTasks::attend(Index task, const T* qkv, float* context) const {
   const Index head = whole % shape_.heads, sequence = whole / shape_.heads;
   const Index start = shape_.offsets[sequence], length = shape_.offsets[sequence + 1] - start;
   if (piece >= pieces(length)) return;
-  const Range blocks = Team{piece, pieces(length)}.share(divide_up(length, kBlock));
+  const Range blocks = Team{piece, pieces(length)}.share(query_blocks(length));
   const Index size = shape_.head_size, hidden = shape_.heads * size, words = divide_up(size, P);
   const Index window = shape_.window < 0 ? length : min(shape_.window, length);
   const Index reach = shape_.relative_kind == kRelativeProducts ? length : window;

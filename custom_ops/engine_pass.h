@@ -222,9 +222,9 @@ class Pass {
 
   void layer(Index index) {
     const Layer& weights = model_.layers[index];
-    const AttentionTasks attention(model_.attention_of(weights, part_.sequences, part_.offsets), team_.size);
+    const bool last = index + 1 == model_.layer_count, first_tokens_only = last && !reads_tokens_ && !part_.masked_count;
+    const AttentionTasks attention(model_.attention_of(weights, part_.sequences, part_.offsets), team_.size, first_tokens_only);
     each_task(attention.count(), [&](Index task) { attention.run(task, qkv_, context_); });
-    const bool last = index + 1 == model_.layer_count;
     const Index rows = last && !reads_tokens_ ? keep_rows_read() : part_.tokens;
     const Layer* next = last ? nullptr : &model_.layers[index + 1];
     const MicroKernel& kernel = *weights.qkv.kernel;

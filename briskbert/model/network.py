@@ -12,6 +12,7 @@ from briskbert.model.weights import Weights
 from briskbert.ops.plain import Ops
 from briskbert.spec.heads import Rows
 from briskbert.spec.model import ModelSpec
+from briskbert.spec.relative import RelativeKind
 from briskbert.spec.tensors import RELATIVE_TABLE
 
 
@@ -58,8 +59,11 @@ class Network(nn.Module):
         reach, device = len(self._rows_by_distance) // 2, self.update_key.device
         rows = self._rows_by_distance[torch.arange(1 - longest, longest, device=device).clamp(-reach, reach) + reach]
         if self.training or torch.is_grad_enabled():
+            # Far distances share their rows, which a CPU projects once. A GPU would sum their gradients in any order.
+            shares = device.type == "cpu" and self.spec.relative_kind is RelativeKind.PRODUCTS
+            rows, places = rows.unique_consecutive(return_inverse=True) if shares else (rows, None)
             table: Tensor = encoder.relative_table(layer, rows, self.update_key + rows.int())
-            return table
+            return table if places is None else table.index_select(0, places)
         version = sum(weight._version for weight in self.weights.values())
         if layer not in self._projected or self._projected[layer][0] != version:
             every_row = torch.arange(len(self.weights[RELATIVE_TABLE]), device=device)

@@ -13,6 +13,7 @@ from briskbert.config.sections import DeviceOptions
 from briskbert.ops.cpu import CpuOps
 from briskbert.ops.plain import CudaOps, Ops
 from briskbert.ops.select import select_cuda_ops, select_int8_ops, select_ops
+from briskbert.spec.relative import RelativeKind
 from briskbert.spec.tensors import WORD_TABLE
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ def choose_micro_batch_tokens(run_spec: RunSpec, device: torch.device, ops: Ops)
         # Without BF16, an int8 run multiplies with the word table in fp32, whose copies take some of the room.
         has_bf16 = isinstance(ops, CpuOps) and ops.library.has_instruction(Operands.BFLOAT16)
         of_base = 1408 if ops.int8 and spec.predicts_words and not has_bf16 else 2048
+        of_base *= 2 if spec.relative_kind is RelativeKind.PRODUCTS else 1  # Each micro-batch projects their table.
         return max(min(4096, of_base * 768 // spec.hidden_size), 64 * torch.get_num_threads())
     free, total = torch.cuda.mem_get_info(device)
     # In eighths of the card, so that a little more or less held elsewhere changes neither the cut nor its rounding.
