@@ -19,6 +19,7 @@ TABLES = (
     "trust",
     "many_rows",
     "embedding",
+    "search",
     "processes",
     "sharing",
     "prepare",

@@ -34,7 +34,7 @@ def hugging_face(train: Path, dev: Path) -> tuple[float, float]:
         [dict(tokenizer(text), label=int(label)) for text, label in tasks.rows_of(path)[1 : 1 + SCORED_ROWS]]
         for path in (train, dev)
     )
-    seconds = tasks.train_peer(model, rows, lambda batch: model(**collate(batch)).loss, "classification")
+    seconds = tasks.train_peer(model, rows, lambda batch: model(**collate(batch)).loss, tasks.RECIPES["classification"])
     with torch.no_grad():
         batches = (collate(scored[start : start + tasks.BATCH]) for start in range(0, len(scored), tasks.BATCH))
         right = sum(int((model(**batch).logits.argmax(1) == batch["labels"]).sum()) for batch in batches)

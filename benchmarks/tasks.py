@@ -35,14 +35,16 @@ def _trial(rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], autocasts: 
     return marks[-1] - marks[9]
 
 
-def train_peer(model: Any, rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], task: str) -> float:
+def train_peer(
+    model: Any, rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], recipe: tuple[int, float]
+) -> float:
     """Gives the seconds."""
     import transformers
 
     model.train()
     autocasts = torch.cpu._is_avx512_bf16_supported() and _trial(rows, loss_of, True) < _trial(rows, loss_of, False)
     model.zero_grad()
-    (epochs, rate), started = RECIPES[task], time.perf_counter()
+    (epochs, rate), started = recipe, time.perf_counter()
     groups = [
         {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.01 * decays}
         for decays in (True, False)
@@ -100,7 +102,7 @@ def tagging(train: Path, dev: Path) -> tuple[float, float]:
         return dict(inputs, labels=[-100 if word is None else names.index(tags[word]) for word in firsts]), firsts
 
     seconds = train_peer(
-        model, [encoded(*each)[0] for each in training], lambda batch: model(**collate(batch)).loss, "tagging"
+        model, [encoded(*each)[0] for each in training], lambda batch: model(**collate(batch)).loss, RECIPES["tagging"]
     )
     found = []
     for words, tags in scored:
@@ -132,7 +134,7 @@ def multi_label(train: Path, dev: Path) -> tuple[float, float]:
     def outputs(batch: list[Any]) -> Any:
         return model(**tokenizer.pad(batch, return_tensors="pt"))
 
-    seconds = train_peer(model, training, lambda batch: outputs(batch).loss, "multi_label")
+    seconds = train_peer(model, training, lambda batch: outputs(batch).loss, RECIPES["multi_label"])
     with torch.no_grad():
         found = (
             torch.cat([outputs(scored[at : at + BATCH]).logits for at in range(0, len(scored), BATCH)])
@@ -157,7 +159,7 @@ def embedding(train: Path, dev: Path) -> tuple[float, float]:
     def loss_of(batch: list[Any]) -> Any:
         return loss([model.preprocess(list(column)) for column in zip(*batch, strict=True)], None)
 
-    seconds = train_peer(model, rows_of(train)[1:], loss_of, "embedding")
+    seconds = train_peer(model, rows_of(train)[1:], loss_of, RECIPES["embedding"])
     with open(dev, newline="") as stream:
         first, second, scores = zip(*csv.reader(stream), strict=True)
     cosines = (model.encode(list(first)) * model.encode(list(second))).sum(1)

@@ -25,11 +25,15 @@ from tests.helpers import (
     SHAPE,
     as_stored,
     assert_same_logits,
+    free_port,
     padded_inputs,
     random_examples,
     session_for,
+    wait_for,
     write,
 )
+from tests.searches import made_up_search, write_folder
+from tests.server.running import Running, is_closed, serving
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = "--training-steps 1 --max-examples 4 --sequence-length 48 --log-level warning"
@@ -60,19 +64,24 @@ def commands(page):
 
 
 @pytest.fixture
-def users_files(fine_tuned):
+def users_files(fine_tuned, models):
     for sample, names in FILES.items():
         for name in names:
             write(name, (SAMPLES / sample).read_bytes())
     for name in "reviews.csv", "new-reviews.csv", "train.csv", "test.csv", "tickets.csv":
         write(name, "Reviews;\ntext;label\n" + "Good soup;yes\nCold bread;no\n" * 5)
     write("sentences.txt", "Good soup\nCold bread\n")
+    write_folder("scifact", *made_up_search())
+    write("documents/soup.txt", "The soup was good. " * 30 + "The bread was cold.")
+    write("documents/more/train.txt", "The train is late.")
+    shutil.copytree(models / "reranking/model", "cross-encoder/ms-marco-MiniLM-L6-v2")
+    for name in "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2":
+        shutil.copytree(models / "embedding/model", name)
     write("report.txt", "Ada wrote it in 1843.")
     for name in (
         "google-bert/bert-base-uncased",
         "FacebookAI/xlm-roberta-base",
         "google-bert/bert-base-cased",
-        "sentence-transformers/all-MiniLM-L6-v2",
         "uncased_L-12_H-768_A-12",
         "answerdotai/ModernBERT-base",
         "microsoft/deberta-v3-base",
@@ -139,6 +148,28 @@ def test_the_python_examples_that_train(users_files):
             exec(code.replace('"reviews.csv"', '"reviews.csv", sep=";", skiprows=1'), names)
     assert len(names["accuracies"]) == 3 and names["probabilities"].shape == (1, 2)
     assert names["summary"]["scores"]["examples"] and names["vectors"].shape == (2, 32) and len(names["ranked"]) == 2
+
+
+@pytest.mark.slow
+def test_from_a_folder_of_documents_to_a_served_search(cli, users_files):
+    page, port = ROOT / "docs/search.md", free_port()
+    cli(commands(page)[0])
+    flags = re.search(r"bert.py serve (.*)", page.read_text().replace("\\\n", " "))[1]
+    with serving(flags) as models:
+        code = (
+            blocks(page, "python")[0].replace("127.0.0.1:8080", f"127.0.0.1:{models.port}").replace("8000", str(port))
+        )
+        with subprocess.Popen([sys.executable, write("search.py", code)]) as process:
+            try:
+                wait_for(lambda: not is_closed(port) or process.poll() is not None, pause=0.05)
+                found = Running(process, Path(), port)("/?q=Is+the+train+late%3F")
+            finally:
+                process.kill()
+    assert {each["id"] for each in found} == {"documents/soup.txt", "documents/more/train.txt"}
+    assert all(Path(each["id"]).read_text()[each["start"] : each["end"]] == each["text"] for each in found)
+    reranker = briskbert.load("cross-encoder/ms-marco-MiniLM-L6-v2")
+    expected = reranker.rank("Is the train late?", [each["text"] for each in found])
+    assert [each["score"] for each in found] == pytest.approx([each["score"] for each in expected], abs=1e-5)
 
 
 def test_the_page_of_layouts_is_current_and_has_every_task():

@@ -84,7 +84,7 @@ def test_prompts_and_ranking(cli, similarity):
         | ({"truncated": True} if TEXTS[at] == TEXT * 9 else {})
         for at in scores.argsort(descending=True).tolist()
     ]
-    assert model.rank("cold", TEXTS) == expected
+    assert briskbert.load("back", dtype="FLOAT", long_texts="cut").rank("cold", TEXTS) == expected
     assert model.rank("cold", []) == []
     cli.refuses("predict --init-from back --prompt-name nope a", "'nope'", "query")
 

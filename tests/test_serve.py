@@ -28,7 +28,7 @@ BACKENDS = ["engine", "pytorch"]
 
 
 def inputs_for(task):
-    return [("who", text) for text in TEXTS] if task in ("squad", "regression") else TEXTS
+    return [("who", text) for text in TEXTS] if task in ("squad", "regression", "reranking") else TEXTS
 
 
 def test_every_head_has_a_processor():
@@ -124,7 +124,8 @@ def test_a_good_row_is_answered_after_any_number_of_bad_ones(cli, models):
 @pytest.mark.parametrize("task", TASK_NAMES)
 def test_a_task_that_does_not_fit_the_outputs_is_refused(models, task):
     """Another task may only read the same outputs in another way, or pool the encoder's."""
-    fitting = {"classification": {"multi_label"}, "multi_label": {"classification"}, "regression": {"multi_label"}}
+    fitting = {"classification": {"multi_label"}, "multi_label": {"classification"}}
+    fitting |= {"regression": {"multi_label", "reranking"}, "reranking": {"multi_label", "regression"}}
     for other in set(TASK_NAMES) - {task, "embedding"} - fitting.get(task, set()):
         with pytest.raises(briskbert.InputError, match=str(models / task)):
             briskbert.load(models / task, task=other).check_ready()

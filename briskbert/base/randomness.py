@@ -15,6 +15,7 @@ class Stream(IntEnum):
     EXAMPLE = 3
     DROPOUT = 4
     SPLIT = 5
+    NEGATIVES = 6
 
 
 def random_key(*place: int) -> int:

@@ -17,7 +17,7 @@ from briskbert.data.tokenizer_classes import OtherTokenizer
 from briskbert.data.tokenizer_files import find_tokenizer
 from briskbert.families.bert import BERT
 from briskbert.spec.family import Family
-from briskbert.spec.heads import EMBEDDER, REGRESSOR, Head
+from briskbert.spec.heads import EMBEDDER, REGRESSOR, RERANKING, Head
 from briskbert.spec.model import ModelSpec
 from briskbert.spec.tensors import POSITION_TABLE, PROJECTION, SEGMENT_TABLE, WORD_TABLE
 
@@ -106,13 +106,20 @@ class Checkpoint:
         self.digest = digest_of(*(tensor[:: 1 + len(tensor) // 1009] for tensor in tensors))
         return self
 
+    @property
+    def may_rerank(self) -> bool:
+        """Whether it has one output, and nothing says that this is fitted to values."""
+        is_regression = self.stated.get("problem_type") == REGRESSOR.problem_type
+        return self.head == REGRESSOR and self.stored_options.get("task", RERANKING) == RERANKING and not is_regression
+
     def release_weights(self) -> None:
         """For an owner that has taken what it needs. Their names and shapes stay, as they tell which head it has."""
         self.weights = {name: np.broadcast_to(np.float32(0), tensor.shape) for name, tensor in self.weights.items()}
 
     def _follow_activation(self) -> None:
-        # A model that we trained gives its plain output, though its config.json may have keys of the one it came from.
-        stated = "identity" if "task" in self.stored_options else stated_activation(self.stated)
+        # A regressor that we trained gives its plain output, though it may have keys of the model that it came from.
+        is_plain = self.stored_options.get("task") not in (None, RERANKING)
+        stated = "identity" if is_plain else stated_activation(self.stated)
         activation = self.activation or stated
         if activation is None or self.head not in FOLLOWED:
             return

@@ -15,7 +15,7 @@ from briskbert.data.tokenizer_classes import ROLES
 from briskbert.families import FAMILIES
 from briskbert.families.bert import BERT
 from briskbert.spec.family import Family
-from briskbert.spec.heads import REGRESSOR
+from briskbert.spec.heads import REGRESSOR, RERANKING
 from briskbert.spec.model import FIELDS, USUAL_LEAK
 from briskbert.spec.tensors import POSITION_TABLE
 
@@ -163,9 +163,10 @@ def published_config(model: LoadedModel) -> dict[str, Any]:
     if model.spec.head != REGRESSOR:
         return content
     is_copy = bool(source) and "task" not in stored
-    if is_copy and source.get("problem_type") != REGRESSOR.problem_type:
+    reranks = stored.get("task") == RERANKING
+    if reranks or (is_copy and source.get("problem_type") != REGRESSOR.problem_type):
         del content["problem_type"]
-    activation = stored.get(VALUE_ACTIVATION) if is_copy else "identity"
+    activation = stored.get(VALUE_ACTIVATION) if is_copy or reranks else "identity"
     return content | (activation_keys(activation) if activation else {})
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.base.files import find_files
 from briskbert.base.printing import aligned
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.config.options import Options
@@ -19,6 +18,7 @@ from briskbert.data.examples import sequences_in
 from briskbert.data.labels.names import SeveralLabels
 from briskbert.data.readers.layouts import Question
 from briskbert.data.readers.popart_rows import guess_shape
+from briskbert.data.retrieval.beir import SCORING, TRAINING, data_files
 from briskbert.data.tokenizer import GOOGLE_UNK_ID
 from briskbert.serve.load import data_spec, starting_checkpoint
 from briskbert.training.setup import Job, set_up
@@ -31,7 +31,7 @@ _SAMPLED = 5000
 
 def describe_data(paths: Sequence[str], options_with: Callable[..., Options], shown: int) -> Iterator[str]:
     """`options_with` gives the user's options, with these values on top."""
-    files, given = find_files(paths), options_with(input_files=tuple(paths))
+    files, given = data_files(paths, (*TRAINING, *SCORING)), options_with(input_files=tuple(paths))
     guesses = _guesses(files[0], given)
     guesses = [{key: value for key, value in guess.items() if key not in given.given} for guess in guesses]
     choices = [options_with(input_files=tuple(paths), no_validation=True, **guess) for guess in guesses]
@@ -80,7 +80,7 @@ def _guesses(file: Path, options: Options) -> list[dict[str, Any]]:
         task = likely_task(file, data_spec(options).reading, options.fine_tuning.label_column)
     if task == "CLASSIFICATION" and "task" not in options.given:
         return [{"task": task}, {"task": "REGRESSION"}, {"task": "MULTI_LABEL"}, {"task": task, "inference": True}]
-    may_lack_labels = task not in ("PRETRAINING", "EMBEDDING")
+    may_lack_labels = task not in ("PRETRAINING", "EMBEDDING", "RERANKING")
     return [{"task": task}, *[{"task": task, "inference": True}] * may_lack_labels]
 
 

@@ -35,6 +35,7 @@ from briskbert.serve.output.partial import PartialOutput
 from briskbert.serve.output.rows import Row, Writer
 from briskbert.serve.output.vectors import Vectors
 from briskbert.serve.processors import ANSWER_KEYS, PROCESSORS
+from briskbert.serve.processors.base import PIECES
 from briskbert.serve.requests import Request
 from briskbert.serve.zero_shot import Candidates
 from briskbert.spec.heads import CLASSIFIER, EMBEDDER, REGRESSOR, TAGGER
@@ -57,7 +58,8 @@ _HELP = {
     "--text-columns NAME ...": "The columns of text, by name or by number from 1. [detected]",
     "--label-threshold X": "The least probability at which one of several labels applies. [the model's]",
     "--sequence-length N": "The most tokens that the model reads at once. [the model's]",
-    "--long-texts WAY": "What a classifier reads of a longer text: windows, head, tail or both.",
+    "--long-texts WAY": "What is read of a longer text: windows, head, tail or both. Windows get a vector each.",
+    "--dimensions N": "Keep only the first so many numbers of each vector.",
     "--prompt TEXT": "What an embedding model puts before each text. [the model's]",
     **DEVICE_HELP,
 }
@@ -151,7 +153,7 @@ def _predict(options: Options, asked: argparse.Namespace) -> None:
 def _answer(options: Options, asked: argparse.Namespace, files: list[Path], output: PartialOutput | None) -> None:
     second = asked.text_pair and well_formed(not_a_file_name(asked.text_pair))
     second = read_document(asked.context_file, options.data.encoding) if asked.context_file else second
-    candidates, model = _candidates(asked, options.data.encoding), Model(options)
+    candidates, model = _candidates(asked, options.data.encoding), Model(_with_its_prompt(options))
     model.check_ready()
     zero_shot = model.zero_shot(candidates) if candidates else None
     reader = model.reader(zero_shot)
@@ -163,7 +165,7 @@ def _answer(options: Options, asked: argparse.Namespace, files: list[Path], outp
     )
     if "positive_label" in options.flagged and not (zero_shot and model.spec.head == CLASSIFIER):
         log.warning("No effect here: --positive-label (for an NLI model's entailment, with --candidate-labels).")
-    rows = AnswerRows(asked.one_row_per == "entity", asked.redact)
+    rows = AnswerRows(asked.one_row_per == "entity", asked.redact, PIECES in reader.fields)
     if (rows.by_entity or rows.redacts) and model.spec.head != TAGGER:
         raise InputError(
             f"{'--redact' if rows.redacts else '--one-row-per entity'} needs a tagger, but this is a model for "
@@ -174,6 +176,10 @@ def _answer(options: Options, asked: argparse.Namespace, files: list[Path], outp
     if output and isinstance(output.writer, Vectors):
         if zero_shot:
             raise InputError(f"{asked.output}: such a file holds vectors, and no labels. Choose .csv or .jsonl.")
+        if rows.by_piece:
+            raise InputError(f"{asked.output}: it has no place for the pieces' ids. Choose .parquet or .jsonl.")
+        model.embedding_width()  # This refuses a model that makes no vectors.
+    if output and model.spec.head == EMBEDDER and not zero_shot:
         output.writer.width = model.embedding_width()
     if model.session.description["backend"] == "pytorch":
         keep_freed_pages()
@@ -193,6 +199,17 @@ def _answer(options: Options, asked: argparse.Namespace, files: list[Path], outp
         raise InputError(answering.counts.failures)
     if zero_shot and not (answering.counts.total or files):
         raise InputError("There is no text, as --candidate-labels takes all that follows it. Give the texts before it.")
+
+
+def _with_its_prompt(options: Options) -> Options:
+    """All texts get one prompt, so a flag for queries or for documents also says which kind they are."""
+    tuning = options.fine_tuning
+    given = [name for name in ("query", "document") if options[f"{name}_prompt"] is not None]
+    if not given or tuning.prompt is not None or tuning.prompt_name:
+        return options
+    if len(given) > 1:
+        raise InputError("Say which kind the texts are, with --prompt-name query or --prompt-name document.")
+    return options.with_values(Layer.DEFAULTS, prompt_name=given[0])
 
 
 def _candidates(asked: argparse.Namespace, encoding: str | None) -> Candidates | None:

@@ -5,7 +5,8 @@
   briskbert predict --init-from reviews "The soup was excellent."
   briskbert --config pretrain_modern_tiny --input-files corpus/
 
-Tasks:    classification, regression, multi_label, tagging, embedding, squad, pretraining
+Tasks:    classification, regression, multi_label, tagging, embedding, reranking, squad,
+          pretraining
 Presets:  ner, multi_label, embedding, squad_base, glue_mrpc, pretrain_modern_base and
           more. Without files, a preset runs on sample data. Flags beat the preset.
 """

@@ -42,8 +42,10 @@ def check_options(options: Options) -> None:
         raise InputError(f"--mpi-rank {options.data.mpi_rank} must be below --mpi-size {options.data.mpi_size}.")
     if options.fine_tuning.prompt is not None and options.fine_tuning.prompt_name:
         raise InputError("--prompt and --prompt-name exclude each other. Keep one.")
-    if len(options.fine_tuning.text_columns) > 2 and options.run.task != "EMBEDDING":
+    if len(options.fine_tuning.text_columns) > 2 and options.run.task not in ("EMBEDDING", "RERANKING"):
         raise InputError("--text-columns takes one column, or two for a pair. Join the others in the file.")
+    if options.run.task == "RERANKING" and options.trains and options.hardware.backend == "popart":
+        raise InputError("--task reranking trains on CPUs and GPUs alone. Use --backend pytorch.")
     if options.checkpoint.resume and not options.checkpoint.run_dir:
         raise InputError("--resume needs to know the run. Add --run-dir FOLDER.")
     for entry in options.checkpoint.remap_prefix:
@@ -84,7 +86,7 @@ def note_idle_options(options: Options, scopes: Collection[Scope]) -> None:
     changed = [key for key in OPTIONS if key in options.given and options[key] != defaults[key]]
     if options.placement.execution_mode == "PHASED" and options.trains:  # every back end recomputes
         changed = [key for key in changed if key != "execution_mode"]
-    if Scope.EMBEDDING in scopes:  # a table of pairs may have classes too
+    if Scope.PAIRS in scopes:  # a table of pairs may have classes too
         changed = [key for key in changed if key not in ("label_names", "positive_label")]
     note_idle(changed, {*scopes, *scopes_of(options)})
     table = options.optim.lr_schedule_by_step or options.optim.lr_schedule_by_epoch

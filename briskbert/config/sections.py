@@ -7,7 +7,7 @@ from briskbert.config.declare import Overrides, Schedule, Scope, free_option, op
 
 GLUE_TASKS = ("COLA", "MNLI", "MRPC", "QNLI", "QQP", "RTE", "SST-2", "STS-B", "WNLI")
 _OF_TABLES = ("CLASSIFICATION", "REGRESSION", "MULTI_LABEL")
-TASKS = ("PRETRAINING", "SQUAD", *_OF_TABLES, "TAGGING", "NER", "EMBEDDING", *GLUE_TASKS)
+TASKS = ("PRETRAINING", "SQUAD", *_OF_TABLES, "TAGGING", "NER", "EMBEDDING", "RERANKING", *GLUE_TASKS)
 ACTIVATIONS = ("Gelu", "GeluErf", "SGelu", "LRelu", "Relu", "Silu")
 _MOMENT_TYPES = ("FLOAT", "BFLOAT16", "FLOAT16")
 
@@ -199,7 +199,7 @@ class FineTuningOptions:
     )
     label_column: str | None = free_option(
         None,
-        "By name or by number from 1. For embeddings, `none` says that all pairs match. Default: detected.",
+        "By name or by number from 1. For a search, `none` says that all pairs match. Default: detected.",
         scope=Scope.LABELLED,
     )
     label_columns: tuple[str, ...] = free_option(
@@ -301,9 +301,9 @@ class FineTuningOptions:
     long_texts: str | None = option(
         None,
         "What is read of a text that is too long. `cut` cuts it on the tokenizer's side. Default: the model's stored "
-        "choice, or else windows for one text and cut for a pair.",
+        "choice, or else windows for one text to label and for a passage to rank, and cut for other pairs and vectors.",
         choices=("windows", "cut", "head", "tail", "both"),
-        scope=Scope.TABLE,
+        scope=Scope.LONG_TEXTS,
     )
     pooling: str | None = option(
         None,
@@ -316,6 +316,42 @@ class FineTuningOptions:
         None, "What is put before each text, such as `query: `. Default: the model's.", scope=Scope.PREDICT
     )
     prompt_name: str | None = free_option(None, "One of the model's prompts, by its name.", scope=Scope.PREDICT)
+    query_prompt: str | None = free_option(
+        None, "What is put before each query. A trained model keeps it. Default: the model's.", scope=Scope.PROMPTS
+    )
+    document_prompt: str | None = free_option(None, "The same, for each document or passage.", scope=Scope.PROMPTS)
+    dimensions: int | None = option(
+        None,
+        "Keep the first so many numbers of each vector, in answers and scores.",
+        least=1,
+        scope=Scope.EMBEDDING,
+    )
+    matryoshka_dimensions: tuple[int, ...] = option(
+        (),
+        "Also train vectors that are shortened to these lengths, and score a search with each. A teacher's student "
+        "is only scored.",
+        least=1,
+        scope=Scope.EMBEDDING,
+    )
+    mine_negatives: int | None = option(
+        None,
+        "Search for so many hard negatives for each positive. Default: none, or 4 for a reranker whose data has none.",
+        least=0,
+        below=1000,
+        scope=Scope.MINING,
+    )
+    mining_ceiling: float = option(
+        0.95,
+        "A candidate that reaches this share of the positive's score may well be relevant too, and is passed over.",
+        positive=True,
+        scope=Scope.MINING_MODEL,
+    )
+    first_stage: str | None = free_option(
+        None, "The embedding model that finds a reranker's candidates. Default: BM25.", scope=Scope.FIRST_STAGE
+    )
+    candidates: int = option(
+        30, "How many of the first stage's documents are reranked.", least=2, below=10_000, scope=Scope.CANDIDATES
+    )
     header: bool | None = free_option(
         None, "Whether a table's first row names its columns. Default: detected.", scope=Scope.HEADERS
     )

@@ -32,8 +32,13 @@ class DataSpec:
     label_names: tuple[str, ...] = ()  # what the labels 0, 1, 2 and so on mean
     best_score: str | None = None  # if it is not the task's usual one
     task_is_given: bool = False  # by a flag or a preset, and not taken from the starting model
+    length_is_given: bool = False  # in the same way
     may_lengthen: bool = False  # whether the length is raised to suit the texts
     may_hold_out: bool = False  # whether a large table spares some rows without a `validation_split`
     held_out: HeldOut = field(default_factory=HeldOut)  # by earlier runs and, once its files are read, by this one
     resumes_earlier_release: bool = False  # whose run must go on with the examples that it had
     files: tuple[Path, ...] = ()
+
+    def length_for(self, own: int | None) -> int:
+        """An embedding model may have a length of its `own` for queries, or for documents."""
+        return min(own, self.longest) if own and not self.length_is_given else self.sequence_length

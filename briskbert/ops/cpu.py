@@ -181,7 +181,8 @@ class CpuOps(KernelOps):
         small = weight.numel() <= 2**18
         if x.dtype == torch.bfloat16:
             return None if self._leaves_amx_to_pytorch and not small else self._bf16
-        is_quicker = self._has_untuned_blas and (self.library.build == "avx512" or 8 <= len(x) <= 512)
+        suits_avx2 = len(x) >= 8 and (len(x) <= 512 or weight.numel() <= 2**20)
+        is_quicker = self._has_untuned_blas and (self.library.build == "avx512" or suits_avx2)
         return self._fp32 if small or is_quicker else None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -28,6 +28,9 @@ class Overrides:
         """As arrays, after this prompt and no other."""
         return cls(raw=True, sequence_length=length, options=(("prompt", prompt), ("prompt_name", None)))
 
+    def reading(self, long_texts: str) -> "Overrides":
+        return replace(self, options=(*self.options, ("long_texts", long_texts)))
+
     def applied_to(self, processor: Processor) -> Processor:
         settings = processor.settings
         tuning = replace(settings.fine_tuning, **dict(self.options))
@@ -35,6 +38,9 @@ class Overrides:
             settings, fine_tuning=tuning, sequence_length=self.sequence_length or settings.sequence_length
         )
         return replace(processor, settings=settings, raw=self.raw, targets=self.targets)
+
+
+ONE_VECTOR = Overrides(raw=True).reading("cut")  # for each text, even from a model that reads them in pieces
 
 
 class Encoded:

@@ -15,6 +15,7 @@ from briskbert.checkpoint.checkpoint import Checkpoint, LoadedModel
 from briskbert.checkpoint.detect import open_checkpoint
 from briskbert.checkpoint.fitting import load_model
 from briskbert.checkpoint.heads import stated_class
+from briskbert.config.declare import flag
 from briskbert.config.options import Options
 from briskbert.data.cache import Cache
 from briskbert.data.examples import IGNORED, Amended, Dataset, Example
@@ -24,7 +25,7 @@ from briskbert.data.settings import DataSpec
 from briskbert.data.tokenizer import GOOGLE_UNK_ID, Tokenizer
 from briskbert.data.tokenizer_files import load_tokenizer
 from briskbert.serve.options import family_of, for_answering, task_head
-from briskbert.spec.heads import CLASSIFIER, REGRESSOR, Embedding, Head
+from briskbert.spec.heads import CLASSIFIER, EMBEDDER, REGRESSOR, RERANKING, VECTOR, Embedding, Head
 from briskbert.spec.model import FIELDS, GOOGLE_VOCAB_LENGTH, ModelSpec
 from briskbert.spec.runtime import IpuSettings, Runtime
 
@@ -99,6 +100,7 @@ def data_spec(options: Options, cache: Cache | None = None) -> DataSpec:
         label_names=_label_names(tuning.label_names),
         best_score=options.validation.best_score,
         task_is_given=options.task_is_given,
+        length_is_given="sequence_length" in options.given,
     )
 
 
@@ -124,6 +126,8 @@ def embedding_of(options: Options, checkpoint: Checkpoint | None) -> Embedding:
     pooling = options.fine_tuning.pooling
     if checkpoint and not pooling and options.run.task == "EMBEDDING":
         checkpoint.refuse_other_embedding()
+    if options.run.task == "EMBEDDING":
+        embedding = embedding.with_prompts(options.fine_tuning.query_prompt, options.fine_tuning.document_prompt)
     return dataclasses.replace(embedding, pooling=(pooling,)) if pooling else embedding
 
 
@@ -144,7 +148,11 @@ def model_spec(options: Options, head: Head, checkpoint: Checkpoint | None = Non
         "dropout_prob": dropout,
         "attn_dropout_prob": 0.0 if model.no_dropout or model.no_attn_dropout else attention_dropout,
     }
-    return ModelSpec(**values | fields)
+    spec, tuning = ModelSpec(**values | fields), options.fine_tuning
+    for key, sizes in ("dimensions", [tuning.dimensions or 0]), ("matryoshka_dimensions", tuning.matryoshka_dimensions):
+        if head == EMBEDDER and max(sizes, default=0) > (width := spec.width_of(VECTOR)):
+            raise InputError(f"{flag(key)} {max(sizes)}: the model's vectors have {width} numbers. Give fewer.")
+    return spec
 
 
 def runtime_of(options: Options) -> Runtime:
@@ -161,7 +169,8 @@ def runtime_of(options: Options) -> Runtime:
         matmul_chip="ipu1" if options.is_2020 else None,
     )
     hardware = options.hardware
-    if options.distils and hardware.backend == "auto":  # PopART has no loss for it
+    has_other_loss = options.distils or (options.trains and run.task == RERANKING)  # than those that PopART has
+    if has_other_loss and hardware.backend == "auto":
         hardware = dataclasses.replace(hardware, backend="pytorch")
     return Runtime(
         hardware=hardware,

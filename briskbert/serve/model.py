@@ -19,11 +19,11 @@ from briskbert.config.options import Layer, Options
 from briskbert.config.resolve import resolve_options
 from briskbert.data.examples import Array, Arrays, Batch, Dataset, Example, Logits, collate, digest_of
 from briskbert.data.labels.positive import plain_positive_index, positive_index
-from briskbert.serve.encoded import Encoded, Overrides, with_empty_answers
+from briskbert.serve.encoded import ONE_VECTOR, Encoded, Overrides, with_empty_answers
 from briskbert.serve.load import CheckedIds, data_spec, open_model, runtime_of
 from briskbert.serve.processors import processor_class
 from briskbert.serve.processors.base import TRUNCATED, Answer, Outputs, Processor
-from briskbert.serve.processors.vectors import VectorProcessor
+from briskbert.serve.processors.vectors import VectorProcessor, shortened
 from briskbert.serve.python_inputs import checked_integers, checked_text, checked_texts, requests_of
 from briskbert.serve.ranking import ByPairs, ByVectors, Ranking, requests_for
 from briskbert.serve.requests import Request
@@ -51,6 +51,8 @@ class Model:
         self._by_likeness = lru_cache(16)(ByLikeness)  # Each keeps its labels' vectors.
         if self.spec.head == CLASSIFIER and (label := self.options.fine_tuning.positive_label) is not None:
             positive_index(self.spec.labels, label)  # This refuses a wrong name.
+        if self.spec.head == EMBEDDER and (way := self.options.fine_tuning.long_texts) not in (None, "windows", "cut"):
+            log.warning(f"No effect here: --long-texts {way} (an embedding model takes windows or cut).")
         self._checksum = self._checksum_of(model.weights, checksum)
         # A copy may be opened from another working folder.
         vocabulary = options.data.vocab_file
@@ -109,7 +111,7 @@ class Model:
 
     def reader(self, zero_shot: ZeroShot | None) -> Processor:
         """The processor that finds an input's texts. Candidate labels go with one text, though NLI reads pairs."""
-        return VectorProcessor(self.processor.settings) if zero_shot else self.processor
+        return ONE_VECTOR.applied_to(VectorProcessor(self.processor.settings)) if zero_shot else self.processor
 
     def _predict(self, inputs: Iterable[Any], top: int | None, zero_shot: ZeroShot | None) -> list[Answer]:
         self.check_ready()
@@ -129,8 +131,7 @@ class Model:
     ) -> list[Answer]:
         """One that has no text, or cannot be answered, gets an answer of nulls, and leaves the others as they are."""
         self.check_ready()
-        if top is not None and (not isinstance(top, int | np.integer) or top < 1):
-            raise InputError(f"top must be a whole number of at least 1, not {top!r}.")
+        _checked_count(top, "top")
         filled = [request for request in requests if not request.is_empty]
         if zero_shot is None:
             return with_empty_answers(requests, self.answers(filled, Overrides(top)), self.processor.fields)
@@ -158,22 +159,33 @@ class Model:
         key = "max_query_length" if self.spec.head == SPAN else "sequence_length"
         return f"{flag(key)} {self.options[key]}"
 
-    def embed(self, texts: Iterable[str], prompt: str | None = None, prompt_name: str | None = None) -> Array:
+    def embed(
+        self,
+        texts: Iterable[str],
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Array:
         """Gives float32 [texts, width], with zeros for an empty text. Without a prompt, the model's default is used."""
-        self.embedding_width()
+        width = self.embedding_width()
+        if (dimensions := _checked_count(dimensions, "dimensions") or width) > width:
+            raise InputError(f"dimensions is {dimensions}, but the vectors have {width} numbers. Ask for fewer.")
         assert isinstance(self.processor, VectorProcessor) and self.tokenizer is not None
         prefix = self.processor.prompt(
             None if prompt is None else checked_text(prompt, "prompt"),
             None if prompt_name is None else checked_text(prompt_name, "prompt_name"),
         )
         listed, length = checked_texts(texts), self.options.data.sequence_length
-        vectors, cut = np.empty((len(listed), self.embedding_width()), np.float32), np.zeros(len(listed), bool)
+        vectors, cut = np.empty((len(listed), dimensions), np.float32), np.zeros(len(listed), bool)
         for start in range(0, len(listed), _TEXTS_AT_ONCE):
             block = slice(start, start + _TEXTS_AT_ONCE)
             examples = self.processor.encode_texts(listed[block], prefix, length, self.tokenizer)
-            vectors[block] = np.concatenate([logits["embedding"] for _, logits in self._forward(examples)])
+            whole = np.concatenate([logits["embedding"] for _, logits in self._forward(examples)])
+            vectors[block] = shortened(whole, dimensions, self.spec.embedding)
             cut[block] = examples.is_cut
         _warn_of_cuts(cut.tolist(), length)
+        if cut.any() and self.processor.in_pieces:
+            log.warning("`embed` gives one vector for each text. `predict` gives one for each piece.")
         if empty := [row for row, text in enumerate(listed) if not text.strip()]:
             log.warning(f"{len(empty):,} of {len(listed):,} texts are empty, so their vectors are 0: {some_of(empty)}.")
             vectors[empty] = 0
@@ -188,19 +200,25 @@ class Model:
                 "or open it with that task to pool its tokens as they are."
             )
         self.check_ready()
-        return self.spec.width_of(VECTOR)
+        return self.options.fine_tuning.dimensions or self.spec.width_of(VECTOR)
 
-    def rank(self, query: str, passages: Iterable[str], positive_label: str | None = None) -> list[Answer]:
-        """The best passage first, each with its `index` and `score`. The model embeds texts, or scores pairs.
+    def rank(
+        self, query: str, passages: Iterable[str], positive_label: str | None = None, top: int | None = None
+    ) -> list[Answer]:
+        """The `top` passages or all, the best first, each with its `index` and `score`.
 
-        A classifier of pairs ranks by the probability of its `positive_label`.
+        The model embeds texts, or scores pairs. A classifier of pairs ranks by the probability of its `positive_label`.
         """
+        _checked_count(top, "top")
+        tuning = self.options.fine_tuning
+        if (tuning.prompt or tuning.prompt_name) and tuning.query_prompt is None and tuning.document_prompt is None:
+            log.warning("No effect on `rank`: prompt and prompt_name. Give query_prompt and document_prompt to `load`.")
         ranking = self.ranking(checked_text(query, "query"), checked_texts(passages), positive_label)
         answers = [self.answers(*question) for question in ranking.questions]
         for (_, overrides), its_answers in zip(ranking.questions, answers, strict=True):
             length = overrides.sequence_length or self.options.data.sequence_length
             _warn_of_cuts([TRUNCATED in answer for answer in its_answers], length)
-        return ranking.ranked(answers)
+        return ranking.ranked(answers)[:top]
 
     def ranking(self, query: str, passages: Sequence[str], positive_label: str | None = None) -> Ranking:
         """What `rank` asks the model. It refuses one that cannot rank."""
@@ -211,18 +229,14 @@ class Model:
         if self.spec.head != EMBEDDER:
             return ByPairs(query, passages, self.processor, self._positive_class(positive_label))
         self.check_ready()
-        embedding = self.spec.embedding
+        embedding, settings = self.spec.embedding, self.processor.settings
+        of_query = Overrides.for_vectors(embedding.prompt(*QUERY), settings.length_for(embedding.query_length))
+        of_passages = Overrides.for_vectors(embedding.prompt(*PASSAGE), settings.length_for(embedding.document_length))
         return ByVectors(
-            (requests_for([query]), self._for_vectors(embedding.prompt(*QUERY), embedding.query_length)),
-            (requests_for(passages), self._for_vectors(embedding.prompt(*PASSAGE), embedding.document_length)),
+            (requests_for([query]), of_query.reading("cut")),
+            (requests_for(passages), of_passages.reading(settings.fine_tuning.long_texts or "windows")),
             embedding.similarity,
         )
-
-    def _for_vectors(self, prompt: str, own_length: int | None) -> Overrides:
-        """`own_length` is the model's for this kind of text."""
-        given = "sequence_length" in self.options.given
-        length = min(own_length, self.spec.max_positional_length) if own_length and not given else None
-        return Overrides.for_vectors(prompt, length)
 
     def _positive_class(self, positive_label: str | None) -> int | None:
         """The class by which a cross-encoder ranks, or None if it has one output."""
@@ -297,6 +311,12 @@ class Model:
 
     def _forward(self, examples: Dataset) -> Outputs:
         return in_batches(self.infer, self.checked(examples), self.options.update_size * self.session.batches_at_once)
+
+
+def _checked_count(count: int | None, name: str) -> int | None:
+    if count is not None and (not isinstance(count, int | np.integer) or count < 1):
+        raise InputError(f"{name} must be a whole number of at least 1, not {count!r}.")
+    return count
 
 
 def _warn_of_cuts(is_cut: Sequence[bool], length: int) -> None:

@@ -21,7 +21,7 @@ _OF_ITS_RUN = ("task", "validation_split", HELD_OUT)  # These are stored with a 
 _HEADS = {
     head.task: head
     for head in (heads.SPAN, heads.CLASSIFIER, heads.REGRESSOR, heads.MULTI_LABEL, heads.TAGGER, heads.EMBEDDER)
-} | {"NER": heads.TAGGER}
+} | {"NER": heads.TAGGER, heads.RERANKING: heads.REGRESSOR}
 _HEADS |= {name: heads.CLASSIFIER if layout.labels else heads.REGRESSOR for name, layout in LAYOUTS.items()}
 
 
@@ -58,9 +58,9 @@ def family_of(options: Options, checkpoint: Checkpoint | None) -> Family:
     return checkpoint.family
 
 
-def for_answering(options: Options, checkpoint: Checkpoint, reads_texts: bool) -> Options:
+def for_answering(options: Options, checkpoint: Checkpoint, reads_texts: bool, task: str | None = None) -> Options:
     """For a model that is run as it is. `reads_texts` says that a user's texts will be answered or scored."""
-    task = options.run.task if options.task_is_given else own_task(checkpoint)
+    task = options.run.task if options.task_is_given else task or own_task(checkpoint)
     head, values = head_for(task, checkpoint.head != heads.MASKED_LM), Values()
     if reads_texts and (head == heads.EMBEDDER or (head.has_labels and head == checkpoint.head)):
         values |= stated_length(checkpoint)

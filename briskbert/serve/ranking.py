@@ -7,7 +7,7 @@ import numpy as np
 
 from briskbert.data.examples import Array
 from briskbert.serve.encoded import Overrides
-from briskbert.serve.processors.base import TRUNCATED, Answer, Processor, marked, sigmoid, softmax
+from briskbert.serve.processors.base import PIECES, TRUNCATED, Answer, Processor, marked, sigmoid, softmax
 from briskbert.serve.processors.vectors import similarities
 from briskbert.serve.requests import Request
 
@@ -19,7 +19,7 @@ class Ranking(ABC):
 
     @abstractmethod
     def scored(self, answers: Sequence[Sequence[Answer]], scale: str | None = None) -> list[Answer]:
-        """Each passage's `score`, from the answers to `questions`.
+        """Each passage's `score`, from the answers to `questions`. A long one has that of its best piece.
 
         The `scale` is `identity` for a cross-encoder's logit, `sigmoid` for a probability, or None for the model's own.
         """
@@ -40,25 +40,31 @@ class ByVectors(Ranking):
 
     def scored(self, answers: Sequence[Sequence[Answer]], scale: str | None = None) -> list[Answer]:
         (query,), passages = answers
-        vectors = np.array([each["embedding"] for each in passages], np.float32).reshape(-1, len(query["embedding"]))
-        scores = similarities(self._similarity, query["embedding"], vectors).tolist()
-        return [
-            marked({"score": score}, TRUNCATED in query or TRUNCATED in passage)
-            for score, passage in zip(scores, passages, strict=True)
-        ]
+        pieces = [passage.get(PIECES, [passage]) for passage in passages]
+        vectors = np.array([each["embedding"] for own in pieces for each in own], np.float32)
+        scores = iter(similarities(self._similarity, query["embedding"], vectors.reshape(-1, len(query["embedding"]))))
+
+        def of_best(own: Sequence[Answer]) -> Answer:
+            score, piece = max(((next(scores), each) for each in own), key=lambda pair: pair[0])
+            return {"score": float(score)} | ({key: piece[key] for key in ("start", "end")} if len(own) > 1 else {})
+
+        are_cut = (TRUNCATED in query or TRUNCATED in passage for passage in passages)
+        return list(map(marked, map(of_best, pieces), are_cut))
 
 
 class ByPairs(Ranking):
     """A cross-encoder with one output, or a classifier whose class `positive` marks a good passage."""
 
     def __init__(self, query: str, passages: Sequence[str], processor: Processor, positive: int | None) -> None:
-        self.questions = [(requests_for(passages, [query]), Overrides(raw=True))]
+        long_texts = processor.settings.fine_tuning.long_texts or "windows"
+        self.questions = [(requests_for(passages, [query]), Overrides(raw=True).reading(long_texts))]
         # As in sentence-transformers, one output goes through the sigmoid unless the model says otherwise.
         self._scale = processor.settings.fine_tuning.value_activation if positive is None else None
         self._positive = positive
 
     def scored(self, answers: Sequence[Sequence[Answer]], scale: str | None = None) -> list[Answer]:
-        return [marked({"score": self._score(each["logits"], scale)}, TRUNCATED in each) for each in answers[0]]
+        best = (max(self._score(logits, scale) for logits in each["windows"]) for each in answers[0])
+        return [marked({"score": score}, TRUNCATED in each) for score, each in zip(best, answers[0], strict=True)]
 
     def _score(self, logits: Array, scale: str | None) -> float:
         if (scale or self._scale) == "identity":

@@ -9,9 +9,9 @@ import numpy as np
 
 from briskbert.base.errors import InputError, some_of
 from briskbert.data.examples import Array
-from briskbert.serve.encoded import Overrides
+from briskbert.data.retrieval.exact_search import unit
+from briskbert.serve.encoded import ONE_VECTOR, Overrides
 from briskbert.serve.processors.base import ERROR, TRUNCATED, Answer, marked, softmax
-from briskbert.serve.processors.vectors import unit
 from briskbert.serve.ranking import Question, requests_for
 from briskbert.serve.requests import Request
 
@@ -101,10 +101,10 @@ class ByLikeness(ZeroShot):
 
     def _questions(self, requests: Sequence[Request]) -> list[Question]:
         if self._label_vectors is not None:
-            return [(requests, Overrides(raw=True))]
+            return [(requests, ONE_VECTOR)]
         template = self.candidates.template or "{}"
         names = [template.replace("{}", label.replace("_", " ")) for label in self.candidates.labels]
-        return [(requests, Overrides(raw=True)), (requests_for(names), Overrides(raw=True))]
+        return [(requests, ONE_VECTOR), (requests_for(names), ONE_VECTOR)]
 
     def _probabilities(self, answers: Sequence[Sequence[Answer]]) -> tuple[Array, Sequence[bool]]:
         texts, *labels = ([unit(each["embedding"]) for each in part] for part in answers)

@@ -167,6 +167,7 @@ CLASSIFIER = Head(
     has_labels=True,
 )
 REGRESSOR = replace(CLASSIFIER, name="regressor", task="REGRESSION", purpose="regression", problem_type="regression")
+RERANKING = "RERANKING"  # the task that fits a regressor's one output to yes and no
 MULTI_LABEL = replace(
     CLASSIFIER,
     name="multi_label",
@@ -219,6 +220,13 @@ class Embedding:
         """The first of these that the model has, or else its default one."""
         prompts = dict(self.prompts)
         return next((prompts[name] for name in (*names, self.default_prompt_name) if name in prompts), "")
+
+    def with_prompts(self, query: str | None, document: str | None) -> "Embedding":
+        """Each takes the place of the model's own under all of that one's names. None leaves it as it is."""
+        prompts = dict(self.prompts)
+        for (name, *others), text in (QUERY, query), (PASSAGE, document):
+            prompts |= {} if text is None else dict.fromkeys([name, *prompts.keys() & others], text)
+        return replace(self, prompts=tuple(prompts.items()))
 
     def __str__(self) -> str:
         parts = [f"{' and '.join(self.pooling)} pooling", *(f"a dense layer of {step.outputs}" for step in self.layers)]

@@ -6,6 +6,7 @@ from briskbert.tasks.classification.multi_label import MultiLabel
 from briskbert.tasks.classification.values import Regression
 from briskbert.tasks.embedding import Embeddings
 from briskbert.tasks.pretraining import Pretraining
+from briskbert.tasks.reranking import Reranking
 from briskbert.tasks.squad import Squad
 from briskbert.tasks.tagging import Tagging
 from briskbert.tasks.task import Task
@@ -19,5 +20,6 @@ TASKS: dict[str, type[Task]] = {
     "TAGGING": Tagging,
     "NER": Tagging,
     "EMBEDDING": Embeddings,
+    "RERANKING": Reranking,
     **{name: Classification if layout.labels else Regression for name, layout in LAYOUTS.items()},
 }

@@ -18,6 +18,7 @@ from briskbert.data.labels.examples import TableRows, TextExamples
 from briskbert.data.pairs.rows import GroupRows, TextGroups
 from briskbert.data.ragged import Ragged
 from briskbert.data.readers.squad import Question
+from briskbert.data.retrieval.sets import PairSet, SearchSet
 from briskbert.data.tagging.texts import TextWindows
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.data.windows import EncodedQuestions, Windows
@@ -225,6 +226,22 @@ class TableDistillation(DistillationTask):
         return WithTeacherLogits(dataset, {"label": by_row}, rows, rows + 1)
 
 
+class RerankingDistillation(DistillationTask):
+    """The teacher reads each pair with its own tokenizer and length."""
+
+    def losses(self, temperature: float) -> list[SoftLoss]:
+        return [SoftBinaryLoss(PREFIX + "label", temperature=temperature)]
+
+    def examples(self, texts: Texts, files: Sequence[Path]) -> Dataset:
+        pairs: PairSet = self.task.pairs(texts, None, self.tokenizer, self.task.settings.sequence_length, trains=True)
+        return pairs
+
+    def for_teacher(self, dataset: PairSet) -> PairSet:
+        own, tokenizer, length = dataset.examples, self.teacher.tokenizer, self.teacher.task.settings.sequence_length
+        theirs: PairSet = self.task.pairs(dataset.texts, own.labels, tokenizer, length, trains=not own.in_windows)
+        return dataclasses.replace(theirs, candidates=dataset.candidates)
+
+
 class EmbeddingDistillation(DistillationTask):
     """Each text of a row is an example of its own, and learns the teacher's vector (Reimers and Gurevych, 2020)."""
 
@@ -238,8 +255,10 @@ class EmbeddingDistillation(DistillationTask):
         tokens = self.task.tokens(rows, len(texts), files, self.tokenizer)
         return TextGroups.of_texts(tokens, self.tokenizer, self.task.settings.sequence_length, rows)
 
-    def for_teacher(self, dataset: TextGroups) -> TextGroups:
+    def for_teacher(self, dataset: Any) -> Any:
         task, tokenizer = self.teacher.task, self.teacher.tokenizer
+        if isinstance(dataset, SearchSet):
+            return SearchSet.of(dataset.collection, task.embedding, tokenizer, task.settings)
         tokens = task.tokens(dataset.source, len(dataset.starts) - 1, [], tokenizer)
         return dataclasses.replace(dataset, tokens=tokens, tokenizer=tokenizer, length=task.settings.sequence_length)
 

@@ -6,12 +6,14 @@ from briskbert.data.labels import layouts as labels
 from briskbert.data.pairs import layouts as pairs
 from briskbert.data.readers import squad
 from briskbert.data.readers.layouts import Layout
+from briskbert.data.retrieval import beir
 from briskbert.data.tagging import layouts as tags
 
 LAYOUTS: dict[str, Sequence[Layout]] = {
     **labels.LAYOUTS,
     "TAGGING": tags.LAYOUTS,
-    "EMBEDDING": pairs.LAYOUTS,
+    "EMBEDDING": (*pairs.LAYOUTS, beir.LAYOUT),
+    "RERANKING": (Layout("Those of `embedding`", "Any of them but texts alone"),),
     "SQUAD": squad.LAYOUTS,
 }
 

@@ -198,6 +198,10 @@ def _check_rows(examples: Any, files: Sequence[Path]) -> None:
 
 def _check(examples: Any, files: Sequence[Path]) -> None:
     _check_rows(examples, files)
+    warn_of_cuts(examples, files)
+
+
+def warn_of_cuts(examples: Any, files: Sequence[Path]) -> None:
     if examples.truncated:
         share = f"{examples.truncated:,} of {len(examples.rows):,} rows"
         log.warning(f"{some_of(files, 3)}: {share} are cut to --sequence-length {examples.length}.")

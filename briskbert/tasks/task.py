@@ -37,6 +37,8 @@ class Results:
     suspects: Callable[[], list[dict[str, Any]]] = list  # makes the rows of suspects.csv
     scored_rows: list[dict[str, Any]] | None = None  # each row's truth and prediction, for `compare`
     calibration: Calibration | None = None  # which is folded into the saved weights
+    by_query: list[float] = field(default_factory=list)  # each one's nDCG
+    worst_queries: list[dict[str, Any]] | None = None  # the rows of worst_queries.csv
 
 
 class Scorer(ABC):

@@ -102,7 +102,7 @@ def _record(row: Any, task: str, place: str) -> dict[str, Any]:
         return {"text": row if isinstance(row, str) else None}
     size = len(row) if isinstance(row, list) else 0
     names = {1: ["text"], 2: ["text", "label"], 3: ["text", "text_pair", "label"]}.get(size)
-    if task == "EMBEDDING" and size > 1:
+    if task in ("EMBEDDING", "RERANKING") and size > 1:
         names = ["anchor", "positive", *(f"negative_{number}" for number in range(1, size - 1))]
         names = ["sentence1", "sentence2", "score"] if size == 3 and not isinstance(row[2], str) else names
     elif task == "SQUAD":

@@ -1,80 +1,62 @@
 """Learning from the model of --teacher. Its outputs on the labelled rows and the raw texts are kept in the cache."""
 
 import dataclasses
-import json
 import logging
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from briskbert.backends import choose_backend, open_session
-from briskbert.backends.pytorch.gpus import has_usable_gpu
-from briskbert.backends.session import check_finite, in_batches
 from briskbert.base import limits
 from briskbert.base.errors import InputError, some_of
 from briskbert.base.files import find_files
-from briskbert.base.journal import Journal
-from briskbert.base.log import Progress
-from briskbert.base.native import has_engine, instruction_sets
+from briskbert.base.native import has_engine
 from briskbert.base.text import plain_suffix
-from briskbert.base.version import __version__
-from briskbert.checkpoint.model_config import HELD_OUT, config_json
+from briskbert.checkpoint.model_config import HELD_OUT
 from briskbert.config.catalog import Values
 from briskbert.config.declare import Scope
 from briskbert.config.options import Layer, Options
-from briskbert.config.resolve import make_options
-from briskbert.data.cache import Cache, Facts
-from briskbert.data.examples import Array, Concatenated, Dataset, Logits, digest_of
+from briskbert.data.examples import Array, Concatenated, Dataset, Logits
 from briskbert.data.held_out import fingerprint
 from briskbert.data.labels.examples import TextExamples
 from briskbert.serve.inputs import Requests
-from briskbert.serve.load import CheckedIds, open_model, runtime_of
 from briskbert.serve.options import head_for
 from briskbert.serve.processors.base import sigmoid
 from briskbert.serve.requests import Request
-from briskbert.spec.heads import EMBEDDER, REGRESSOR, VECTOR, Dense, Embedding, Rows
+from briskbert.spec.heads import EMBEDDER, REGRESSOR, RERANKING, VECTOR, Dense, Embedding
 from briskbert.spec.model import ModelSpec
 from briskbert.tasks.classification.task import TableTask
-from briskbert.tasks.distillation import DISTILLATION_TASKS, DistillationLoss, DistillationTask, WithoutLabels
+from briskbert.tasks.distillation import (
+    DISTILLATION_TASKS,
+    DistillationLoss,
+    DistillationTask,
+    RerankingDistillation,
+    WithoutLabels,
+)
+from briskbert.tasks.reranking import Reranking
 from briskbert.tasks.task import Prepared, Task, Texts
 from briskbert.training.held_out import teachers_share
+from briskbert.training.saved_model import SavedModel
 from briskbert.training.settings import task_of
 
 log = logging.getLogger(__name__)
-_EXAMPLES_AT_ONCE = 64
 
 
-class SavedTeacher:
+class SavedTeacher(SavedModel):
     def __init__(self, student: Options, resumes_earlier_release: bool = False) -> None:
-        """It runs on the student's device, and in the student's --dtype."""
-        self.name, hardware = str(student.distillation.teacher), student.hardware
+        """It runs in the student's --dtype."""
+        hardware = student.hardware
         native = has_engine() and hardware.kernels != "reference"
-        options = make_options(
-            init_from=self.name,
-            low_latency_inference=True,
-            dtype=hardware.dtype if native or hardware.dtype != "INT8" else "AUTO",
-            **{key: student[key] for key in ("device", "kernels", "threads", "cache_dir")},
-        )
-        self.options, checkpoint, model = open_model(options, serving=True)
-        checkpoint.refuse_other_head()
-        if model.spec.head not in DISTILLATION_TASKS:
-            checkpoint.refuse_other_embedding()
+        dtype = hardware.dtype if native or hardware.dtype != "INT8" else "AUTO"
+        super().__init__(str(student.distillation.teacher), student, "teacher", {"dtype": dtype})
+        if self.spec.head not in DISTILLATION_TASKS:
+            self.checkpoint.refuse_other_embedding()
             raise InputError(f"{self.name}: the teacher is not fine-tuned for a task. Fine-tune it first.")
-        if model.tokenizer is None:
-            checkpoint.refuse_other_tokenizer()
-            raise InputError(f"{self.name}: the teacher comes without a vocabulary. `convert --vocab-file` adds one.")
-        self.spec, self.weights, self.tokenizer = model.spec, model.weights, model.tokenizer
-        self.task, self.stored_options = task_of(self.options, model.spec.labels, checkpoint), model.stored_options
-        self._cache = Cache.of(student.data)
-        # A run of release 0.1.0 learned the plain output, and goes on with it.
-        self._teaches_values = self.spec.head == REGRESSOR and not resumes_earlier_release
-        settings = json.dumps(config_json(dataclasses.replace(model, other_settings={})), sort_keys=True)
-        tensors = model.weights.values()
-        self.digest = digest_of(settings, self.spec.embedding, self.tokenizer.fingerprint, *tensors)
+        self.task = task_of(self.options, self.spec.labels, self.checkpoint)
+        # A reranker's student learns the plain output. So did a run of release 0.1.0, which goes on with it.
+        reranks = (student if student.task_is_given else self.options).run.task == RERANKING
+        self._teaches_values = self.spec.head == REGRESSOR and not (reranks or resumes_earlier_release)
 
     def layer(self, options: Options) -> Values:
         """The student's defaults: the teacher's task, columns and lengths, and the share of rows that it held out."""
@@ -90,61 +72,16 @@ class SavedTeacher:
         return without_thresholds(values) if share or options.for_validation().data.validation_files else values
 
     def outputs(self, dataset: Dataset) -> tuple[Logits, Array]:
-        """Each output's rows for the whole set, and [examples + 1] offsets into them."""
-        checked = CheckedIds.of(dataset, self.spec, self.tokenizer, self.options)
-        blocks = (range(len(checked))[at : at + _EXAMPLES_AT_ONCE] for at in range(0, len(checked), _EXAMPLES_AT_ONCE))
-        batches = ((checked.example(index, 0) for index in block) for block in blocks)
-        inputs = [
-            digest_of(*(part for each in batch for part in (len(each), each.ids, each.segments))) for batch in batches
-        ]
-        key = [self.digest, digest_of(inputs), self._rounding()]
-        entry = self._cache.get("teacher", key, lambda folder: self._answer(checked, folder), resumes=True)
-        shapes = entry.facts["shapes"]
-        outputs = {name: entry.array(f"{name}.bin", "<f4").reshape(-1, *shape) for name, shape in shapes.items()}
+        outputs, offsets = super().outputs(dataset)
         if self._teaches_values and self.options.fine_tuning.value_activation == "sigmoid":
             outputs["label"] = self._values(dataset, outputs["label"])
-        return outputs, entry.array("offsets.bin", "<i8")
+        return outputs, offsets
 
     def _values(self, dataset: Dataset, logits: Array) -> Array:
         """[examples, 1]: what `predict` gives for each one's row, which is on the scale of any labels."""
         assert isinstance(dataset, TextExamples) and isinstance(self.task, TableTask)
         values = sigmoid(dataset.by_row(logits, self.task.processor.joined))
         return np.repeat(values, np.diff(dataset.starts), axis=0)
-
-    def _rounding(self) -> list[object]:
-        """All else that the last digits of its outputs depend on."""
-        hardware = self.options.hardware
-        backend = choose_backend(runtime_of(self.options), self.spec)
-        on_gpu = backend == "pytorch" and hardware.device != "cpu" and has_usable_gpu()
-        machine = torch.cuda.get_device_name() if on_gpu else instruction_sets() if has_engine() else []
-        return [__version__, torch.__version__, backend, hardware.dtype, hardware.kernels, machine]
-
-    def _answer(self, dataset: Dataset, folder: Path) -> Facts:
-        """Goes on from what an interrupted pass has left in the folder."""
-        names, by_token, total = self.spec.head.logit_names, self.spec.head.reads(Rows.TOKENS), len(dataset)
-        journal = Journal(folder / "journal.json", [folder / f"{name}.bin" for name in (*names, "offsets")])
-        if not journal.is_sound():
-            journal.forget()
-        journal.rewind()
-        done, rows = journal.facts.get("examples", 0), journal.facts.get("rows", 0)
-        earlier = f", and goes on after the first {done:,}" if done else ""
-        log.info(f"The teacher answers {total:,} examples{earlier}. The cache keeps its answers for later runs.")
-        session = open_session(runtime_of(self.options), self.spec, self.weights)
-        with closing(session), closing(Progress(log, done / total)) as progress:
-            try:
-                for batch, logits in in_batches(session.infer, dataset, _EXAMPLES_AT_ONCE, done):
-                    examples = batch.examples
-                    check_finite(logits.values(), self.name)
-                    offsets = np.cumsum([rows, *(len(each) if by_token else 1 for each in examples)], dtype="<i8")
-                    chunks = [logits[name].astype("<f4").tobytes() for name in names]
-                    chunks.append(offsets[1 if done else 0 :].tobytes())
-                    done, rows = done + len(examples), int(offsets[-1])
-                    shapes = {name: logits[name].shape[1:] for name in names}
-                    journal.append(chunks, {"examples": done, "rows": rows, "shapes": shapes})
-                    progress.show(f"The teacher has answered {done:,} of {total:,}", done / total)
-            finally:
-                journal.save()
-        return {"shapes": journal.facts["shapes"]}
 
 
 def without_thresholds(values: Values) -> Values:
@@ -168,7 +105,8 @@ def with_teacher(options: Options, prepared: Prepared, teacher: SavedTeacher) ->
     if task.head == EMBEDDER:  # which is scored as it will be used
         task = dataclasses.replace(task, embedding=_compared_as(task.embedding, teacher))
     _check_labels(task, teacher)
-    distilling = DISTILLATION_TASKS[task.head](task, prepared.tokenizer, teacher)
+    kind = RerankingDistillation if isinstance(task, Reranking) else DISTILLATION_TASKS[task.head]
+    distilling = kind(task, prepared.tokenizer, teacher)
     distilling.check()
     held_out = task.stored_options().get(HELD_OUT)
     if held_out and held_out != teacher.stored_options.get(HELD_OUT):
@@ -192,7 +130,8 @@ def with_teacher(options: Options, prepared: Prepared, teacher: SavedTeacher) ->
     training = Concatenated(parts)
     shares = (asked.teacher_weight, len(parts[0]) / len(training)) if has_labels else (1.0, 0.0)
     loss_spec = DistillationLoss(task, distilling.losses(asked.teacher_temperature), *shares)
-    effects = {Scope.TEACHER_AND_LABELS: has_labels, Scope.SOFT_LABELS: task.head not in (REGRESSOR, EMBEDDER)}
+    has_soft_labels = isinstance(task, Reranking) or task.head not in (REGRESSOR, EMBEDDER)
+    effects = {Scope.TEACHER_AND_LABELS: has_labels, Scope.SOFT_LABELS: has_soft_labels}
     scopes = prepared.scopes | {scope for scope, holds in effects.items() if holds}
     distillation = Distillation(teacher, distilling, loss_spec, files, labelled, unlabelled)
     return dataclasses.replace(prepared, task=task, training=training, scopes=scopes), distillation

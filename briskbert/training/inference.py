@@ -28,7 +28,7 @@ from briskbert.report.report import Report, Reports
 from briskbert.report.summary import Latencies, Speed
 from briskbert.serve.load import CheckedIds, runtime_of
 from briskbert.serve.requests import Request
-from briskbert.spec.heads import REGRESSOR
+from briskbert.tasks.classification.values import Regression
 from briskbert.tasks.generated import Unscored
 from briskbert.tasks.scores import intervals
 from briskbert.tasks.task import Results, Task
@@ -59,7 +59,7 @@ def _score(job: Job, session: Session, report: Report, plan: Plan | None = None)
     plan = plan or inference_plan(job.options.for_validation(), len(job.evaluation))
     results = evaluate(session, job.task, job.evaluation, plan, job.scorer(), report, job.options.run.inference)
     if job.task.best_score[0] in results.scores:
-        found = intervals(results.scores, job.task.texts_of(job.evaluation.whole))
+        found = intervals(results.scores, job.task.texts_of(job.evaluation.whole)) | results.scores.get("intervals", {})
         results.scores |= {"intervals": found} if found else {}
     return results
 
@@ -195,7 +195,7 @@ def _measure(job: Job, weights: Weights) -> list[dict[str, Any]]:
         with closing(open_session(runtime_of(options), spec, its_weights)) as session:
             row = {"model": role, **{key: session.description[key] for key in ("device", "dtype")}}
             # A teacher's number may pass through a sigmoid, which the student's does not.
-            task = teacher.task if role == "teacher" and spec.head == REGRESSOR else job.task
+            task = teacher.task if role == "teacher" and isinstance(job.task, Regression) else job.task
             row |= {"score": _best_score(job, task, options, session, checked)}
             rows.append(row | {"latency_ms": _latency(session, checked), "size_mb": spec.stored_bytes(in_int8) / 1e6})
     return rows

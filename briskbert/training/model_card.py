@@ -16,7 +16,7 @@ from briskbert.config.declare import Scope
 from briskbert.config.defaults import default_values
 from briskbert.data.plan import Plan
 from briskbert.report.console import interval_text
-from briskbert.spec.heads import EMBEDDER, SPAN, TAGGER
+from briskbert.spec.heads import EMBEDDER, RERANKING, SPAN, TAGGER
 from briskbert.tasks.task import Results
 from briskbert.training.recipe import has_pooling_layer
 from briskbert.training.resume import START, Fingerprint
@@ -34,6 +34,7 @@ _IF_CHANGED = (
         "head_start",
         "target_accuracy",
     ),
+    *("mine_negatives", "mining_ceiling", "matryoshka_dimensions", "query_prompt", "document_prompt", "dimensions"),
 )
 
 
@@ -85,6 +86,9 @@ def _usage(job: Job) -> list[str]:
     theirs = ["from transformers import pipeline", f'model = pipeline("{head.pipeline_tag}", "FOLDER")']
     if head == EMBEDDER:
         theirs = ["from sentence_transformers import SentenceTransformer", 'model = SentenceTransformer("FOLDER")']
+    elif job.options.run.task == RERANKING:
+        ours = 'model.rank("A query.", ["A passage.", "Another."])'
+        theirs = ["from sentence_transformers import CrossEncoder", 'model = CrossEncoder("FOLDER")']
     elif head == TAGGER:
         strategy = "simple" if job.task.stored_options().get("tag_level") == "tokens" else "first"
         theirs[1] = f'model = pipeline("token-classification", "FOLDER", aggregation_strategy="{strategy}")'
@@ -104,9 +108,10 @@ def model_card(job: Job, plan: Plan, step: int, results: Results | None, recorde
     """`step` is the one whose weights the model has."""
     options, spec = job.options, job.spec
     family, head = spec.family, spec.head
+    reranks = options.run.task == RERANKING
     facts = {
-        "library_name": "sentence-transformers" if head == EMBEDDER else "transformers",
-        "pipeline_tag": head.pipeline_tag,
+        "library_name": "sentence-transformers" if head == EMBEDDER or reranks else "transformers",
+        "pipeline_tag": "text-ranking" if reranks else head.pipeline_tag,
         "tags": [family.model_type, "briskbert"],
     }
     origin, base_model = _origin(job, recorded)
@@ -118,7 +123,7 @@ def model_card(job: Job, plan: Plan, step: int, results: Results | None, recorde
     files = job.training_files + (job.distillation.unlabelled_files if job.distillation else [])
     lines = [
         f"---\n{yaml.safe_dump(facts, sort_keys=False)}---\n",
-        f"# {family.title} for {head.purpose}\n",
+        f"# {family.title} for {'reranking' if reranks else head.purpose}\n",
         f"{spec.num_layers} layers of width {spec.hidden_size}, with {spec.attention_heads} heads and "
         f"{spec.vocab_length:,} embedding rows. Trained from {origin} with briskbert {__version__}.\n",
         "## Use\n",

@@ -17,7 +17,7 @@ from briskbert.serve.encoded import Overrides
 from briskbert.serve.model import Model
 from briskbert.serve.processors.base import ERROR
 from briskbert.serve.requests import Request
-from briskbert.spec.heads import CLASSIFIER, LABEL, MULTI_LABEL
+from briskbert.spec.heads import CLASSIFIER, LABEL, MULTI_LABEL, RERANKING
 from briskbert.tasks.classification.task import TableTask
 from briskbert.training.held_out import learned_by
 from briskbert.training.settings import task_of
@@ -30,7 +30,7 @@ def rescored(options: Options, names: Sequence[str]) -> list[list[dict[str, Any]
     models = [Model(options.replace(init_from=name)) for name in names]
     for name, model in zip(names, models, strict=True):
         model.check_ready()
-        if LABEL not in model.spec.head.outputs:
+        if LABEL not in model.spec.head.outputs or model.options.run.task == RERANKING:
             raise InputError(
                 f"{name}: `compare` takes classifiers and regressors. Score this model with --no-training."
             )

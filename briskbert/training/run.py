@@ -43,9 +43,13 @@ from briskbert.report.wandb import import_wandb
 from briskbert.serve.load import CheckedIds, runtime_of, starting_checkpoint
 from briskbert.serve.options import family_of, task_head
 from briskbert.spec.model import ModelSpec
+from briskbert.tasks.pairs_task import PairsTask
+from briskbert.tasks.ranking_scores import log_ranking_table
+from briskbert.training.change import log_change
 from briskbert.training.config import choices_of_run, with_models
 from briskbert.training.held_out import split_of_run, write_held_out
 from briskbert.training.inference import compare_with_teacher, run_inference
+from briskbert.training.mined import negatives_of_run, write_negatives
 from briskbert.training.recipe import has_pooling_layer
 from briskbert.training.resume import check_same_run
 from briskbert.training.run_dir import chosen_folder, claim_results_folder, locked_folder
@@ -111,6 +115,8 @@ def run_keeping_session(
                 folder = folder or stack.enter_context(locked_folder(options))
                 if job.training and resumed is None and job.spec.head.task != "PRETRAINING":
                     write_held_out(folder, job.task.settings.held_out, _learned_rows(job))
+                if isinstance(job.task, PairsTask) and job.task.negatives is not None:
+                    write_negatives(folder, job.task.negatives)
         folder = Path(world.starting.broadcast(str(folder)))
         if options.popart.compile_only and Scope.IPU in session.scopes:
             write_config(folder, job.options)
@@ -126,6 +132,10 @@ def run_keeping_session(
             figures = run_inference(job, run_spec, session, folder)
         if figures["scores"]["examples"] and job.task.best_score[0] in figures["scores"]:
             log.info(f"Scores: {describe_scores(figures['scores'])}")
+            if "bm25" in figures["scores"]:
+                log_ranking_table(figures["scores"], figures.get("scores_before"))
+            if "scores_before" in figures:
+                log_change(job, figures)
         if figures.get("finished") and not options.checkpoint.no_model_save:
             log.info(f"The model is in {folder / 'model'}.")
         summary = {"format_version": 1, "version": __version__, **session.description, **figures}
@@ -155,7 +165,9 @@ def _digest_of_rows(job: Job, scored: CheckedIds) -> str:
 def _set_up_in_turn(options: Options, world: World, resumed: int | None) -> tuple[Job, RunSpec]:
     """The first process of each machine prepares the data, and the others then find it in the cache."""
     saved = None if resumed is None else Store(user_path(options.checkpoint.run_dir or "")).path(resumed)
-    chosen = choices_of_run(saved.parents[1]) | split_of_run(saved) if saved and world.leads else None
+    chosen = None
+    if saved and world.leads:
+        chosen = choices_of_run(saved.parents[1]) | split_of_run(saved) | negatives_of_run(saved.parents[1])
     chosen = world.starting.broadcast(chosen)
     for is_first in (True, False):
         with world.starting.refusing_together():

@@ -20,11 +20,15 @@ from briskbert.checkpoint.store import BEST, LATEST, Store
 from briskbert.config.options import Options
 from briskbert.report.history import METRICS, SCORED_ROWS, VALIDATION
 from briskbert.training.held_out import HELD_OUT_FILE
+from briskbert.training.mined import NEGATIVES_FILE
 
-MISTAKES, SUSPECTS = "mistakes.csv", "suspects.csv"
+MISTAKES, SUSPECTS, WORST_QUERIES = "mistakes.csv", "suspects.csv", "worst_queries.csv"
 FINISHED_FOLDS = "folds.safetensors"  # their outputs, until the run has ended
 RESULT_FILES = ("predictions.json", "nbest_predictions.json", "null_odds.json")
-_REPORTS = (*RESULT_FILES, MISTAKES, SUSPECTS, SCORED_ROWS, FINISHED_FOLDS, HELD_OUT_FILE, "summary.json", "trace.json")
+_REPORTS = (
+    *(*RESULT_FILES, MISTAKES, SUSPECTS, WORST_QUERIES, SCORED_ROWS, "summary.json", "trace.json"),
+    *(FINISHED_FOLDS, HELD_OUT_FILE, NEGATIVES_FILE),
+)
 _MODEL_FILES = tuple(f"model/{name}" for name in (*MODEL_FILES, "README.md"))
 # A run rewrites these as it goes, so they are known by what they hold, and not by a checksum.
 _RUNNING_FILES = (METRICS, VALIDATION, LATEST, BEST, ".tensorboard", ".lock")

@@ -29,10 +29,11 @@ from briskbert.report.report import Report
 from briskbert.serve.output.delimited import write_csv
 from briskbert.tasks.calibration import CALIBRATED
 from briskbert.tasks.classification.task import SUSPECT_FIELDS
+from briskbert.tasks.ranking_scores import WORST_FIELDS, log_worst_queries
 from briskbert.tasks.task import Results
 from briskbert.training.compat2020 import write_onnx
 from briskbert.training.resume import check_resume_compatible
-from briskbert.training.run_dir import MISTAKES, SUSPECTS
+from briskbert.training.run_dir import MISTAKES, SUSPECTS, WORST_QUERIES
 from briskbert.training.setup import Job
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,10 @@ def write_results(folder: Path, job: Job, results: Results) -> None:
         count = len(results.mistakes)
         these = {0: "There are no mistakes", 1: "The one mistake is"}.get(count, f"The {count:,} mistakes are")
         log.info(f"{these} in {folder / MISTAKES}.")
+    if results.worst_queries is not None:
+        with owned(folder, WORST_QUERIES) as scratch:
+            write_csv(scratch, results.worst_queries, WORST_FIELDS, WORST_QUERIES)
+        log_worst_queries(results.worst_queries, folder / WORST_QUERIES)
     if results.scored_rows is not None:
         write_owned_json(folder, SCORED_ROWS, {"format_version": 1, "rows": results.scored_rows})
     job.task.announce(results, target)
@@ -114,6 +119,7 @@ class Progress:
     tensorboard: str = ""
     recipe: dict[str, Any] = field(default_factory=dict)
     rehearsal: dict[str, Any] = field(default_factory=dict)  # what the trial runs before it found
+    before: dict[str, Any] = field(default_factory=dict)  # how the starting model scored
 
 
 class Saver:

@@ -26,6 +26,7 @@ from briskbert.data.corpus import empty_corpus
 from briskbert.data.examples import Array, Shard
 from briskbert.data.labels.examples import TextExamples
 from briskbert.data.readers.formats import reading_key
+from briskbert.data.retrieval import beir
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.data.tokenizer_classes import SPECIAL_TOKENS
 from briskbert.data.vocabulary import learn_tokens, learned_tokenizer, share_of_marks
@@ -37,8 +38,9 @@ from briskbert.serve.options import fit_length, task_head
 from briskbert.spec.heads import EMBEDDER, LABEL
 from briskbert.spec.model import GOOGLE_VOCAB_LENGTH, ModelSpec
 from briskbert.tasks.generated import Generated, Unscored
+from briskbert.tasks.pairs_task import PairsTask
 from briskbert.tasks.task import LossSpec, Prepared, Scorer, Task
-from briskbert.training.config import auto_hyperparameters, unset_keys, with_models
+from briskbert.training.config import auto_hyperparameters, keeps_its_length, unset_keys, with_models
 from briskbert.training.distillation import Distillation, SavedTeacher, students_embedding, with_teacher
 from briskbert.training.held_out import (
     HELD_OUT_FILE,
@@ -47,6 +49,7 @@ from briskbert.training.held_out import (
     held_out_by_teacher,
     learned_by,
 )
+from briskbert.training.mined import NEGATIVES_FILE
 from briskbert.training.recipe import (
     CLASSIFIERS,
     has_pooling_layer,
@@ -55,6 +58,7 @@ from briskbert.training.recipe import (
     with_pooling,
     without_pooling_layer,
 )
+from briskbert.training.retriever import retriever_of
 from briskbert.training.settings import task_of
 from briskbert.training.task_detection import check_pretraining_is_meant
 
@@ -111,24 +115,28 @@ class Job:
         return Unscored() if unscored else self.task.scorer(self.evaluation.whole)
 
 
-def _files(options: Options, samples: tuple[str, str]) -> tuple[list[Path], list[Path]]:
+def _files(options: Options, task: Task) -> tuple[list[Path], list[Path]]:
     """The files to train on, and those to score."""
     if options.random_data:
         return [], []
     inputs, held_out = options.data.input_files, options.for_validation().data.validation_files
     has_unlabelled = options.distils and options.distillation.unlabelled_files
     if not inputs and not has_unlabelled and (options.trains or not held_out):
-        inputs, usual = ((str(shipped("sample_data") / name),) for name in samples)
+        inputs, usual = ((str(shipped("sample_data") / name),) for name in task.samples)
         held_out = held_out or usual
         shortened = ", and the preset is shortened to suit it" if options.data.sample_config else ""
         log.info(f"No --input-files, so this run uses the sample data{shortened}.")
     elif options.run.inference and inputs:
         held_out = options.data.validation_files or inputs
+
+    def found(patterns: Sequence[str], splits: Sequence[str]) -> list[Path]:
+        return beir.data_files(patterns, splits) if isinstance(task, PairsTask) else find_files(patterns)
+
     if not options.trains:
-        return [], find_files(held_out or inputs)
+        return [], found(held_out or inputs, beir.SCORING)
     if options.is_2020:  # It validated the saved model, and on the training files unless it was given others.
         held_out = () if options.checkpoint.no_model_save else held_out or inputs
-    return find_files(inputs), find_files(() if options.validation.no_validation else held_out)
+    return found(inputs, beir.TRAINING), found(() if options.validation.no_validation else held_out, beir.SCORING)
 
 
 def set_up(options: Options, checkpoint: Checkpoint | None, resumed: Values | None = None) -> Job:
@@ -170,6 +178,8 @@ def _task(start: Start) -> Task:
         held_out = held_out_by_teacher(options, teacher.name, teacher.stored_options)
     else:
         held_out = held_out_before(options, checkpoint, start.resumed)
+    if isinstance(task, PairsTask):
+        task = replace(task, retriever=retriever_of(options), negatives=(start.resumed or {}).get(NEGATIVES_FILE))
     earlier = _is_of_earlier_release(start.resumed)
     return replace(task, settings=replace(task.settings, held_out=held_out, resumes_earlier_release=earlier))
 
@@ -200,8 +210,8 @@ def read_data(start: Start) -> Job:
     """It leaves `start` as it is, so that other data can be read for the same models."""
     options, checkpoint, task = start.options, start.checkpoint, _task(start)
     auto_keys = set() if start.resumed is not None else unset_keys(options, options.run.task, checkpoint is not None)
-    has_own_length = task.head == EMBEDDER and checkpoint is not None and checkpoint.head == EMBEDDER
-    files = _files(options, task.samples)
+    has_own_length = checkpoint is not None and keeps_its_length(checkpoint, options.run.task)
+    files = _files(options, task)
     prepared = _read_sets(start, task, files, "sequence_length" in auto_keys and not has_own_length)
     tokenizer, rows = prepared.tokenizer, word_table_rows(options, prepared.tokenizer, checkpoint)
     if checkpoint and not options.trains:
@@ -222,6 +232,7 @@ def read_data(start: Start) -> Job:
     )
     of_model = {
         Scope.POSITION_TABLE: spec.position_rows > 0,
+        Scope.LONG_TEXTS: Scope.TABLE in task.scopes,
         Scope.LOCAL_LAYERS: any(spec.local_layers),
         Scope.FRESH_DECODER: fresh_bias and training is not None and Scope.TEXT in prepared.scopes,
     }
@@ -254,14 +265,14 @@ def _with_head(job: Job, resumes: bool) -> Job:
     return replace(job, options=options, spec=with_pooling(options, spec))
 
 
-def _encoder_of(job: Job) -> ModelSpec:
+def encoder_of(job: Job) -> ModelSpec:
     """Its model without any pooling layer."""
     return replace(job.spec, num_layers=job.spec.num_layers - has_pooling_layer(job.options, job.spec))
 
 
 def with_hyperparameters(job: Job) -> Job:
     """Adds the data's layer."""
-    options, checkpoint, spec = job.options, job.checkpoint, _encoder_of(job)
+    options, checkpoint, spec = job.options, job.checkpoint, encoder_of(job)
     if job.training and job.auto_keys:
         # A model that knows its labels has something to forget. A student has its teacher to relearn them from.
         knows = checkpoint and not (options.distils or checkpoint.other_head) and checkpoint.head == spec.head
@@ -289,7 +300,7 @@ def _checked_sets(options: Options, prepared: Prepared, spec: ModelSpec) -> list
 
 
 def starting_weights(job: Job) -> Weights:
-    options, spec = job.options, _encoder_of(job)
+    options, spec = job.options, encoder_of(job)
     if (size := 4 * sum(tensor.size for tensor in spec.tensors.values()) / 2**30) > memory_gb():
         raise InputError(
             f"The model's weights alone take {size:,.0f} GB, and this machine has {memory_gb():,.0f}. "

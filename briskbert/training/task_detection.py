@@ -6,18 +6,21 @@ import re
 from pathlib import Path
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.base.files import find_files
 from briskbert.base.text import Lines
 from briskbert.checkpoint.checkpoint import Checkpoint
 from briskbert.config.options import Options
 from briskbert.data.corpus import file_kind
-from briskbert.data.pairs.layouts import has_pairs
-from briskbert.data.readers.cells import LABEL_NAMES, LIST_NAMES, folded
+from briskbert.data.pairs.columns import find_columns
+from briskbert.data.pairs.layouts import has_pairs, unnested
+from briskbert.data.pairs.names import says_match
+from briskbert.data.readers.cells import LABEL_NAMES, LIST_NAMES, folded, switch
+from briskbert.data.readers.columns import Wanted
 from briskbert.data.readers.exports import annotated
 from briskbert.data.readers.formats import Format, Reading, file_format
 from briskbert.data.readers.header import names_columns
 from briskbert.data.readers.layouts import Kind, kinds_of, question, stem
 from briskbert.data.readers.table import Table, first_rows
+from briskbert.data.retrieval.beir import SCORING, TRAINING, data_files, is_qrels
 from briskbert.data.tagging.layouts import is_tagged
 from briskbert.serve.load import data_spec
 from briskbert.serve.options import own_task
@@ -35,6 +38,8 @@ _TARGET_NAMES = (
 
 def likely_task(path: Path, reading: Reading, label_column: str | None = None) -> str:
     """By its layout. CLASSIFICATION stands for any other table."""
+    if is_qrels(path):
+        return "EMBEDDING"
     if file_kind(path) != "text" or (kind := file_format(path, reading)) is Format.WIKIEXTRACTOR:
         return "PRETRAINING"
     tagged = kind is not Format.FASTTEXT and is_tagged(path, reading)
@@ -90,7 +95,7 @@ def _label_columns(table: Table, label_column: str | None) -> list[str]:
     return [table.columns[at] for at in found or (varied if {Kind.PROSE, Kind.WORDS} & set(kinds) else [])]
 
 
-_FILES_SEEN = 10
+_FILES_SEEN, _ANY_SPLIT = 10, (*TRAINING, *SCORING)
 _CONTENTS = {"TAGGING": "tags", "SQUAD": "questions and answers", "EMBEDDING": "pairs of texts"}
 
 
@@ -99,7 +104,7 @@ def check_pretraining_is_meant(options: Options, checkpoint: Checkpoint | None) 
         return
     asks = not ("task" in options.given or options.random_data or options.is_2020)
     if asks and "text_field" not in options.given:  # which only a corpus has
-        for file in find_files(options.data.input_files)[:_FILES_SEEN]:
+        for file in data_files(options.data.input_files, _ANY_SPLIT)[:_FILES_SEEN]:
             _refuse_labels(file, options)
     if checkpoint and checkpoint.head.task != "PRETRAINING":
         fact = f"it is tuned for {checkpoint.head.purpose}, which training on masked words would undo"
@@ -126,9 +131,29 @@ def _refuse_labels(file: Path, options: Options) -> None:
     raise question(file, f"it has {contents}, and no --task is given", readings)
 
 
+def is_given_reranking(options: Options, checkpoint: Checkpoint) -> bool:
+    """Whether a model that may be a reranker gets the data of embeddings, or pairs with a yes or a no."""
+    scored = () if options.trains else options.for_validation().data.validation_files
+    asks = checkpoint.may_rerank and not options.random_data
+    if not (files := data_files(scored or options.data.input_files, _ANY_SPLIT) if asks else []):
+        return False
+    tuning, reading = options.fine_tuning, data_spec(options).reading
+    if (task := likely_task(files[0], reading, tuning.label_column)) != "CLASSIFICATION":
+        return task == "EMBEDDING"
+    try:
+        table = unnested(annotated(first_rows(files[0], reading)))
+        label = Wanted([tuning.label_column] if tuning.label_column else [])
+        verdict = find_columns(table, Wanted(tuning.text_columns), label, all_match=False, asks=False).verdict
+    except InputError:  # The model's usual task will say what is wrong.
+        return False
+    cells = () if verdict is None else table.evidence[verdict].counts
+    return bool(cells) and all(switch(cell) is not None or says_match(cell) is not None for cell in cells)
+
+
 def goes_on_with_its_task(options: Options, checkpoint: Checkpoint) -> bool:
     """Whether a fine-tuned model is given data of its task, and not a corpus."""
-    files = [] if options.random_data or own_task(checkpoint) == "PRETRAINING" else find_files(options.data.input_files)
+    has_none = options.random_data or own_task(checkpoint) == "PRETRAINING"
+    files = [] if has_none else data_files(options.data.input_files, _ANY_SPLIT)
     label = options.fine_tuning.label_column or checkpoint.stored_options.get("label_column")
     task = likely_task(files[0], data_spec(options).reading, label) if files else "PRETRAINING"
     if task == "PRETRAINING" or (checkpoint.head == EMBEDDER and task != "EMBEDDING"):

@@ -26,6 +26,7 @@ from briskbert.report.tensorboard import TensorBoard
 from briskbert.tasks.calibration import Calibration
 from briskbert.tasks.classification.task import TableTask
 from briskbert.tasks.task import Results
+from briskbert.training.change import change_figures, score_the_start
 from briskbert.training.compat2020 import periodic_onnx_names, tensor_tags
 from briskbert.training.findings import report_findings
 from briskbert.training.inference import check_outputs, validate
@@ -52,10 +53,13 @@ class Training:
         rates: Sequence[float] = (),
     ) -> None:
         """It runs any trials, which pick the best of the `rates`."""
+        before = score_the_start(job, session) if resumed_step is None and plan.steps else {}
         rehearsal = Rehearsal(job, session, folder, rates).run() if resumed_step is None else {}
         self.job, self.options, self.session, self.folder = job, job.options, session, folder
         self.saver = Saver(job, session, folder)
-        self.progress = self._fresh(plan, rehearsal) if resumed_step is None else self.saver.resume(resumed_step, plan)
+        self.progress = (
+            self._fresh(plan, rehearsal, before) if resumed_step is None else self.saver.resume(resumed_step, plan)
+        )
         rehearsed = self.progress.rehearsal.get("calibration")
         self._rehearsed = Calibration(**rehearsed) if rehearsed else None
         if isinstance(job.task, TableTask):
@@ -72,13 +76,14 @@ class Training:
         self._signal, self._stopped = 0, False  # The signal is the first that asked this process to stop.
         self._validated: tuple[int, Results] | None = None
 
-    def _fresh(self, plan: Plan, rehearsal: dict[str, Any]) -> Progress:
+    def _fresh(self, plan: Plan, rehearsal: dict[str, Any], before: dict[str, Any]) -> Progress:
         return Progress(
             step=min(plan.steps, self.options.run.continue_training_from_epoch * plan.steps_per_epoch),
             planned_steps=plan.steps,
             tensorboard=self._tensorboard_name(),
             recipe=first_fingerprint(self.job, self.session.description["dtype"]),
             rehearsal=rehearsal,
+            before=before,
         )
 
     def _tensorboard_name(self) -> str:
@@ -115,6 +120,7 @@ class Training:
             figures |= {"profile": profile.finish(self.folder / "trace.json")} if profile else {}
             figures["scores"] = results.scores if results else {"examples": 0}
             figures |= report_findings(job, progress.rehearsal, results) if finished else {}
+            figures |= change_figures(progress.before, results)
             has_model = finished and not self.options.checkpoint.no_model_save
             self.report.finished(figures, self.folder / "model" if has_model else None)
         return figures

@@ -7,7 +7,7 @@ import torch
 from briskbert.backends.pytorch.gpus import has_usable_gpu, why_gpu_is_unusable
 from briskbert.backends.training import RunSpec
 from briskbert.base.errors import InputError
-from briskbert.base.machine import may_use
+from briskbert.base.machine import may_use, memory_gb
 from briskbert.base.native import Operands, has_bf16_kernels, has_engine
 from briskbert.config.sections import DeviceOptions
 from briskbert.ops.cpu import CpuOps
@@ -62,6 +62,20 @@ def choose_ops(run_spec: RunSpec, device: torch.device, dtype_name: str) -> Ops:
         log.warning(f"No effect here: --kernels {kernels} (for CPUs).")
     uses_triton = kernels != "reference" and torch.cuda.get_device_capability(device) >= (8, 0)
     return select_cuda_ops(dtype, device) if uses_triton else CudaOps(dtype)
+
+
+def choose_kept_tokens(run_spec: RunSpec, device: torch.device) -> int:
+    """For a loss over the whole update: the tokens whose activations a quarter of a CPU's memory holds.
+
+    A GPU's micro-batch fills its memory already, and a user who sets the cut or recomputes wants to save some.
+    """
+    runtime, spec = run_spec.runtime, run_spec.spec
+    if device.type != "cpu" or run_spec.world.everyone.size > 1:
+        return 0
+    if runtime.recomputes or runtime.hardware.micro_batch_tokens or spec.quantization_aware:
+        return 0
+    floats = spec.num_layers * (8 * spec.hidden_size + (3 if spec.gated else 2) * spec.ff_size)
+    return int(memory_gb() * 2**30 / 4 / (4 * floats))
 
 
 def choose_micro_batch_tokens(run_spec: RunSpec, device: torch.device, ops: Ops) -> int:

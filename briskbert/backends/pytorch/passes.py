@@ -218,37 +218,53 @@ def mark_backward(_: Tensor) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(lambda: begin_activity("exchange"))
 
 
-def accumulate_whole(passes: Passes, examples: Sequence[Example], done: Callable[[int], object]) -> Measured:
+def accumulate_whole(
+    passes: Passes, kept_tokens: int, examples: Sequence[Example], done: Callable[[int], object]
+) -> Measured:
     """Replaces `passes.accumulate` for a loss that compares each example with all the others of its update.
 
     A first pass, without gradients, gives every example's output. The loss and its gradient are computed over all of
     them, and a second pass takes each micro-batch's part of that gradient back through the model (Gao et al., 2021).
     It cuts between sequences, as an example may have any number of them.
+
+    The micro-batches within the first `kept_tokens` keep their activations, and need no second pass.
     """
     world, spec, sequences = passes.world, passes.run_spec.spec, sequences_in(examples)
-    if world.everyone.size == 1 and len(passes.cut(sequences)) == 1:
+    if len(parts := passes.cut(sequences)) == 1 and world.everyone.size == 1:
         return passes.accumulate(examples, done)
     (objective,), local = passes.objectives, {}
     begin_activity("forward")
+    ends = itertools.accumulate(sum(map(len, part)) for part in parts)
+    feeds = (Feed.of(collate(part), passes.device) for part, end in zip(parts, ends, strict=True) if end <= kept_tokens)
+    kept = [passes.forward(feed.unpacked()[0])[objective.name] for feed in feeds]
+    others = sequences[sum(map(len, kept)) :]
     if examples:
         labels = np.concatenate([example.labels[objective.name] for example in examples])
         # PyTorch's own dropout on a GPU has a state, and must draw the same masks in both passes.
         with torch.random.fork_rng([passes.device] if passes.device.type == "cuda" else []):
-            local = {"outputs": passes.infer(collate(sequences))[objective.name], "labels": labels}
+            later = [passes.infer(collate(others))[objective.name]] if others else []
+        local = {
+            "outputs": np.concatenate([*(each.detach().float().numpy() for each in kept), *later]),
+            "labels": labels,
+        }
     begin_activity("exchange")
     local["counts"] = np.array([len(sequences)])
     whole = {name: torch.from_numpy(array) for name, array in world.replicas.all_gather_arrays(local).items()}
     outputs, rows = whole["outputs"].requires_grad_(), torch.arange(len(whole["outputs"]) + 1)
     loss, correct = objective.measure(Ops(), outputs, whole["labels"], Sequences(rows, 0 * rows[1:], 1))
     (gradient,) = torch.autograd.grad(loss, outputs)
-    shares = np.asarray(gradient.split(whole["counts"].tolist())[world.replicas.index])
+    own = gradient.split(whole["counts"].tolist())[world.replicas.index]
+    *of_kept, shares = own.split([*map(len, kept), len(others)])
+    begin_activity("backward")
+    for output, share in zip(kept, of_kept, strict=True):
+        ((output * share).sum() * passes.loss_weights[0]).backward()
     labelled = [
         dataclasses.replace(sequence, labels={objective.name: share})
-        for sequence, share in zip(sequences, shares, strict=True)
+        for sequence, share in zip(others, shares.numpy(), strict=True)
     ]
     passes.objectives = (GivenGradient(objective.name, width=spec.width_of(spec.head.output_of(objective.name))),)
     try:
-        measured = passes.accumulate(labelled)
+        measured = passes.accumulate(labelled) if others or not kept else Measured(passes.run_spec, passes.device)
     finally:
         passes.objectives = (objective,)
     done(len(examples))

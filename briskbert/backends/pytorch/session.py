@@ -103,6 +103,7 @@ class PyTorchSession(TrainingSession):
         replays = runtime.low_latency and not runtime.trains and world.stages.size == 1 and not ops.cuts_by_padded_size
         self._graphs = ReplayedInference(self.passes, record) if record and replays else None
         self.spare_cores = min(torch.get_num_threads(), usable_cores()) - 1 if device.type == "cuda" else 0
+        self._kept_tokens = hardware.choose_kept_tokens(run_spec, device)
         self.updates = 0
         self.loss_scale = LossScale() if ops.dtype == torch.float16 else None
         self._create_optimizer(run_spec)
@@ -162,7 +163,8 @@ class PyTorchSession(TrainingSession):
         if self._word_rows:  # A filler has the id 0.
             ids = np.concatenate([[0], *(sequence.ids for sequence in sequences_in(examples))])
             self._word_rows.begin_update(self.replicas.all_gather_arrays({"ids": ids})["ids"])
-        accumulate = partial(accumulate_whole, self.passes) if objectives[0].spans_update else self.passes.accumulate
+        whole = partial(accumulate_whole, self.passes, self._kept_tokens)
+        accumulate = whole if objectives[0].spans_update else self.passes.accumulate
         measured = accumulate(examples, lambda done: step.progress(done * (size // max(1, len(examples)))))
         step.progress(size % max(1, len(examples)))
         begin_activity("exchange")

@@ -42,6 +42,7 @@ class GroupRows:
     scores: list[float] = field(default_factory=list)  # zeros, unless the pairs are scored
     places: list[str] = field(default_factory=list)
     columns: Sequence[str] = ()  # of the first table
+    asks: bool = False  # whether the anchors' column says that they are queries
 
     def add(self, table: Table, groups: Sequence[Group], kind: str) -> None:
         if self.texts and kind != self.kind and {kind, self.kind} != {PAIRS, TRIPLETS}:
@@ -51,10 +52,14 @@ class GroupRows:
         self.kind, self.columns = TRIPLETS if self.kind == TRIPLETS else kind, self.columns or table.columns
         for group in groups:
             positives = group.positives or [""] * (kind != TEXTS)
-            self.texts.append((group.anchor, *positives, *group.negatives))
-            self.positives.append(len(positives))
-            self.scores.append(group.score or 0.0)
-            self.places.append(table.place(group.row))
+            texts = group.anchor, *positives, *group.negatives
+            self.append(texts, len(positives), group.score or 0.0, table.place(group.row))
+
+    def append(self, texts: tuple[str, ...], positives: int, score: float, place: str) -> None:
+        self.texts.append(texts)
+        self.positives.append(positives)
+        self.scores.append(score)
+        self.places.append(place)
 
     def is_usable(self, row: int) -> bool:
         return all(self.texts[row]) and not math.isnan(self.scores[row])
@@ -76,6 +81,10 @@ def encode(texts: Sequence[str], prompts: Sequence[str], embedding: Embedding, t
     return Ragged.of(ids for block in in_blocks(whole) for ids in tokenizer.encode(block))
 
 
+def encode_after(prompt: str, embedding: Embedding, tokenizer: Tokenizer, texts: Sequence[str]) -> Ragged:
+    return encode(texts, [prompt] * len(texts), embedding, tokenizer)
+
+
 @dataclass(frozen=True)
 class TextGroups:
     """An example is a row's texts, each a sequence of its own."""
@@ -87,6 +96,7 @@ class TextGroups:
     length: int
     labels: Array | None = None  # each pair's score, or zeros
     source: GroupRows | None = None
+    last_labels: Array | None = None  # what the loss needs of each row beside its sizes, if it has a loss
 
     @classmethod
     def of_texts(
@@ -125,12 +135,12 @@ class TextGroups:
         return digest_of(self.tokens.values, self.tokens.offsets, *shape, self.rows, self.labels, self.length)
 
     def example(self, index: int, epoch: int) -> Example:
-        """Its label says how many positives and negatives follow the anchor, and gives the score."""
+        """Its label says how many positives and negatives follow the anchor."""
         row, tokenizer = int(self.rows[index]), self.tokenizer
         texts = range(self.starts[row], self.starts[row + 1])
         example, *others = (tokenizer.template.frame(tokenizer.cut(self.tokens[text], self._room)) for text in texts)
         example.others = others
-        if self.labels is not None and self.source is not None:
+        if self.last_labels is not None and self.source is not None:
             positives = self.source.positives[row]
-            example.labels["embedding"] = np.array([positives, len(others) - positives, self.labels[row]], np.float32)
+            example.labels["embedding"] = np.array([positives, len(others) - positives, self.last_labels[row]], "f4")
         return example

@@ -76,7 +76,7 @@ class Parquet(Writer):
         arrow = self._arrow
         text, offset, number = arrow.string(), arrow.int64(), arrow.float64()
         entity = {"label": text, "text": text, "start": offset, "end": offset, "probability": number}
-        lists = {"entities": arrow.struct(entity), "labels": text, "embedding": number}
+        lists = {"entities": arrow.struct(entity), "labels": text}
         return entity | {"answer": text, "value": number} | {key: arrow.list_(kind) for key, kind in lists.items()}
 
     def _common(self, one: Any, other: Any) -> Any:
@@ -109,6 +109,8 @@ class Parquet(Writer):
                 for name, (is_ours, _) in zip(layout.header, layout.columns, strict=True):
                     if name in copied and not (is_ours or name in as_texts or name in changed):
                         columns[name] = copied[name]
+                    elif self.width and name == layout.names.get("embedding"):
+                        columns[name] = self._vectors([record.get(name) for record in group])
                     else:
                         columns[name] = self._array([record.get(name) for record in group], name, is_ours, as_texts)
                 yield columns, source and source.schema
@@ -117,6 +119,11 @@ class Parquet(Writer):
         if _stamp(self.inputs[place]) != self._stamps[place]:
             raise InputError(f"{self.inputs[place]}: it changed while it was being answered.")
         return _Source(self._arrow, self._parquet.ParquetFile(self.inputs[place], pre_buffer=False, buffer_size=2**20))
+
+    def _vectors(self, vectors: list[Any]) -> Any:
+        """Of one size, as vector indexes want them. Some readers refuse a null there, so an empty text gets zeros."""
+        kind = self._arrow.list_(self._arrow.float32(), self.width)
+        return self._arrow.array([vector or [0.0] * self.width for vector in vectors], kind)
 
     def _array(self, values: list[Any], name: str, is_ours: bool, as_texts: set[str]) -> Any:
         kinds = set(map(type, values))

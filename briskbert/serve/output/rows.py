@@ -99,6 +99,7 @@ class Writer(ABC):
 
     def __init__(self, path: Path, inputs: Sequence[Path]) -> None:
         self.path, self.inputs = path, inputs
+        self.width = 0  # of the answers' vectors, which the caller sets once it knows the model
         self.counts = Counter[str]()  # for its warnings at the end; a resumed job counts on from them
 
     def check(self, rows: Iterable[Row]) -> None:  # noqa: B027

@@ -22,7 +22,6 @@ class Vectors(Writer):
     """An array has no place for `truncated`, so a list of those rows goes beside it, if there are any."""
 
     side_files = 1
-    width = 0  # which the caller sets once it knows the model
 
     def __init__(self, path: Path, inputs: Sequence[Path]) -> None:
         super().__init__(path, inputs)

@@ -15,7 +15,10 @@ PROCESSORS: dict[heads.Head, tuple[str, tuple[str, ...]]] = {
     heads.REGRESSOR: ("labels:ValueProcessor", ("long_texts", "value_activation")),
     heads.MULTI_LABEL: ("labels:MultiLabelProcessor", ("long_texts", "label_threshold")),
     heads.TAGGER: ("tags:TagProcessor", ()),
-    heads.EMBEDDER: ("vectors:VectorProcessor", ("pooling", "prompt", "prompt_name")),
+    heads.EMBEDDER: (
+        "vectors:VectorProcessor",
+        ("pooling", "prompt", "prompt_name", "query_prompt", "document_prompt", "dimensions", "long_texts"),
+    ),
 }
 ANSWER_KEYS = sorted({key for _, keys in PROCESSORS.values() for key in keys})
 

@@ -22,6 +22,7 @@ Answer = dict[str, Any]
 Outputs = Iterable[tuple[Batch, Logits]]  # of all examples of a set, in order
 TRUNCATED = "truncated"  # This key is true in an answer whose text was not read to its end, and absent in the others.
 UNSURE = "unsure"  # Every answer of a classifier that has a threshold says whether it is below that.
+PIECES = "pieces"  # Read in windows, a text gets a vector for each of these in place of one `embedding`.
 ERROR = "error"  # Under this key, an answer of nulls says why its request could not be answered.
 
 
@@ -47,12 +48,16 @@ class Processor(ABC):
     embedding: Embedding = field(default_factory=Embedding)
     is_published: bool = field(default=False, kw_only=True)  # whether another program trained the model
     # A raw answer is for a caller that gives it another shape. Its `embedding` is an array, a text's classes or values
-    # are its `logits`, and a mask's candidates go by their token ids.
+    # are its `logits`, with those of its `windows`, and a mask's candidates go by their token ids.
     raw: bool = field(default=False, kw_only=True)
     targets: tuple[int, ...] = field(default=(), kw_only=True)  # the only token ids that may fill a mask, if any
 
     usual_top: ClassVar[int] = 1  # how many candidates an answer lists, or 0 for all
-    gives_offsets: ClassVar[bool] = False  # into the user's text, which must then stay exactly as it is
+
+    @property
+    def gives_offsets(self) -> bool:
+        """Into the user's text, which must then stay exactly as it is."""
+        return False
 
     @property
     @abstractmethod

@@ -1,5 +1,6 @@
 """A text or a pair gets a class, several labels or a value."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from briskbert.data.readers.table import Table
 from briskbert.data.tokenizer import Tokenizer
 from briskbert.serve.processors.base import UNSURE, Answer, Outputs, Processor, marked, sigmoid, softmax
 from briskbert.serve.requests import Request
+from briskbert.spec.heads import RERANKING
 
 
 @dataclass(frozen=True)
@@ -90,8 +92,12 @@ class LabelProcessor(Processor):
         return examples.starts[:-1]
 
     def decode(self, requests: Sequence[Request], examples: TextExamples, outputs: Outputs, top: int) -> list[Answer]:
-        rows = examples.by_row(np.concatenate([logits["label"] for _, logits in outputs]), self.joined)
-        answers = ({"logits": row} if self.raw else self.answer(row, top) for row in rows)
+        windows = np.concatenate([logits["label"] for _, logits in outputs])
+        rows = zip(examples.by_row(windows, self.joined), itertools.pairwise(examples.starts.tolist()), strict=True)
+        answers = (
+            {"logits": row, "windows": windows[start:end]} if self.raw else self.answer(row, top)
+            for row, (start, end) in rows
+        )
         return [marked(answer, cut) for answer, cut in zip(answers, examples.is_cut, strict=True)]
 
     def joined(self, logits: Array) -> Array:
@@ -156,6 +162,14 @@ class ValueProcessor(LabelProcessor):
     def activation(self) -> str | None:
         """None if neither the model nor the user says. Training fits the plain output to the labels."""
         return "identity" if self.settings.trains else self.settings.fine_tuning.value_activation
+
+    @property
+    def texts_per_request(self) -> int | None:
+        return 2 if self.settings.task == RERANKING else super().texts_per_request
+
+    def joined(self, logits: Array) -> Array:
+        """A passage answers a query if any part of it does."""
+        return np.asarray(logits.max(0)) if self.settings.task == RERANKING else super().joined(logits)
 
     def activated(self, logits: Array) -> Array:
         return sigmoid(logits.astype(np.float64)) if self.activation == "sigmoid" else logits

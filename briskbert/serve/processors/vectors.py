@@ -1,20 +1,29 @@
 """A text gets a vector, and vectors are compared by the model's own similarity."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from briskbert.base.errors import InputError, some_of
-from briskbert.data.examples import Array
-from briskbert.data.pairs.rows import TextGroups, encode
+from briskbert.data.examples import Amended, Array, Example
+from briskbert.data.pairs.rows import TextGroups, encode_after
+from briskbert.data.pieces import Piece, pieces_of
+from briskbert.data.ragged import Ragged
 from briskbert.data.readers.formats import Reading
+from briskbert.data.retrieval.exact_search import unit
 from briskbert.data.tokenizer import Tokenizer
-from briskbert.serve.processors.base import Answer, Outputs, Processor, marked
+from briskbert.serve.processors.base import PIECES, Answer, Outputs, Processor, marked
 from briskbert.serve.requests import Request
+from briskbert.spec.heads import Embedding
 
 
-def unit(vectors: Array) -> Array:
-    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12))
+def shortened(vectors: Array, dimensions: int | None, embedding: Embedding) -> Array:
+    """Vectors of unit length get that length again."""
+    if dimensions is None or dimensions >= vectors.shape[-1]:
+        return vectors
+    return unit(vectors[..., :dimensions]) if embedding.unit_length else vectors[..., :dimensions].copy()
 
 
 def similarities(kind: str, query: Array, others: Array) -> Array:
@@ -24,8 +33,29 @@ def similarities(kind: str, query: Array, others: Array) -> Array:
     return -np.asarray(np.linalg.norm(others - query, 2 if kind == "euclidean" else 1, axis=1))
 
 
+@dataclass(frozen=True)
+class InPieces(Amended):
+    """An example for each piece of each text."""
+
+    whole: TextGroups
+    pieces: list[list[Piece]]
+
+    def example(self, index: int, epoch: int) -> Example:
+        return self.whole.example(index, epoch)
+
+
 class VectorProcessor(Processor):
-    fields = ("embedding",)
+    @property
+    def in_pieces(self) -> bool:
+        return self.settings.fine_tuning.long_texts == "windows"
+
+    @property
+    def gives_offsets(self) -> bool:
+        return self.in_pieces
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (PIECES if self.in_pieces else "embedding",)
 
     @property
     def reading(self) -> Reading:
@@ -43,13 +73,34 @@ class VectorProcessor(Processor):
         return self.embedding.prompt(*filter(None, [name])) if text is None else text
 
     def encode_texts(self, texts: Sequence[str], prompt: str, length: int, tokenizer: Tokenizer) -> TextGroups:
-        return TextGroups.of_texts(encode(texts, [prompt] * len(texts), self.embedding, tokenizer), tokenizer, length)
+        return TextGroups.of_texts(encode_after(prompt, self.embedding, tokenizer, texts), tokenizer, length)
 
-    def encode(self, requests: Sequence[Request], tokenizer: Tokenizer) -> TextGroups:
-        texts = [request.texts[0] for request in requests]
-        return self.encode_texts(texts, self.prompt(), self.settings.sequence_length, tokenizer)
+    def encode(self, requests: Sequence[Request], tokenizer: Tokenizer) -> TextGroups | InPieces:
+        texts, length = [request.texts[0] for request in requests], self.settings.sequence_length
+        if not self.in_pieces:
+            return self.encode_texts(texts, self.prompt(), length, tokenizer)
+        encode = partial(encode_after, self.prompt(), self.embedding, tokenizer)
+        pieces = pieces_of(texts, encode, length - tokenizer.template.overhead(paired=False), tokenizer)
+        tokens = Ragged.of(piece.tokens for its_pieces in pieces for piece in its_pieces)
+        return InPieces(TextGroups.of_texts(tokens, tokenizer, length), pieces)
 
-    def decode(self, requests: Sequence[Request], examples: TextGroups, outputs: Outputs, top: int) -> list[Answer]:
+    def first_examples(self, examples: TextGroups | InPieces) -> Array:
+        if isinstance(examples, TextGroups):
+            return super().first_examples(examples)
+        return np.cumsum([0, *map(len, examples.pieces[:-1])])
+
+    def decode(
+        self, requests: Sequence[Request], examples: TextGroups | InPieces, outputs: Outputs, top: int
+    ) -> list[Answer]:
         vectors = np.concatenate([logits["embedding"] for _, logits in outputs])
-        rows = zip(vectors if self.raw else vectors.tolist(), examples.is_cut, strict=True)
-        return [marked({"embedding": vector}, cut) for vector, cut in rows]
+        vectors = shortened(vectors, self.settings.fine_tuning.dimensions, self.embedding)
+        rows = iter(vectors if self.raw else vectors.tolist())
+        if isinstance(examples, TextGroups):
+            return [marked({"embedding": vector}, cut) for vector, cut in zip(rows, examples.is_cut, strict=True)]
+
+        def listed(text: str, pieces: list[Piece]) -> list[Answer]:
+            return [{"start": at, "end": end, "text": text[at:end], "embedding": next(rows)} for at, end, _ in pieces]
+
+        are_cut = np.logical_or.reduceat(examples.whole.is_cut, self.first_examples(examples))
+        texts = zip(requests, examples.pieces, are_cut, strict=True)
+        return [marked({PIECES: listed(request.texts[0], pieces)}, cut) for request, pieces, cut in texts]

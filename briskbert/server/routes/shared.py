@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from briskbert.base.errors import some_of
 from briskbert.data.examples import Array
+from briskbert.data.retrieval.exact_search import unit
 from briskbert.serve.encoded import Overrides
 from briskbert.serve.processors.base import TRUNCATED, Answer, sigmoid, softmax
 from briskbert.serve.processors.labels import ClassProcessor
-from briskbert.serve.processors.vectors import VectorProcessor, unit
+from briskbert.serve.processors.vectors import VectorProcessor
 from briskbert.serve.ranking import ByVectors
 from briskbert.serve.requests import Request
 from briskbert.serve.zero_shot import ZeroShot
@@ -40,7 +41,7 @@ class Cutting(Struct, kw_only=True):
         if self.truncation_direction is None:
             return others
         cuts_left = self.truncation_direction.lower() == "left"
-        return replace(others, cuts_left=cuts_left, options=(*others.options, ("long_texts", "cut")))
+        return replace(others, cuts_left=cuts_left).reading("cut")
 
 
 class LabelScore(Struct, omit_defaults=True):
@@ -79,7 +80,7 @@ async def vectors_of(
     width, is_unit = model.embedding_width(), model.spec.embedding.unit_length
     if (dimensions or width) > width:
         raise Refusal(422, f"`dimensions` is over the {width} of {call.served.name}. Ask for fewer, or leave it out.")
-    overrides = cutting.overrides(for_vectors(call.served, prompt_name))
+    overrides = cutting.overrides(for_vectors(call.served, prompt_name).reading("cut"))
     answers = await call.answers(call.requests(texts), overrides, cutting.truncate)
     if (dimensions or width) < width or (normalize and not is_unit):
         for answer in answers:
@@ -93,7 +94,7 @@ async def similarities_to(
 ) -> list[float]:
     """Both sides have the same prompt, unlike a query and its passages."""
     assert call.served
-    overrides = cutting.overrides(for_vectors(call.served, prompt_name))
+    overrides = cutting.overrides(for_vectors(call.served, prompt_name).reading("cut"))
     questions = (call.requests([source]), overrides), (call.requests(others), overrides)
     ranking = ByVectors(*questions, call.served.model.spec.embedding.similarity)
     return [each["score"] for each in ranking.scored(await call.answers_to(ranking.questions, cutting.truncate))]
