@@ -33,7 +33,7 @@ from tests.helpers import (
 )
 from tests.test_families import publish
 
-TASKS = FINE_TUNING_TASKS
+TASKS, OF_PAIRS = FINE_TUNING_TASKS, ("squad", "regression", "reranking")
 TEXTS = ["The water was cold.", "Ada wrote a long and very dull letter from the river to the sea.", "Good."]
 WEIGHT, TEMPERATURE = 0.7, 3.0
 
@@ -56,7 +56,7 @@ def teachers(pretrained, tmp_path_factory):
 def unlabelled_for(task):
     if task == "squad":
         return write("more.jsonl", "".join(json.dumps({"question": "Who?", "context": t * 3}) + "\n" for t in TEXTS))
-    return write("more.txt", "".join(f"{text}\t{text}\n" if task == "regression" else f"{text}\n" for text in TEXTS))
+    return write("more.txt", "".join(f"{text}\t{text}\n" if task in OF_PAIRS else f"{text}\n" for text in TEXTS))
 
 
 def divergence(student, teacher):
@@ -107,7 +107,7 @@ def sample_of(task):
         "squad": "squad/train.json",
     }
     folders |= {"multi_label": "topics/train.tsv", "tagging": "entities/train.conll", "embedding": "triplets/train.tsv"}
-    return SAMPLES / folders[task]
+    return SAMPLES / (folders | {"reranking": folders["embedding"]})[task]
 
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "embedding"])
@@ -167,7 +167,7 @@ def test_each_task_learns_from_raw_text_alone(cli, teachers, task):
     ]
     assert rows[0]["size_mb"] > rows[2]["size_mb"] > rows[3]["size_mb"] and "median ms" in run.log
     assert all(row["score"] is not None and row["latency_ms"] > 0 for row in rows)
-    text = ("Who?", TEXTS[1]) if task in ("squad", "regression") else TEXTS[1]
+    text = ("Who?", TEXTS[1]) if task in OF_PAIRS else TEXTS[1]
     ours, theirs = (briskbert.load(model).predict([text])[0] for model in (run.folder, teachers[task]))
     assert ours.keys() == theirs.keys()
 

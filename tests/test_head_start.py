@@ -170,7 +170,7 @@ def test_only_a_head_that_reads_one_vector_keeps_the_pooling_layer(cli, topics, 
         f"--task {task} --init-from {first.folder} --training-steps 1 --max-examples 8 --no-validation "
         "--max-query-length 8 --calibrate false"
     )
-    assert layers_of(run) == (2 if task in ("classification", "regression", "multi_label") else 1)
+    assert layers_of(run) == (2 if task in ("classification", "regression", "multi_label", "reranking") else 1)
 
 
 @pytest.mark.parametrize("flags", ["", "--num-layers 1 --validation-files b.csv --steps-per-validation 1"])

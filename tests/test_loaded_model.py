@@ -50,7 +50,9 @@ def test_a_model_keeps_its_positive_label(cli):
 def test_ranking_marks_what_it_did_not_read_to_the_end():
     embedder()
     publish(num_labels=1)
-    for model in ours("theirs", sequence_length=8), ours("model", sequence_length=14):
+    for name, length in ("theirs", 8), ("model", 14):
+        assert not any("truncated" in entry for entry in ours(name, sequence_length=length).rank(QUERY, TEXTS))
+        model = ours(name, sequence_length=length, long_texts="cut")
         marks = {entry["index"]: entry.get("truncated") for entry in model.rank(QUERY, TEXTS)}
         assert marks == {0: None, 1: True, 2: None}
         assert all(entry["truncated"] is True for entry in model.rank(f"{QUERY} " * 3, TEXTS))

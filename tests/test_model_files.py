@@ -52,7 +52,7 @@ def cross_encoder(**settings):
 
 
 def assert_embeds_and_ranks_alike(folder, original="theirs"):
-    theirs, model = SentenceTransformer(original), ours(folder)
+    theirs, model = SentenceTransformer(original), ours(folder, long_texts="cut")
     np.testing.assert_allclose(model.embed(TEXTS), theirs.encode(TEXTS), atol=1e-4)
     wanted = theirs.similarity(theirs.encode_query([QUERY]), theirs.encode_document(TEXTS))[0]
     np.testing.assert_allclose(scores(model), wanted, atol=1e-4)

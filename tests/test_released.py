@@ -103,7 +103,8 @@ def assert_same_scores(outcome, name):
 
 
 def test_every_task_is_recorded():
-    assert {TASKS[config_of(*run)["task"]] for run in RUNS} == set(TASKS.values())
+    """No release has had reranking yet. record.py has a run for it, which the next one will keep."""
+    assert {TASKS[config_of(*run)["task"]] for run in RUNS} == set(TASKS.values()) - {TASKS["RERANKING"]}
 
 
 @pytest.mark.parametrize("release, name", RUNS)
@@ -132,7 +133,7 @@ def test_a_runs_config_is_a_preset_that_repeats_it_from_the_prepared_data(cli, r
     config, entries = config_of(release, name), set(Path("cache").glob("[!.]*"))
     again = cli(f"--config {name}/config.json --run-dir again")
     assert "Tokenising" not in again.log and "Learning a" not in again.log
-    assert set(Path("cache").glob("[!.]*")) - set(Path("cache").glob("teacher-*")) == entries
+    assert {path for path in Path("cache").glob("[!.]*") if not path.name.startswith(("teacher", "bm25"))} == entries
     if "long_texts" in config and config["task"] in ("CLASSIFICATION", "REGRESSION", "MULTI_LABEL"):
         config["long_texts"] = config["long_texts"] or "cut"  # which was the default
     assert {key: again.json("config.json")[key] for key in config} == config | {"run_dir": "again"}

@@ -115,7 +115,7 @@ def test_a_new_reranker_gives_probabilities(cli, models):
 
 def test_a_long_passage_has_its_best_windows_score(theirs):
     """Windows of 8 words, which begin 6 apart, cover these 20."""
-    words = np.random.default_rng(1).choice(WORDS, 20).tolist()
+    words = np.random.default_rng(1).choice(WORDS, 20).tolist()[::-1]
     windows = theirs.predict([("ba", " ".join(words[start : start + 8])) for start in (0, 6, 12)])
     for way, expected in (None, {"score": windows.max()}), ("cut", {"score": windows[0], "truncated": True}):
         model = briskbert.load("start", dtype="float", sequence_length=12, long_texts=way)

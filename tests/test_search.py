@@ -247,8 +247,6 @@ def test_mined_negatives_are_the_best_below_the_ceiling(cli, theirs):
     assert "The retriever answers" in run.log and "The retriever answers" not in again.log
     asked = [at for at in split_of(QRELS, "train") for _ in "ab"]
     harder = zip(asked, again.json("negatives.json")["negatives"], strict=True)
-        [at for at in split_of(QRELS, "train") for _ in "ab"], again.json("negatives.json")["negatives"], strict=True
-    )
     assert not any(QRELS[at].get(of) for at, ids in harder for of in ids) and again.losses > run.losses
     cli.refuses("--task embedding --input-files data --mine-negatives 2", "--init-from")
 
@@ -300,9 +298,8 @@ def test_a_run_says_whether_it_helped(cli, theirs):
 def test_a_model_that_can_do_its_task_is_scored_first(cli, pretrained, models, task):
     flags = f"--task {task} --max-examples 8 --sequence-length 48 --dtype float --backend pytorch"
     summary = cli(f"{flags} --init-from {models / task} --training-steps 1").json("summary.json")
-    scored = cli(
-        f"{flags} --init-from {models / task} --no-training --validation-files {SAMPLES / task_of(make_options(task=task)).samples[1]}"
-    )
+    sample = SAMPLES / task_of(make_options(task=task)).samples[1]
+    scored = cli(f"{flags} --init-from {models / task} --no-training --validation-files {sample}")
     numbers = {name: score for name, score in scored.scores.items() if isinstance(score, float)}
     assert numbers and {name: summary["scores_before"][name] for name in numbers} == pytest.approx(numbers, abs=1e-5)
     if task not in ("pretraining", "embedding"):

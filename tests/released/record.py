@@ -46,6 +46,7 @@ RUNS = {  # how each is trained, and what it is asked
     ),
     "tagging": (f"{TUNE} --task tagging --input-files places.conll {SPLIT}", "'The boat is warm.' 'The road is wide'"),
     "embedding": (f"{TUNE} --task embedding --input-files triplets.tsv {SPLIT}", "'The boat is warm.' 'The road'"),
+    "reranking": (f"{TUNE} --task reranking --input-files triplets.tsv {SPLIT}", "'The boat' --text-pair 'The road'"),
     "student": (
         f"{NO_PRESET} --teacher classification --input-files reviews.csv {SPLIT} --unlabelled-files corpus.txt",
         "--input-files reviews.csv --top 2",

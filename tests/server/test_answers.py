@@ -33,7 +33,8 @@ def random_inputs(chooser, model, count):
 @pytest.mark.parametrize("task", TASK_NAMES)
 def test_our_route_gives_what_predict_prints(cli, server, models, loaded, task):
     inputs = random_inputs(random.Random(0), loaded[task], 12)
-    names = ("question", "context") if task == "squad" else loaded[task].options.fine_tuning.text_columns or ["text"]
+    usual = {"squad": ("question", "context"), "reranking": ("query", "passage")}.get(task, ["text"])
+    names = loaded[task].options.fine_tuning.text_columns or usual
     rows = [dict(zip(names, [each] if isinstance(each, str) else each, strict=True)) for each in inputs]
     rows = [{"id": f"r{at}"} | row for at, row in enumerate([*rows, dict.fromkeys(names, "")])]
     write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
@@ -132,14 +133,16 @@ def test_prompts(models):
 def test_reranking_in_each_protocol(server, loaded):
     passages = [*TEXTS, ""]
     raw = loaded["regression"].rank("soup", passages)
-    assert server("/rerank", query="soup", texts=passages, raw_scores=True) == raw
+    assert server("/models/regression/rerank", query="soup", texts=passages, raw_scores=True) == raw
     expected = [(each["index"], pytest.approx(1 / (1 + np.exp(-each["score"])), abs=1e-12)) for each in raw]
-    found = server("/rerank", query="soup", texts=passages, return_text=True)
+    found = server("/models/regression/rerank", query="soup", texts=passages, return_text=True)
     assert [(each["index"], each["score"]) for each in found] == expected
     assert all(each["text"] == passages[each["index"]] for each in found)
     documents = [{"title": "a", "text": text} for text in passages]
     for path, given in ("/v1/rerank", documents), ("/v2/rerank", passages):
-        results = server(path, query="soup", documents=given, top_n=2, return_documents=True)["results"]
+        results = server(path, model="regression", query="soup", documents=given, top_n=2, return_documents=True)[
+            "results"
+        ]
         assert [(each["index"], each["relevance_score"]) for each in results] == expected[:2]
         assert all(each["document"]["text"] == passages[each["index"]] for each in results)
     by_fields = server("/v1/rerank", query="soup", documents=documents, rank_fields=["title", "text"])["results"]
@@ -178,7 +181,7 @@ def test_a_field_without_effect_is_named_or_refused(server):
     reply = server.send("/v1/embeddings", {"input": "a", "dimension": 3, "a\r\nb: c": 1, "user": "u", "other": None})
     assert reply.headers["x-ignored"] == "dimension, ?, user" and "b" not in reply.headers
     assert server.send("/models/tagging", {"inputs": "a", "parameters": {"stride": 3}}).headers["x-ignored"] == "stride"
-    warnings = server("/v2/rerank", query="a", documents=["b"], priority=1)["meta"]["warnings"]
+    warnings = server("/v2/rerank", model="reranking", query="a", documents=["b"], priority=1)["meta"]["warnings"]
     assert warnings == ["`priority` has no effect here."]
     server.refuses("/answer", {"model": "tagging", "inputs": "a", "tpo": 1}, 422, "tpo")
     server.refuses("/models/tagging", {"inputs": "a", "parameters": {"aggregation_strategy": "none"}}, 400, "whole")

@@ -79,7 +79,8 @@ def test_llama_index(url, loaded):
     found = TextEmbeddingsInference("embedding", base_url=url, auth_token=KEY).get_text_embedding_batch(TEXTS)
     np.testing.assert_allclose(found, expected / np.linalg.norm(expected, axis=1, keepdims=True), atol=1e-6)
     nodes = [NodeWithScore(node=TextNode(text=text)) for text in TEXTS]
-    ranked = TextEmbeddingInference(3, base_url=url, auth_token=KEY).postprocess_nodes(nodes, query_str="soup")
+    reranker = TextEmbeddingInference(3, base_url=f"{url}/models/regression", auth_token=KEY)
+    ranked = reranker.postprocess_nodes(nodes, query_str="soup")
     assert [node.text for node in ranked] == [TEXTS[each["index"]] for each in loaded["regression"].rank("soup", TEXTS)]
 
 

@@ -87,7 +87,7 @@ def test_the_usual_limits(server):
     assert len(server("/v1/embeddings", input=["a"] * 2048)["data"]) == 2048  # as many as OpenAI allows
     server.refuses("/embed", {"inputs": ["a"] * 4097}, 422, "4,096", "--max-texts")
     server.refuses("/embed", {"inputs": ["a", "a" * (2**18 + 1)]}, 422, "Text 1", "--max-text-characters")
-    server.refuses("/rerank", {"query": "a" * 2**18, "texts": ["a"] * 100}, 422, "The pairs come to")
+    server.refuses("/models/reranking/rerank", {"query": "a" * 2**18, "texts": ["a"] * 100}, 422, "The pairs come to")
     server.refuses("/answer", {"model": "pretraining", "inputs": ["[MASK] " * 40] * 200}, 422, "8,000 masks")
     server.refuses("/answer", {"model": "pretraining", "inputs": "[MASK]", "top": 101}, 422, "100 candidates")
     server.refuses("/tokenize", {"model": "squad", "inputs": ["a" * 2**17] * 3}, 422, "in all")

@@ -57,7 +57,7 @@ def page(tmp_path_factory):
 def test_each_task_is_shown_and_text_stays_text(page, server, loaded, task):
     page.open(server.url)
     model, passages = loaded[task], [MARKUP, "a cold day"]
-    ranks, is_pair = task in ("embedding", "regression"), model.processor.texts_per_request == 2
+    ranks, is_pair = task in ("embedding", "regression", "reranking"), model.processor.texts_per_request == 2
     page.ask(task, MARKUP, "\n".join(passages) if ranks else MARKUP * is_pair)
     (answer,) = model.predict([[MARKUP] * (1 + is_pair)], top=10)
     if ranks:

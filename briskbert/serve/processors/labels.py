@@ -58,6 +58,11 @@ class LabelProcessor(Processor):
     def texts_per_request(self) -> int | None:
         return len(self.text_columns) or None
 
+    @property
+    def _usual_columns(self) -> tuple[str, ...]:
+        """Those that are taken, if a table has them, by a model that remembers none."""
+        return ("query", "passage") if self.settings.task == RERANKING else ()
+
     def wanted_label(self, needed: bool) -> Wanted:
         required = needed and self.settings.requires_label_column
         return Wanted([self.label_column] if self.label_column else [], required, "--label-column")
@@ -67,7 +72,7 @@ class LabelProcessor(Processor):
         label = self.wanted_label(needed=False).find(table)
         flagged = label if table.has_header or self.settings.requires_label_column else []
         flagged += [] if self.text_columns else [*Wanted(self.label_columns).find(table), *named_like_labels(table)]
-        columns = text_columns(table, Wanted(self.text_columns, required), flagged)
+        columns = text_columns(table, Wanted(self.text_columns or self._usual_columns, required), flagged)
         if not self.text_columns and not self.settings.resumes_earlier_release:
             ask_about_partners(table, columns)
         if self.text_columns and len(columns) != len(self.text_columns):
