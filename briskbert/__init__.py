@@ -15,15 +15,19 @@ if TYPE_CHECKING:
 
 def load(model: "str | os.PathLike[str]", **options: Any) -> "Model":
     """A model that is ready to predict, from anything that `--init-from` takes. `options` are a preset's keys."""
+    from briskbert.config.checks import note_idle
     from briskbert.config.resolve import make_options
     from briskbert.serve.model import Model
+    from briskbert.serve.processors import idle_keys
 
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise InputError(f"{repr(model)[:60]} names no model. Give a run folder, a checkpoint or a hub name.")
     if flags := sorted(options.keys() & _OF_THE_COMMAND):
         raise InputError(f"{flags[0]!r} is a flag of the `predict` command, and no option of a model. Leave it out.")
     options |= {"init_from": os.fspath(model), "inference": True}
-    return Model(make_options(**options))
+    loaded = Model(make_options(**options))
+    note_idle(sorted(idle_keys({key for key in options if options[key] is not None}, loaded.spec.head)))
+    return loaded
 
 
 def train(config: "str | os.PathLike[str] | None" = None, **options: Any) -> dict[str, Any]:

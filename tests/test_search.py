@@ -122,6 +122,13 @@ def _as_parquet():
     Path("data/queries.jsonl").unlink()
 
 
+def _in_shards():
+    lines = Path("data/corpus.jsonl").read_text().splitlines(keepends=True)
+    Path("data/corpus.jsonl").unlink()
+    for number in range(2):
+        write(f"data/corpus/part-{number}.jsonl", "".join(lines[number::2]))
+
+
 JUDGED = [(at, of, grade) for at, own in split_of(QRELS, "test").items() for of, grade in own.items()]
 FRAME = pandas.DataFrame(JUDGED, columns=["query-id", "corpus-id", "score"])
 FORMS = {
@@ -132,6 +139,7 @@ FORMS = {
     ),
     "repeats": lambda: _with_other_qrels("test.jsonl", FRAME.to_json(orient="records", lines=True) * 2 + "\n"),
     "Parquet": _as_parquet,
+    "shards": _in_shards,
 }
 
 
@@ -282,6 +290,17 @@ def test_prompts_are_used_everywhere_and_saved(cli, theirs):
     (line,) = cli("predict --init-from start --dtype float --query-prompt 'login ' ba").lines
     assert line["embedding"] == pytest.approx(theirs.encode("login ba"), abs=1e-5)
     cli.refuses(f"predict --init-from start {prompts} ba", "--prompt-name")
+    assert "get neither" in cli(f"predict --init-from {run.folder} ba").log
+    for ask in given.embed, given.predict:
+        with pytest.raises(briskbert.InputError, match="prompt_name"):
+            ask(["ba"])
+
+
+def test_a_corpus_gets_the_vectors_that_were_scored(cli, theirs):
+    cli("predict --init-from start --dtype float --input-files data/corpus.jsonl --output a.npy")
+    np.testing.assert_allclose(np.load("a.npy"), theirs.encode(list(CORPUS.values())), atol=1e-5)
+    ranked = briskbert.load("start").rank("ba", [" ", "ba bb"])
+    assert ranked[1] == {"index": 0, "score": 0}
 
 
 def test_a_run_says_whether_it_helped(cli, theirs):
@@ -291,7 +310,7 @@ def test_a_run_says_whether_it_helped(cli, theirs):
     gain = summary["scores"]["ndcg_at_10"] - summary["scores_before"]["ndcg_at_10"]
     assert "Training helped" in helped.log and summary["ndcg_gain"]["mean"] == pytest.approx(gain) and gain > 0.1
     harmed = cli(f"{TRAIN} {flags} --epochs 2 --learning-rate 30")
-    assert "WARNING Training made the model worse: ndcg_at_10 went from" in harmed.log
+    assert "WARNING Training made the model worse on the validation data: ndcg_at_10 went from" in harmed.log
 
 
 @pytest.mark.parametrize("task", TASK_NAMES)

@@ -34,7 +34,7 @@ from briskbert.serve.output.answer_rows import AnswerRows
 from briskbert.serve.output.partial import PartialOutput
 from briskbert.serve.output.rows import Row, Writer
 from briskbert.serve.output.vectors import Vectors
-from briskbert.serve.processors import ANSWER_KEYS, PROCESSORS
+from briskbert.serve.processors import ANSWER_KEYS, idle_keys
 from briskbert.serve.processors.base import PIECES
 from briskbert.serve.requests import Request
 from briskbert.serve.zero_shot import Candidates
@@ -156,10 +156,12 @@ def _answer(options: Options, asked: argparse.Namespace, files: list[Path], outp
     candidates, model = _candidates(asked, options.data.encoding), Model(_with_its_prompt(options))
     model.check_ready()
     zero_shot = model.zero_shot(candidates) if candidates else None
+    if not zero_shot:
+        model.check_prompt("Add --prompt-name query or --prompt-name document, or --prompt '' for neither.")
     reader = model.reader(zero_shot)
     note_idle(
         sorted(
-            options.flagged & {*ANSWER_KEYS} - {*PROCESSORS[model.spec.head][1]}
+            idle_keys(options.flagged, model.spec.head)
             | (options.flagged & {"answer_threshold"} if zero_shot else set())
         )
     )
@@ -205,10 +207,8 @@ def _with_its_prompt(options: Options) -> Options:
     """All texts get one prompt, so a flag for queries or for documents also says which kind they are."""
     tuning = options.fine_tuning
     given = [name for name in ("query", "document") if options[f"{name}_prompt"] is not None]
-    if not given or tuning.prompt is not None or tuning.prompt_name:
+    if len(given) != 1 or tuning.prompt is not None or tuning.prompt_name:
         return options
-    if len(given) > 1:
-        raise InputError("Say which kind the texts are, with --prompt-name query or --prompt-name document.")
     return options.with_values(Layer.DEFAULTS, prompt_name=given[0])
 
 

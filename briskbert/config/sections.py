@@ -316,10 +316,10 @@ class FineTuningOptions:
         None, "What is put before each text, such as `query: `. Default: the model's.", scope=Scope.PREDICT
     )
     prompt_name: str | None = free_option(None, "One of the model's prompts, by its name.", scope=Scope.PREDICT)
-    query_prompt: str | None = free_option(
+    query_prompt: str | None = option(
         None, "What is put before each query. A trained model keeps it. Default: the model's.", scope=Scope.PROMPTS
     )
-    document_prompt: str | None = free_option(None, "The same, for each document or passage.", scope=Scope.PROMPTS)
+    document_prompt: str | None = option(None, "The same, for each document or passage.", scope=Scope.PROMPTS)
     dimensions: int | None = option(
         None,
         "Keep the first so many numbers of each vector, in answers and scores.",
@@ -344,6 +344,7 @@ class FineTuningOptions:
         0.95,
         "A candidate that reaches this share of the positive's score may well be relevant too, and is passed over.",
         positive=True,
+        below=10,
         scope=Scope.MINING_MODEL,
     )
     first_stage: str | None = free_option(

@@ -154,7 +154,8 @@ class _Objects:
         (names, id_key), table = self._chosen[keys], self._table([record])
         texts = tuple(table.texts(table.names.index(name))[0] if name in table.names else "" for name in names)
         identity = NUMBERED if id_key is None else table.cells(table.names.index(id_key))[0] or None
-        return Request(identity, texts, source.place, record, names[-1], table, source.number)
+        request = Request(identity, texts, source.place, record, names[-1], table, source.number)
+        return self._processor.completed(request)
 
     def _table(self, records: list[dict[str, Any]]) -> Table:
         table = table_of_records(records, str(self._source.path), self._processor.reading, self._source.number)

@@ -85,6 +85,7 @@ class Model:
 
     def predict(self, inputs: Iterable[Any], top: int | None = None) -> list[Answer]:
         """One answer for each text, pair of texts, (question, context), or row of a DataFrame or list of records."""
+        self.check_prompt("Give prompt_name='query' or prompt_name='document' to `load`, or prompt='' for neither.")
         return self._predict(inputs, top, None)
 
     def classify(
@@ -171,6 +172,8 @@ class Model:
         if (dimensions := _checked_count(dimensions, "dimensions") or width) > width:
             raise InputError(f"dimensions is {dimensions}, but the vectors have {width} numbers. Ask for fewer.")
         assert isinstance(self.processor, VectorProcessor) and self.tokenizer is not None
+        if prompt is None and prompt_name is None:
+            self.check_prompt("Give prompt_name='query' or prompt_name='document', or prompt='' for neither.")
         prefix = self.processor.prompt(
             None if prompt is None else checked_text(prompt, "prompt"),
             None if prompt_name is None else checked_text(prompt_name, "prompt_name"),
@@ -190,6 +193,16 @@ class Model:
             log.warning(f"{len(empty):,} of {len(listed):,} texts are empty, so their vectors are 0: {some_of(empty)}.")
             vectors[empty] = 0
         return vectors
+
+    def check_prompt(self, remedy: str) -> None:
+        """For texts that are not said to be queries or documents. Prompts that the user gave must not go unused."""
+        tuning, embedding = self.options.fine_tuning, self.spec.embedding
+        if self.spec.head != EMBEDDER or tuning.prompt is not None or tuning.prompt_name:
+            return
+        if tuning.query_prompt or tuning.document_prompt:
+            raise InputError(f"It is not known whether the texts are queries or documents. {remedy}")
+        if embedding.prompt(*PASSAGE) and not embedding.prompt():
+            log.warning(f"The model has prompts for queries and documents, and these texts get neither. {remedy}")
 
     def embedding_width(self) -> int:
         """Refuses a model that makes none."""

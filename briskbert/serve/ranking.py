@@ -42,7 +42,11 @@ class ByVectors(Ranking):
         (query,), passages = answers
         pieces = [passage.get(PIECES, [passage]) for passage in passages]
         vectors = np.array([each["embedding"] for own in pieces for each in own], np.float32)
-        scores = iter(similarities(self._similarity, query["embedding"], vectors.reshape(-1, len(query["embedding"]))))
+        vectors = vectors.reshape(-1, len(query["embedding"]))
+        # As in `embed`, an empty text has zeros. The model's own vector for it is fairly near to every query.
+        requests = zip(self.questions[1][0], pieces, strict=True)
+        vectors[[request.is_empty for request, own in requests for _ in own]] = 0
+        scores = iter(similarities(self._similarity, query["embedding"], vectors))
 
         def of_best(own: Sequence[Answer]) -> Answer:
             score, piece = max(((next(scores), each) for each in own), key=lambda pair: pair[0])

@@ -202,14 +202,17 @@ class PairsTask(RowsTask):
         collection, queries = collection_of(source, rows)
         corpus, negatives = collection.corpus, self.negatives
         if negatives is None:
-            log.info(f"Mining {mining.count} negatives for each positive, among {len(corpus):,} passages.")
+            log.info(f"Mining negatives among {len(corpus):,} passages, {mining.count} for each positive.")
             has_positive = (source.kind != SCORED or source.scores[row] for row in rows)
             asked = [query if has else None for query, has in zip(queries, has_positive, strict=True)]
             retriever, has_judged = self.retriever or Bm25(self.settings.cache), not isinstance(source, JudgedRows)
             negatives = mining.negatives(retriever, collection, asked, has_judged)
             if few := sum(len(ids) < mining.count for ids in negatives) - asked.count(None):
-                advice = " A higher --mining-ceiling lets more through." if self.retriever else ""
-                log.warning(f"{files}: {few:,} of {len(rows):,} rows found fewer negatives than that.{advice}")
+                advice = "a higher --mining-ceiling" if self.retriever else "an embedding model in --first-stage"
+                log.warning(
+                    f"{files}: {few:,} of {len(rows):,} rows found fewer negatives than that, and there are "
+                    f"{sum(map(len, negatives)):,} in all. More passages, or {advice}, would give more."
+                )
         elif len(negatives) != len(rows) or not set(corpus.ids).issuperset(each for ids in negatives for each in ids):
             raise InputError(
                 f"{files}: this is not the data that the run mined its negatives for. "

@@ -41,16 +41,16 @@ def mean_scores(collection: Collection, rankings: Rankings) -> dict[str, float]:
     return dict(zip(RANKING_SCORES, _by_query(collection, rankings).mean(0).tolist(), strict=True))
 
 
-def mean_interval(values: Array, least: float = 0.0) -> list[float]:
-    """The 95% interval of the mean of values from `least` to 1.
+def mean_interval(values: Array, least: float = 0.0, most: float = 1.0) -> list[float]:
+    """The 95% interval of the mean of values from `least` to `most`.
 
     One more value at each end keeps it wide where a few queries happen to agree, as in Agresti and Coull's for a share.
     """
     from scipy import stats
 
-    padded, mean = np.append(values, [least, 1.0]), float(values.mean())
+    padded, mean = np.append(values, [least, most]), float(values.mean())
     low, high = stats.t.interval(0.95, len(padded) - 1, padded.mean(), stats.sem(padded))
-    return [max(least, min(mean, float(low))), min(1.0, max(mean, float(high)))]
+    return [max(least, min(mean, float(low))), min(most, max(mean, float(high)))]
 
 
 def ranking_results(collection: Collection, rankings: Rankings, baselines: Mapping[str, Rankings]) -> Results:

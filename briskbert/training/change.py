@@ -20,6 +20,7 @@ from briskbert.training.setup import Job, encoder_of
 
 log = logging.getLogger(__name__)
 
+_ROUNDING = 1e-9
 _OF_ITS_ANSWERS = "label_threshold", "answer_threshold", "null_threshold", "value_activation"
 
 
@@ -73,10 +74,11 @@ def change_figures(before: dict[str, Any], results: Results | None) -> dict[str,
     if not (before and results):
         return {}
     figures = {"scores_before": before["scores"]}
-    if before["by_query"] and len(before["by_query"]) == len(results.by_query):
-        gains = np.array(results.by_query) - before["by_query"]
-        counts = {"better": int((gains > 1e-9).sum()), "worse": int((gains < -1e-9).sum())}
-        figures["ndcg_gain"] = {"mean": float(gains.mean()), "interval": mean_interval(gains, -1.0)} | counts
+    gains = np.array(results.by_query) - before["by_query"] if len(before["by_query"]) == len(results.by_query) else []
+    if (largest := float(np.abs(gains).max(initial=0))) > _ROUNDING:
+        counts = {"better": int(np.greater(gains, _ROUNDING).sum()), "worse": int(np.less(gains, -_ROUNDING).sum())}
+        interval = mean_interval(np.asarray(gains), -largest, largest)
+        figures["ndcg_gain"] = {"mean": float(np.mean(gains)), "interval": interval} | counts
     return figures
 
 
@@ -85,17 +87,16 @@ def log_change(job: Job, figures: dict[str, Any]) -> None:
     before, after = figures["scores_before"].get(name), figures["scores"].get(name)
     if before is None or after is None:
         return
-    change = f"{name} went from {before:.4f} to {after:.4f}"
+    change, gain = f"{name} went from {before:.4f} to {after:.4f}", figures.get("ndcg_gain")
     if f"{before:.4f}" == f"{after:.4f}":
-        log.info(f"Training changed nothing on the validation data: {name} is still {after:.4f}.")
+        log.info(f"Training left {name} at {after:.4f}.")
     elif sign * after > sign * before:
-        log.info(f"Training helped: {change}.")
+        log.info(f"Training {'may have helped' if gain and gain['interval'][0] <= 0 else 'helped'}: {change}.")
     else:
         advice = "Keep the starting model, or try a lower --learning-rate, fewer --epochs or more data."
-        log.warning(f"Training made the model worse: {change}. {advice}")
-    if gain := figures.get("ndcg_gain"):
-        (low, high), counts = gain["interval"], f"{gain['better']:,} queries got better and {gain['worse']:,} worse"
+        log.warning(f"Training made the model worse on the validation data: {change}. {advice}")
+    if gain:
+        (low, high), counts = gain["interval"], f"rose for {gain['better']:,} and fell for {gain['worse']:,}"
         verdict = "which is more than chance" if low > 0 or high < 0 else "which may be chance"
-        log.info(
-            f"{counts}. {NDCG} changed by {gain['mean']:+.4f} (95% interval: {low:+.3f} to {high:+.3f}), {verdict}."
-        )
+        interval = f"95% interval: {low:+.3f} to {high:+.3f}"
+        log.info(f"Query by query, {NDCG} {counts}. The mean change is {gain['mean']:+.4f} ({interval}), {verdict}.")

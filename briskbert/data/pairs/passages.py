@@ -15,6 +15,7 @@ from briskbert.data.readers.cells import (
     cell_text,
     folded,
     is_number,
+    titled,
     word_count,
 )
 from briskbert.data.readers.layouts import SENTENCE_WORDS, is_id
@@ -75,11 +76,10 @@ def items_in(table: Table, rows: Sequence[int], at: int, is_named: bool = False)
 
 
 def text_of(item: Item, place: str) -> str:
-    """A title goes before its text, as in Tevatron and BEIR. Lines end in LF, however the file was saved."""
+    """A title goes before its text. Lines end in LF, however the file was saved."""
     if isinstance(item, dict):
         title = next((cell_text(value) for key, value in item.items() if folded(str(key)) == "title"), "")
-        text = item[_text_key(item) or ""]
-        item = text if title.casefold() in MISSING_MARKS else f"{title} {text}"
+        item = titled(title, item[_text_key(item) or ""])
     limits.check_text(item, place)
     return re.sub(r"\r\n?", "\n", well_formed(item)) if item.strip() else ""
 

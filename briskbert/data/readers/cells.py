@@ -77,6 +77,11 @@ _CONSTANTS = {"True": True, "False": False, "np.True_": True, "np.False_": False
 _CONSTANTS_OF_NOTHING = ("None", "nan", "np.nan", "NULL")
 
 
+def titled(title: str, text: str) -> str:
+    """As Tevatron and BEIR join them."""
+    return text if title.casefold() in MISSING_MARKS else f"{title} {text}"
+
+
 def folded(name: str) -> str:
     """A column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())

@@ -43,8 +43,9 @@ def _called(folder: Path, name: str) -> list[Path]:
     return sorted(child for child in folder.iterdir() if child.name.lower().partition(".")[0] == name)
 
 
-def _one_file(folder: Path, name: str) -> Path:
-    found = [path for path in _called(folder, name) if path.is_file()]
+def _one(folder: Path, name: str) -> Path:
+    """A file, or a folder of its parts."""
+    found = _called(folder, name)
     if len(found) != 1:
         fact = f"has {some_of([path.name for path in found])}. Keep one" if found else f"lacks {name}.jsonl. Add it"
         raise InputError(f"{folder}: it is in BEIR's layout, but {fact}.")
@@ -68,7 +69,7 @@ def data_files(patterns: Sequence[str], splits: Sequence[str]) -> list[Path]:
             held = some_of(sorted(path.name for path in qrels[0].iterdir())) or "nothing"
             wanted = " or ".join(f"{split}.tsv" for split in splits)
             raise InputError(f"{qrels[0]}: it has {held}, but no {wanted}. Name the file of judgements itself.")
-        return str(_one_file(qrels[0], split))
+        return str(_one(qrels[0], split))
 
     return find_files(list(map(meant, patterns)))
 
@@ -87,7 +88,8 @@ def _column(table: Table, names: Sequence[str]) -> int:
 def _records(path: Path, reading: Reading, own_ids: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each id once, with its title and text."""
     seen: dict[str, int] = {}
-    for table in read_blocks(path, reading.naming([*_ID, *own_ids, *_TEXT])):
+    reading = reading.naming([*_ID, *own_ids, *_TEXT])
+    for table in (table for file in find_files([str(path)]) for table in read_blocks(file, reading)):
         ids, texts = table.cells(_column(table, (*_ID, *own_ids))), table.prose(_column(table, _TEXT))
         titles = [""] * len(ids) if (at := table.find("title")) is None else table.cells(at)
         for row in table.example_rows:
@@ -129,7 +131,8 @@ def _corpus(path: Path, reading: Reading, cache: Cache) -> Corpus:
         (folder / "ids.json").write_text(json.dumps(ids))
         return {"digest": digest.hexdigest()}
 
-    entry = cache.get("documents", [fingerprint([path]), reading_key([path], reading)], make)
+    files = find_files([str(path)])
+    entry = cache.get("documents", [fingerprint(files), reading_key(files, reading)], make)
     texts = _StoredTexts(entry.folder / "texts.bin", entry.array("offsets.bin", "<i8"))
     return Corpus(json.loads((entry.folder / "ids.json").read_text()), texts, entry.facts["digest"])
 
@@ -164,7 +167,7 @@ def read_beir(files: Sequence[Path], reading: Reading, cache: Cache) -> JudgedRo
     if other := next((file for file in files if file.resolve().parent != files[0].resolve().parent), None):
         raise InputError(f"{files[0]} and {other}: a folder in BEIR's layout goes with no other data. Give one.")
     folder = files[0].parent.parent if files[0].parent.name else Path("..")
-    corpus_file, queries_file = _one_file(folder, "corpus"), _one_file(folder, "queries")
+    corpus_file, queries_file = _one(folder, "corpus"), _one(folder, "queries")
     texts, corpus = dict(_records(queries_file, reading, _QUERY_ID)), _corpus(corpus_file, reading, cache)
     places, queries = {identity: place for place, identity in enumerate(corpus.ids)}, dict[str, Query]()
     rows, missing = JudgedRows(kind=PAIRS, columns=("query-id", "corpus-id", "score")), list[tuple[str, str]]()

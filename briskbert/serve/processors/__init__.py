@@ -23,6 +23,11 @@ PROCESSORS: dict[heads.Head, tuple[str, tuple[str, ...]]] = {
 ANSWER_KEYS = sorted({key for _, keys in PROCESSORS.values() for key in keys})
 
 
+def idle_keys(given: set[str], head: heads.Head) -> set[str]:
+    """Those that shape only the answers of other heads."""
+    return given & {*ANSWER_KEYS} - {*PROCESSORS[head][1]}
+
+
 def processor_class(head: heads.Head) -> type[Processor]:
     found: type[Processor] = pkgutil.resolve_name(f"{__name__}.{PROCESSORS[head][0]}")
     return found

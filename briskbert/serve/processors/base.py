@@ -83,7 +83,12 @@ class Processor(ABC):
 
     def requests_in(self, blocks: Iterable[Table], id_name: str | None = None) -> Iterator[Request]:
         """Those of one table, whether a file or a program holds it. Its columns are chosen once."""
-        return block_requests(blocks, self.request_columns, id_name, as_prose=not self.gives_offsets)
+        requests = block_requests(blocks, self.request_columns, id_name, as_prose=not self.gives_offsets)
+        return map(self.completed, requests)
+
+    def completed(self, request: Request) -> Request:
+        """With any other cells of its row that belong to its text."""
+        return request
 
     def request_columns(self, table: Table) -> list[int]:
         """Those that hold a request's texts."""

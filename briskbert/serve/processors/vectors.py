@@ -1,7 +1,7 @@
 """A text gets a vector, and vectors are compared by the model's own similarity."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from briskbert.data.examples import Amended, Array, Example
 from briskbert.data.pairs.rows import TextGroups, encode_after
 from briskbert.data.pieces import Piece, pieces_of
 from briskbert.data.ragged import Ragged
+from briskbert.data.readers.cells import cell_text, titled
 from briskbert.data.readers.formats import Reading
 from briskbert.data.retrieval.exact_search import unit
 from briskbert.data.tokenizer import Tokenizer
@@ -61,6 +62,14 @@ class VectorProcessor(Processor):
     def reading(self) -> Reading:
         tuning = self.settings.fine_tuning
         return self.settings.reading.naming([*tuning.text_columns, tuning.label_column, "anchor"])
+
+    def completed(self, request: Request) -> Request:
+        """A document in BEIR's layout has its title before its text, as it has in training and in scores."""
+        cells = {name.casefold(): cell for name, cell in request.row.items()}
+        is_document = {"_id", "title"} <= cells.keys() and (request.text_column or "").casefold() == "text"
+        if not is_document or self.settings.requires_text_columns or len(request.texts) != 1:
+            return request
+        return replace(request, texts=(titled(cell_text(cells["title"]), request.texts[0]),))
 
     def prompt(self, text: str | None = None, name: str | None = None) -> str:
         """The user's own, one of the model's by its name, or the model's default. The options may say which."""
