@@ -79,9 +79,7 @@ def tuning(data: Path, folder: Path, ours: dict[str, Any]) -> Iterator[list[str]
 
 
 def reranking(data: Path) -> Iterator[list[str]]:
-    """It reranks ten candidates and trains in int8, which takes less than half as long as the defaults."""
-    files = "--input-files", data, "--validation-files", data
-    summary = briskbert("--init-from", RERANKER, *files, "--candidates", 10, "--dtype", "int8")
+    summary = briskbert("--init-from", RERANKER, "--input-files", data, "--validation-files", data)
     yield ["Before", *_cells(summary["scores_before"]), "", ""]
     yield ["After", *_cells(summary["scores"]), _gain(summary), f"{summary['train_seconds']:.0f}"]
 

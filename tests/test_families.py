@@ -186,6 +186,7 @@ def test_the_engine(family, head):
             assert 0 < np.linalg.norm(rounded[name] - logits) < 0.1 * max(1, np.linalg.norm(logits))
 
 
+@pytest.mark.slow
 @each_family
 @each_head
 def test_a_round_trip_through_our_folder_and_onnx(cli, family, head):

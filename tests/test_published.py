@@ -73,6 +73,9 @@ def test_filling_masks(hub, name):
 @pytest.mark.parametrize("length", [100, 1000, 8000])
 def test_modernbert_gives_transformers_logits_on_long_texts(hub, length):
     tokenizer, model = theirs(hub(MODERN), "AutoModelForMaskedLM")
+    # Four layers have both kinds of attention, and take a fifth of the time.
+    layers = len(model.model.layers) if length < 8000 else 4
+    del model.model.layers[layers:]
     text = (SAMPLES / "corpus/train.txt").read_text() * 3
     ids, masked = tokenizer(text, truncation=True, max_length=length).input_ids, np.arange(3, length, length // 20)
     ids = np.array(ids)
@@ -80,7 +83,7 @@ def test_modernbert_gives_transformers_logits_on_long_texts(hub, length):
     assert len(ids) == length
     expected = model.decoder(model.head(model.model(torch.from_numpy(ids)[None]).last_hidden_state[0, masked]))
     for backend in ("engine", "pytorch") if length < 8000 else ("engine",):
-        ours = briskbert.load(MODERN, dtype="FLOAT", backend=backend).logits(ids, masked=masked)
+        ours = briskbert.load(MODERN, dtype="FLOAT", backend=backend, num_layers=layers).logits(ids, masked=masked)
         np.testing.assert_allclose(ours["mlm"], expected, atol=1e-3, rtol=0)
 
 

@@ -1,5 +1,7 @@
 """Training and scoring a cross-encoder, against sentence-transformers and pytrec_eval."""
 
+import itertools
+
 import numpy as np
 import pandas
 import pytest
@@ -115,9 +117,10 @@ def test_a_new_reranker_gives_probabilities(cli, models):
 
 def test_a_long_passage_has_its_best_windows_score(theirs):
     """Windows of 8 words, which begin 6 apart, cover these 20."""
-    words = np.random.default_rng(1).choice(WORDS, 20).tolist()[::-1]
-    windows = theirs.predict([("ba", " ".join(words[start : start + 8])) for start in (0, 6, 12)])
+    for seed in itertools.count():  # until the first window is not the best
+        words = np.random.default_rng(seed).choice(WORDS, 20).tolist()
+        if (windows := theirs.predict([("ba", " ".join(words[at : at + 8])) for at in (0, 6, 12)])).argmax():
+            break
     for way, expected in (None, {"score": windows.max()}), ("cut", {"score": windows[0], "truncated": True}):
         model = briskbert.load("start", dtype="float", sequence_length=12, long_texts=way)
         assert model.rank("ba", [" ".join(words)]) == [pytest.approx({"index": 0} | expected, abs=1e-4)]
-    assert windows.argmax()

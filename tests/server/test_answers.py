@@ -145,10 +145,11 @@ def test_reranking_in_each_protocol(server, loaded):
         ]
         assert [(each["index"], each["relevance_score"]) for each in results] == expected[:2]
         assert all(each["document"]["text"] == passages[each["index"]] for each in results)
-    by_fields = server("/v1/rerank", query="soup", documents=documents, rank_fields=["title", "text"])["results"]
-    assert by_fields == server("/v1/rerank", query="soup", documents=[f"a\n{text}" for text in passages])["results"]
+    asked = {"model": "regression", "query": "soup"}
+    by_fields = server("/v1/rerank", **asked, documents=documents, rank_fields=["title", "text"])["results"]
+    assert by_fields == server("/v1/rerank", **asked, documents=[f"a\n{text}" for text in passages])["results"]
     assert server("/models/embedding/rerank", query="soup", texts=TEXTS) == loaded["embedding"].rank("soup", TEXTS)
-    server.refuses("/v1/rerank", {"query": "a", "documents": [{"body": "b"}]}, 422, "Document 0", "rank_fields")
+    server.refuses("/v1/rerank", asked | {"documents": [{"body": "b"}]}, 422, "Document 0", "rank_fields")
     server.refuses("/rerank", {"query": "a", "documents": ["b"]}, 400, "/v1/rerank")
 
 
