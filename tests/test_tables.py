@@ -3,6 +3,7 @@
 import dataclasses
 import gzip
 import json
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -266,6 +267,17 @@ def test_a_label_in_merged_cells_is_each_rows():
         for cells in "B2:B3", "B4:B5":
             book.sheets["Sheet1"].merge_cells(cells)
     assert read_table(Path("a.xlsx")).cells(1) == ["pos", "pos", "neg", "neg"]
+
+
+def test_an_opendocument_sheet():
+    rows = [["text", "label"], *([text, str(at)] for at, text in enumerate("abc"))]
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'.format
+    table = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in rows)
+    with zipfile.ZipFile("a.ODS", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="May">{table}</table:table>')
+    assert read_table(Path("a.ODS")).cells(0) == ["a", "b", "c"]
 
 
 def test_a_sheet_by_name_or_number():

@@ -26,7 +26,8 @@ def sheet_cells(path: Path, sheet: str | None) -> list[list[Any]]:
         _check_extent(path)
         book = calamine.CalamineWorkbook.from_path(str(path))
         names = [_named(sheet, book.sheet_names, path)] if sheet else book.sheet_names
-        sheets = {name: _cells(book.get_sheet_by_name(name)) for name in names}
+        merged = path.suffix.lower() != ".ods"  # The library knows no merged cells in that format.
+        sheets = {name: _cells(book.get_sheet_by_name(name, load_merged_cells=merged), merged) for name in names}
     except (calamine.CalamineError, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path}: not a readable workbook ({first_line(error)}). Save it again, or as CSV.") from None
     filled = {name: cells for name, cells in sheets.items() if cells}
@@ -38,10 +39,10 @@ def sheet_cells(path: Path, sheet: str | None) -> list[list[Any]]:
     return filled[chosen]
 
 
-def _cells(sheet: Any) -> list[list[Any]]:
+def _cells(sheet: Any, merged: bool) -> list[list[Any]]:
     """Cells that are merged down a column show one value, which the file has only in the top one."""
     rows: list[list[Any]] = sheet.to_python(skip_empty_area=False)
-    for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges if merged else ():
         for row in rows[top + 1 : bottom + 1] if left == right else ():
             row[left : left + 1] = rows[top][left : left + 1]
     return rows
