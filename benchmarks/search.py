@@ -2,6 +2,7 @@
 
 The peer is the loop of tasks.py around sentence-transformers' model and its MultipleNegativesRankingLoss. It gets the
 negatives that briskbert mined, and briskbert's epochs, batch size and rate. Both models are scored by briskbert.
+Page faults can take half of the peer's time, so it also runs with tcmalloc, where that is installed.
 BENCH_DATA names a folder with retrieval/scifact/.
 """
 
@@ -10,15 +11,17 @@ import os
 import random
 import tempfile
 from collections.abc import Iterator
+from ctypes.util import find_library
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks import tasks
 from benchmarks.common import MINILM, briskbert, isolated, print_table, run_in
 
 E5, RERANKER = "intfloat/e5-small-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 E5_PROMPTS = "--query-prompt", "query: ", "--document-prompt", "passage: "
-MANY_DOCUMENTS, FEW_TOKENS = 100_000, 8
+MANY_DOCUMENTS = 100_000
 NAMES = "ndcg_at_10", "mrr_at_10", "recall_at_100"
 
 
@@ -57,7 +60,7 @@ def sentence_transformers(data: Path, run: Path, folder: Path) -> float:
     def loss_of(batch: list[Any]) -> Any:
         return loss([model.preprocess(list(column)) for column in zip(*batch, strict=True)], None)
 
-    seconds = tasks.train_peer(model, rows, loss_of, (config["epochs"], config["learning_rate"]))
+    seconds = tasks.train_peer(model, rows, loss_of, (config["epochs"], config["learning_rate"]), trial=2)
     model.save(str(folder))
     return seconds
 
@@ -71,11 +74,15 @@ def tuning(data: Path, folder: Path, ours: dict[str, Any]) -> Iterator[list[str]
     yield ["BM25", *_cells(ours["scores"]["bm25"]), "", ""]
     yield ["Before", *_cells(ours["scores_before"]), "", ""]
     yield ["briskbert", *_cells(ours["scores"]), _gain(ours), f"{ours['train_seconds']:.0f}"]
-    seconds = isolated(sentence_transformers, data, folder / "run", folder / "peer")
-    theirs = scored(folder / "peer", data)["scores"]
-    gain = 100 * (theirs[NAMES[0]] - ours["scores_before"][NAMES[0]])
-    ratio = f"{seconds:.0f} ({seconds / ours['train_seconds']:.2f}x)"
-    yield ["sentence-transformers", *_cells(theirs), f"{gain:+.1f}", ratio]
+    environments: dict[str, dict[str, str]] = {"sentence-transformers": {}}
+    if tcmalloc := find_library("tcmalloc_minimal"):
+        environments["The same, with tcmalloc"] = {"LD_PRELOAD": tcmalloc, "TCMALLOC_RELEASE_RATE": "0"}
+    for name, environment in environments.items():
+        with patch.dict(os.environ, environment):
+            seconds = isolated(sentence_transformers, data, folder / "run", folder / "peer")
+        theirs = scored(folder / "peer", data)["scores"]
+        gain = 100 * (theirs[NAMES[0]] - ours["scores_before"][NAMES[0]])
+        yield [name, *_cells(theirs), f"{gain:+.1f}", f"{seconds:.0f} ({seconds / ours['train_seconds']:.2f}x)"]
 
 
 def reranking(data: Path) -> Iterator[list[str]]:
@@ -85,27 +92,19 @@ def reranking(data: Path) -> Iterator[list[str]]:
 
 
 def memory(data: Path, folder: Path) -> Iterator[list[str]]:
-    """The documents are runs of SciFact's words, each as long as an abstract.
-
-    The model would take an hour to read so many, so it reads only their first tokens. A few are also read in full.
-    """
+    """The documents are runs of SciFact's words, each as long as an abstract."""
     words, chooser = " ".join(_texts(data / "corpus.jsonl").values()).split(), random.Random(0)
     (folder / "qrels").mkdir(parents=True)
     (folder / "queries.jsonl").write_bytes((data / "queries.jsonl").read_bytes())
     (folder / "qrels/test.tsv").write_bytes((data / "qrels/test.tsv").read_bytes())
     ids = list(_texts(data / "corpus.jsonl"))
-    for count, length in (len(ids), 256), (len(ids), FEW_TOKENS), (MANY_DOCUMENTS, FEW_TOKENS):
+    for count in len(ids), MANY_DOCUMENTS:
         with open(folder / "corpus.jsonl", "w") as stream:
             for number in range(count):
                 start, identity = chooser.randrange(len(words)), ids[number] if number < len(ids) else f"x{number}"
                 print(json.dumps({"_id": identity, "text": " ".join(words[start : start + 215])}), file=stream)
-        summary = scored(MINILM, folder, "--sequence-length", length, "--cache-dir", folder / "cache")
-        yield [
-            f"{count:,}",
-            str(length),
-            f"{count * 384 * 4 / 1e6:.0f}",
-            f"{summary['peak_memory_gb'] * 2**30 / 1e6:.0f}",
-        ]
+        peak = scored(MINILM, folder, "--cache-dir", folder / "cache")["peak_memory_gb"] * 2**30
+        yield [f"{count:,}", f"{count * 384 * 4 / 1e6:.0f}", f"{peak / 1e6:.0f}"]
 
 
 def main() -> None:
@@ -118,6 +117,4 @@ def main() -> None:
         folder = Path(scratch)
         print_table("Tuning all-MiniLM-L6-v2", header, tuning(data, folder, tuned(data, folder)))
         print_table("Tuning ms-marco-MiniLM-L6-v2, after BM25", header, reranking(data))
-        print_table(
-            "Scoring a corpus", ("Documents", "Tokens", "Vectors, MB", "Peak, MB"), memory(data, folder / "many")
-        )
+        print_table("Scoring a corpus", ("Documents", "Vectors, MB", "Peak, MB"), memory(data, folder / "many"))

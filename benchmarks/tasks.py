@@ -24,25 +24,27 @@ BATCH, EMOTION_ROWS = 32, 12_000
 RECIPES = {"tagging": (3, 3e-4), "multi_label": (1, 3e-4), "embedding": (1, 2e-5), "classification": (1, 5e-5)}
 
 
-def _trial(rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], autocasts: bool) -> float:
-    """The seconds of 10 batches, after 10 others."""
+def _trial(rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], autocasts: bool, batches: int) -> float:
+    """The seconds of so many batches, after as many others."""
     marks = []
-    for start in range(0, 20 * BATCH, BATCH):
+    for start in range(0, 2 * batches * BATCH, BATCH):
         with torch.autocast("cpu", enabled=autocasts):
             loss = loss_of(list(rows[start : start + BATCH]))
         loss.backward()
         marks.append(time.perf_counter())
-    return marks[-1] - marks[9]
+    return marks[-1] - marks[batches - 1]
 
 
 def train_peer(
-    model: Any, rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], recipe: tuple[int, float]
+    model: Any, rows: Sequence[Any], loss_of: Callable[[list[Any]], Any], recipe: tuple[int, float], trial: int = 10
 ) -> float:
-    """Gives the seconds."""
+    """Gives the seconds. Where the CPU has bf16, `trial` batches first show whether that is quicker."""
     import transformers
 
     model.train()
-    autocasts = torch.cpu._is_avx512_bf16_supported() and _trial(rows, loss_of, True) < _trial(rows, loss_of, False)
+    autocasts = torch.cpu._is_avx512_bf16_supported() and _trial(rows, loss_of, True, trial) < _trial(
+        rows, loss_of, False, trial
+    )
     model.zero_grad()
     (epochs, rate), started = recipe, time.perf_counter()
     groups = [

@@ -91,7 +91,8 @@ def choose_micro_batch_tokens(run_spec: RunSpec, device: torch.device, ops: Ops)
         has_bf16 = isinstance(ops, CpuOps) and ops.library.has_instruction(Operands.BFLOAT16)
         of_base = 1408 if ops.int8 and spec.predicts_words and not has_bf16 else 2048
         of_base *= 2 if spec.relative_kind is RelativeKind.PRODUCTS else 1  # Each micro-batch projects their table.
-        return max(min(4096, of_base * 768 // spec.hidden_size), 64 * torch.get_num_threads())
+        most = 4096 if runtime.trains else 2048  # Forward passes alone gain nothing from more.
+        return max(min(most, of_base * 768 // spec.hidden_size), 64 * torch.get_num_threads())
     free, total = torch.cuda.mem_get_info(device)
     # In eighths of the card, so that a little more or less held elsewhere changes neither the cut nor its rounding.
     memory = max(1, round(8 * (free + torch.cuda.memory_reserved(device)) / total)) * total // 8
