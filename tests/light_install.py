@@ -15,9 +15,8 @@ def command(*arguments):
 
 
 def answers(task):
-    texts = (
-        ["--question", "Who?", "--context", "Ada did."] if task in ("SQUAD", "REGRESSION") else ["Ada went to [MASK]."]
-    )
+    reads_pairs = task in ("SQUAD", "REGRESSION", "RERANKING")
+    texts = ["--question", "Who?", "--context", "Ada did."] if reads_pairs else ["Ada went to [MASK]."]
     done = command("predict", "--init-from", task, *texts)
     assert done.returncode == 0 and "error" not in json.loads(done.stdout), done
     return done.stdout

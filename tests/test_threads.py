@@ -76,17 +76,16 @@ def test_64_threads_give_the_losses_of_one(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
 @pytest.mark.parametrize(("environment", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
 def test_openmp_is_told_to_wait_briefly_unless_the_user_has_chosen(environment, spins):
     inherited = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
     done = subprocess.run(
-        command_line("predict --init-from missing.onnx hello"),
+        command_line("--config pretrain_tiny --training-steps 1"),
         env=inherited | environment | {"OMP_DISPLAY_ENV": "VERBOSE"},
         capture_output=True,
         text=True,
     )
-    if "GOMP_SPINCOUNT" not in done.stderr:
-        pytest.skip("needs GNU OpenMP")
     assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)) == {spins}
 
 

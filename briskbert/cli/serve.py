@@ -130,7 +130,7 @@ def _open_models(parsed: argparse.Namespace, sources: dict[str, str]) -> Models:
         options: Options = options_from(parsed, inference=True, init_from=source)
         served.append(Served(name, source, Model(options)))
         served[-1].warm_up()
-        log.info(f"{name} is a model for {served[-1].head.purpose}.")
+        log.info(f"{name} is a model for {served[-1].purpose}.")
         announce(served[-1].model.session.description, served[-1].model.spec, trains=False)
     used = {key for each in served for key in PROCESSORS[each.head][1]}
     used |= {"positive_label" for each in served if each.head == CLASSIFIER}

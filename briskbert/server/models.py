@@ -13,7 +13,7 @@ from briskbert.serve.requests import Request
 from briskbert.serve.zero_shot import Candidates
 from briskbert.server.metrics import ModelMetrics
 from briskbert.server.refusal import Refusal
-from briskbert.spec.heads import CLASSIFIER, EMBEDDER, LABEL, REGRESSOR, SPAN
+from briskbert.spec.heads import CLASSIFIER, EMBEDDER, LABEL, REGRESSOR, RERANKING, SPAN
 
 
 class Ability(Enum):
@@ -59,6 +59,8 @@ class Served:
         assert model.tokenizer is not None
         self.name, self.source, self.model, self.tokenizer = name, source, model, model.tokenizer
         self.head, self.created, self.metrics = model.spec.head, int(time.time()), ModelMetrics(name)
+        is_reranker = model.options.run.task == RERANKING  # Its head is a regressor's.
+        self.task, self.purpose = (RERANKING, "reranking") if is_reranker else (self.head.task, self.head.purpose)
         has = {Ability.EMBED: self.head == EMBEDDER, Ability.CLASSIFY: LABEL in self.head.outputs}
         has |= {Ability.ANSWER: True, Ability.RANK: self._can_rank()}
         has[Ability.ZERO_SHOT] = _is_accepted(lambda: model.zero_shot(Candidates(("a", "b"))))

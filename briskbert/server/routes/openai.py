@@ -11,7 +11,6 @@ from briskbert.server.models import Ability, Served
 from briskbert.server.refusal import Refusal
 from briskbert.server.routes.route import Count, ModelName, Route, listed
 from briskbert.server.routes.shared import TOKEN_IDS, vectors_of
-from briskbert.spec.heads import RERANKING
 
 
 class EmbeddingsRequest(Struct):
@@ -89,9 +88,8 @@ async def embeddings(call: Call, body: EmbeddingsRequest) -> Embeddings:
 def _entry(served: Served) -> ModelEntry:
     model, abilities = served.model, sorted(ability.name.lower() for ability in served.abilities)
     mask = served.tokenizer.mask_token if model.spec.predicts_words else None
-    task = RERANKING if model.options.run.task == RERANKING else served.head.task
-    texts = model.processor.texts_per_request
-    return ModelEntry(served.name, "model", served.created, "briskbert", task.lower(), abilities, texts, mask)
+    task, texts = served.task.lower(), model.processor.texts_per_request
+    return ModelEntry(served.name, "model", served.created, "briskbert", task, abilities, texts, mask)
 
 
 async def models(call: Call) -> ModelList:
