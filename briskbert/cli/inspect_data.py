@@ -18,7 +18,7 @@ from briskbert.data.examples import sequences_in
 from briskbert.data.labels.names import SeveralLabels
 from briskbert.data.readers.layouts import Question
 from briskbert.data.readers.popart_rows import guess_shape
-from briskbert.data.retrieval.beir import SCORING, TRAINING, data_files
+from briskbert.data.retrieval.beir import data_files
 from briskbert.data.tokenizer import GOOGLE_UNK_ID
 from briskbert.serve.load import data_spec, starting_checkpoint
 from briskbert.training.setup import Job, set_up
@@ -31,7 +31,7 @@ _SAMPLED = 5000
 
 def describe_data(paths: Sequence[str], options_with: Callable[..., Options], shown: int) -> Iterator[str]:
     """`options_with` gives the user's options, with these values on top."""
-    files, given = data_files(paths, (*TRAINING, *SCORING)), options_with(input_files=tuple(paths))
+    files, given = data_files(paths), options_with(input_files=tuple(paths))
     guesses = _guesses(files[0], given)
     guesses = [{key: value for key, value in guess.items() if key not in given.given} for guess in guesses]
     choices = [options_with(input_files=tuple(paths), no_validation=True, **guess) for guess in guesses]

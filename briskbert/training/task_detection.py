@@ -20,7 +20,7 @@ from briskbert.data.readers.formats import Format, Reading, file_format
 from briskbert.data.readers.header import names_columns
 from briskbert.data.readers.layouts import Kind, kinds_of, question, stem
 from briskbert.data.readers.table import Table, first_rows
-from briskbert.data.retrieval.beir import SCORING, TRAINING, data_files, is_qrels
+from briskbert.data.retrieval.beir import data_files, is_qrels
 from briskbert.data.tagging.layouts import is_tagged
 from briskbert.serve.load import data_spec
 from briskbert.serve.options import own_task
@@ -95,7 +95,7 @@ def _label_columns(table: Table, label_column: str | None) -> list[str]:
     return [table.columns[at] for at in found or (varied if {Kind.PROSE, Kind.WORDS} & set(kinds) else [])]
 
 
-_FILES_SEEN, _ANY_SPLIT = 10, (*TRAINING, *SCORING)
+_FILES_SEEN = 10
 _CONTENTS = {"TAGGING": "tags", "SQUAD": "questions and answers", "EMBEDDING": "pairs of texts"}
 
 
@@ -104,7 +104,7 @@ def check_pretraining_is_meant(options: Options, checkpoint: Checkpoint | None) 
         return
     asks = not ("task" in options.given or options.random_data or options.is_2020)
     if asks and "text_field" not in options.given:  # which only a corpus has
-        for file in data_files(options.data.input_files, _ANY_SPLIT)[:_FILES_SEEN]:
+        for file in data_files(options.data.input_files)[:_FILES_SEEN]:
             _refuse_labels(file, options)
     if checkpoint and checkpoint.head.task != "PRETRAINING":
         fact = f"it is tuned for {checkpoint.head.purpose}, which training on masked words would undo"
@@ -135,7 +135,7 @@ def is_given_reranking(options: Options, checkpoint: Checkpoint) -> bool:
     """Whether a model that may be a reranker gets the data of embeddings, or pairs with a yes or a no."""
     scored = () if options.trains else options.for_validation().data.validation_files
     asks = checkpoint.may_rerank and not options.random_data
-    if not (files := data_files(scored or options.data.input_files, _ANY_SPLIT) if asks else []):
+    if not (files := data_files(scored or options.data.input_files) if asks else []):
         return False
     tuning, reading = options.fine_tuning, data_spec(options).reading
     if (task := likely_task(files[0], reading, tuning.label_column)) != "CLASSIFICATION":
@@ -153,7 +153,7 @@ def is_given_reranking(options: Options, checkpoint: Checkpoint) -> bool:
 def goes_on_with_its_task(options: Options, checkpoint: Checkpoint) -> bool:
     """Whether a fine-tuned model is given data of its task, and not a corpus."""
     has_none = options.random_data or own_task(checkpoint) == "PRETRAINING"
-    files = [] if has_none else data_files(options.data.input_files, _ANY_SPLIT)
+    files = [] if has_none else data_files(options.data.input_files)
     label = options.fine_tuning.label_column or checkpoint.stored_options.get("label_column")
     task = likely_task(files[0], data_spec(options).reading, label) if files else "PRETRAINING"
     if task == "PRETRAINING" or (checkpoint.head == EMBEDDER and task != "EMBEDDING"):

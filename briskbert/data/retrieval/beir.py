@@ -56,7 +56,7 @@ def is_qrels(path: Path) -> bool:
     return path.absolute().parent.name.lower() == "qrels"
 
 
-def data_files(patterns: Sequence[str], splits: Sequence[str]) -> list[Path]:
+def data_files(patterns: Sequence[str], splits: Sequence[str] = (*TRAINING, *SCORING)) -> list[Path]:
     """As `find_files`, but a folder in BEIR's layout stands for the judgements of one of these splits."""
 
     def meant(pattern: str) -> str:
